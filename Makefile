@@ -1,0 +1,43 @@
+# pyverbs is built for the distribution's interpreter, so the tests run on that one.
+SYSTEM_PYTHON ?= /usr/bin/python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH):/usr/sbin:/sbin
+
+.PHONY: demo demo-lab test lint unit bench packages system-packages
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m tests.demo
+
+demo-lab: .venv/installed
+	python -m tests.lab.demo
+
+test: lint
+	pytest
+
+lint: .venv/installed
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+unit: .venv/installed
+	pytest tests/unit
+
+bench: .venv/installed
+	python -m tests.bench
+
+packages: .venv/installed
+	python systemd/packaging/build.py dist
+
+system-packages:
+	tests/install-packages
+
+.venv/installed: pyproject.toml | system-packages
+	$(SYSTEM_PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-demo/installed: pyproject.toml
+	python3 -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
