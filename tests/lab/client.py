@@ -1,0 +1,169 @@
+"""The ACM client protocol (infiniband/acm.h), written apart from acmd's codec so that the two can disagree."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tests.lab.fabric.host import Host
+from tests.lab.fabric.nodes import node_gid
+
+HEADER, ENTRY = struct.Struct("=BBB3sHQ"), struct.Struct("=IHH64s")
+RESOLVE, PERF_QUERY, EP_QUERY = 1, 2, 3
+SUCCESS, EINVAL, ENODATA, ETIMEDOUT, ESRCADDR, ESRCTYPE, EDESTADDR, EDESTTYPE = 0, 2, 3, 6, 7, 8, 9, 10
+NAME, IPV4, IPV6, PATH = 1, 2, 3, 0x10
+SOURCE, DEST, NODELAY, QUERY_SA = 1, 2, 1 << 30, 1 << 31
+REVERSIBLE_ONE_PATH = 0x81
+TID = 0x0123456789ABCDEF
+
+# The doors: a socket's name in /run, or a TCP port on 127.0.0.1.
+ACME_SOCKET, RDMACM_SOCKET, TCP_PORT = "ibacm-unix.sock", "ibacm.sock", 6125
+
+
+def entry(flags: int, kind: int, info: bytes = b"") -> bytes:
+    return ENTRY.pack(flags, kind, 0, info)
+
+
+def address(flags: int, text: str) -> bytes:
+    try:
+        ip = ipaddress.ip_address(text)
+    except ValueError:
+        return entry(flags, NAME, text.encode())
+    return entry(flags, IPV4 if ip.version == 4 else IPV6, ip.packed)
+
+
+def src(text: str) -> bytes:
+    return address(SOURCE, text)
+
+
+def dst(text: str, flags: int = 0) -> bytes:
+    return address(DEST | flags, text)
+
+
+def path(
+    flags: int = 0,
+    *,
+    dgid: int | None = None,
+    sgid: int | None = None,
+    dlid: int = 0,
+    slid: int = 0,
+    pkey: int = 0,
+    service_id: int = 0,
+    numpath: int = REVERSIBLE_ONE_PATH,
+) -> bytes:
+    """A path record entry; `dgid` and `sgid` are node numbers."""
+    gids = (bytes(16) if node is None else node_gid(node).packed for node in (dgid, sgid))
+    return entry(flags, PATH, struct.pack(">Q16s16sHH5xBH", service_id, *gids, dlid, slid, numpath, pkey))
+
+
+def resolve(*entries: bytes, tid: int = TID, version: int = 1) -> bytes:
+    body = b"".join(entries)
+    return HEADER.pack(version, RESOLVE, 0, b"", HEADER.size + len(body), tid) + body
+
+
+def query(opcode: int, data: Sequence[int] = (), body: bytes = b"", tid: int = TID) -> bytes:
+    """Unlike RESOLVE, the other operations carry their length in network byte order."""
+    return HEADER.pack(1, opcode, 0, bytes(data), socket.htons(HEADER.size + len(body)), tid) + body
+
+
+def stated_length(message: bytes) -> int:
+    _, opcode, _, _, length, _ = HEADER.unpack_from(message)
+    return length if opcode & 0x0F == RESOLVE else socket.ntohs(length)
+
+
+@dataclass(frozen=True)
+class PathRecord:
+    """The fields that a connection depends on. MTU, rate and lifetime are codes without their selectors."""
+
+    dgid: str
+    sgid: str
+    dlid: int
+    slid: int
+    pkey: int
+    sl: int
+    mtu: int
+    rate: int
+    packet_lifetime: int
+    reversible: bool
+
+    @classmethod
+    def parse(cls, record: bytes) -> PathRecord:
+        dgid, sgid, dlid, slid, numpath, pkey, qos, *codes = struct.unpack_from(">8x16s16sHH5xBHH3B", record)
+        gids = (str(ipaddress.IPv6Address(gid)) for gid in (dgid, sgid))
+        return cls(*gids, dlid, slid, pkey, qos & 0xF, *(code & 0x3F for code in codes), numpath >= 0x80)
+
+
+@dataclass(frozen=True)
+class Reply:
+    raw: bytes
+
+    @property
+    def status(self) -> int:
+        return self.raw[2]
+
+    @property
+    def tid(self) -> int:
+        return HEADER.unpack_from(self.raw)[5]
+
+    @property
+    def entries(self) -> list[tuple[int, int, bytes]]:
+        """Flags, type and contents."""
+        return [(flags, kind, info) for flags, kind, _, info in ENTRY.iter_unpack(self.raw[HEADER.size :])]
+
+    @property
+    def path(self) -> PathRecord | None:
+        return PathRecord.parse(self.entries[0][2]) if self.status == SUCCESS else None
+
+
+class Client:
+    """One connection to the daemon on a host."""
+
+    def __init__(self, host: Host, door: str | int = ACME_SOCKET, timeout_s: float = 15) -> None:
+        is_tcp = isinstance(door, int)
+        self.socket = host.tcp_socket() if is_tcp else socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.settimeout(timeout_s)
+            self.socket.connect(("127.0.0.1", door) if is_tcp else str(host.run_dir / door))
+        except OSError:
+            self.socket.close()
+            raise
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.socket.close()
+
+    def send(self, data: bytes) -> None:
+        self.socket.sendall(data)
+
+    def exchange(self, request: bytes) -> bytes:
+        """One write and one read, as in librdmacm and ib_acme. Gives b"" if the daemon closed the connection."""
+        self.send(request)
+        return self.socket.recv(65536)
+
+    def receive(self) -> Reply:
+        """The next reply, framed by its length."""
+        header = self._read(HEADER.size)
+        return Reply(header + self._read(stated_length(header) - HEADER.size))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (chunk := self.socket.recv(size - len(data))):
+                raise ConnectionResetError("the daemon closed the connection")
+            data += chunk
+        return data
+
+    def ask(self, *entries: bytes) -> Reply:
+        self.send(resolve(*entries))
+        return self.receive()
+
+
+def lookup(host: Host, *entries: bytes, door: str | int = ACME_SOCKET) -> PathRecord | None:
+    """The path for one request on a connection of its own; None if it is refused."""
+    with Client(host, door) as client:
+        return client.ask(*entries).path

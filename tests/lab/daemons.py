@@ -1,0 +1,144 @@
+"""Start acmd, or stock ibacm, on a lab host.
+
+    daemon = start_acmd(fabric.host(1), options="log_level 2", hosts=hosts_file([2, 3]))
+    assert lookup(daemon.host, dst(node_ip(2))) == sa_path(daemon.host, 2)
+
+A daemon ends with its fabric; use it as a context manager, or call `stop`, to end it sooner.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tests.lab.client import Client, dst, lookup, src
+from tests.lab.fabric.host import Host
+from tests.lab.fabric.tools import PYVERBS
+from tests.lab.waiting import wait_for
+
+BIN = Path(sys.executable).parent
+ACMD, IBACM = (BIN / "acmd", "-P"), ("ibacm", "-P")
+# Put before a command, this hides the distribution's Python packages from it alone.
+WITHOUT_PYVERBS = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {PYVERBS.parent} && exec "$@"', "sh")
+START_SECONDS = 20
+
+Ready = Callable[[Host], object]
+
+
+def listens(host: Host) -> bool:
+    """Ready even though nothing can be resolved, as with no adapter or a port that is down."""
+    with Client(host) as client:
+        return bool(client.ask(src(host.name), dst(host.name)).raw)
+
+
+def resolves_itself(host: Host) -> bool:
+    return lookup(host, src(host.name), dst(host.name)) is not None
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads, as the scheduler counts it."""
+    return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def memory_mib(pid: int, field: str = "VmRSS") -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+class Daemon:
+    """A process started on a host with the files that are there now. Most tests want `start_acmd`."""
+
+    def __init__(self, host: Host, command: Sequence[object]) -> None:
+        self.host, self._output = host, host.root / f"output-{len(host.fabric.processes)}"
+        with self._output.open("w") as output:
+            self.process = host.start(*command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    def __enter__(self) -> Daemon:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def wait_until(self, ready: Ready) -> Daemon:
+        def is_ready() -> object:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the daemon exited with status {self.process.returncode}:\n{self.output()}")
+            try:
+                return ready(self.host)
+            except OSError:
+                return False
+
+        wait_for(is_ready, f"the daemon on {self.host.name}", START_SECONDS, every_s=0.01)
+        return self
+
+    def stop(self) -> int:
+        """SIGTERM; gives the exit status."""
+        self.process.terminate()
+        return self.process.wait(10)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def output(self) -> str:
+        """Its stdout and stderr so far."""
+        return self._output.read_text()
+
+    def log(self) -> str:
+        return (self.host.log_dir / "ibacm.log").read_text()
+
+    def memory_mib(self) -> float:
+        return memory_mib(self.process.pid)
+
+    def cpu_seconds(self) -> float:
+        return cpu_seconds(self.process.pid)
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+
+def write_files(
+    host: Host, options: str = "", addresses: str = "", hosts: str = "", files: Mapping[str, str] | None = None
+) -> None:
+    """Make these the only files in the host's /etc/rdma. Giving `hosts` also turns on its preload."""
+    options = "addr_preload acm_hosts\n" * bool(hosts) + options
+    named = {"ibacm_opts.cfg": options, "ibacm_addr.cfg": addresses, "ibacm_hosts.data": hosts, **(files or {})}
+    for item in host.etc.iterdir():
+        shutil.rmtree(item) if item.is_dir() else item.unlink()
+    for name, text in named.items():
+        if text:
+            (host.etc / name).write_text(text if text.endswith("\n") else text + "\n")
+
+
+def start_acmd(
+    host: Host,
+    options: str = "",
+    *,
+    addresses: str = "",
+    hosts: str = "",
+    files: Mapping[str, str] | None = None,
+    command: Sequence[object] = ACMD,
+    ready: Ready = resolves_itself,
+) -> Daemon:
+    """Start acmd, and return once it is `ready`.
+
+    `options`, `addresses` and `hosts` are the text of ibacm_opts.cfg, ibacm_addr.cfg and ibacm_hosts.data; `files` are
+    any others for /etc/rdma, by name. What is left out does not exist. `command` must stay in the foreground.
+    """
+    write_files(host, options, addresses, hosts, files)
+    return Daemon(host, command).wait_until(ready)
+
+
+def address_lines(*addresses: str, pkey: str = "default", device: str = "lab0", port: int = 1) -> str:
+    """Lines of ibacm_addr.cfg."""
+    return "".join(f"{address} {device} {port} {pkey}\n" for address in addresses)
+
+
+def start_ibacm(host: Host, options: str = "", *, addresses: str = "", hosts: str = "") -> Daemon:
+    """Start stock ibacm. It does not take ib0 for IPoIB, so it gets the host's addresses from its address file."""
+    own = address_lines(host.name, host.ip, host.ip6)
+    write_files(host, f"support_ips_in_addr_cfg 1\n{options}", own + addresses, hosts)
+    return Daemon(host, IBACM).wait_until(resolves_itself)
