@@ -5,7 +5,8 @@ from __future__ import annotations
 import ipaddress
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tests.lab.fabric.host import Host
@@ -125,11 +126,11 @@ class Client:
         is_tcp = isinstance(door, int)
         self.socket = host.tcp_socket() if is_tcp else socket.socket(socket.AF_UNIX)
         try:
-            self.socket.settimeout(timeout_s)
             self.socket.connect(("127.0.0.1", door) if is_tcp else str(host.run_dir / door))
         except OSError:
             self.socket.close()
             raise
+        self.socket.settimeout(timeout_s)  # only now: with a timeout, connect fails where stock clients would queue
 
     def __enter__(self) -> Client:
         return self
@@ -167,3 +168,28 @@ def lookup(host: Host, *entries: bytes, door: str | int = ACME_SOCKET) -> PathRe
     """The path for one request on a connection of its own; None if it is refused."""
     with Client(host, door) as client:
         return client.ask(*entries).path
+
+
+def lookups_at_once(host: Host, requests: Iterable[bytes]) -> list[PathRecord | None]:
+    """Each one-entry request on a connection of its own, all sent before any reply is read."""
+    with ExitStack() as stack:
+        clients = [(stack.enter_context(Client(host)), request) for request in requests]
+        for client, request in clients:
+            client.send(resolve(request))
+        return [client.receive().path for client, _ in clients]
+
+
+def lookups_in_turn(host: Host, requests: Iterable[bytes]) -> list[PathRecord | None]:
+    """One-entry requests one after another, as one rank of a job makes them."""
+    with Client(host) as client:
+        return [client.ask(request).path for request in requests]
+
+
+def flood(client: Client, requests: Sequence[bytes], batch: int = 200) -> list[int]:
+    """Write one-entry requests many at a time; gives the status of each reply."""
+    statuses = []
+    for start in range(0, len(requests), batch):
+        some = requests[start : start + batch]
+        client.send(b"".join(map(resolve, some)))
+        statuses += [client.receive().status for _ in some]
+    return statuses

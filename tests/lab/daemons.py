@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def listens(host: Host) -> bool:
 
 def resolves_itself(host: Host) -> bool:
     return lookup(host, src(host.name), dst(host.name)) is not None
+
+
+def has_joined(host: Host) -> bool:
+    """Ready for peers: the SA has the host in an ACM multicast group."""
+    return resolves_itself(host) and host.fabric.has_joined(host.number)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -95,6 +101,15 @@ class Daemon:
 
     def cpu_seconds(self) -> float:
         return cpu_seconds(self.process.pid)
+
+    def assert_idle(self) -> None:
+        """Once it has settled, it uses under 1% of a core and sends nothing."""
+        fabric, node = self.host.fabric, self.host.number
+        time.sleep(1)
+        cpu_s, sent = self.cpu_seconds(), (fabric.sent(node), fabric.sent(node, "multicast"))
+        time.sleep(2)
+        assert self.cpu_seconds() - cpu_s < 0.02, f"used {self.cpu_seconds() - cpu_s:.3f} s of CPU in 2 s"
+        assert (fabric.sent(node), fabric.sent(node, "multicast")) == sent, "sent requests while idle"
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 
 from tests.lab import getaddrinfo
 from tests.lab.client import PathRecord
@@ -78,3 +79,9 @@ def librdmacm_path(host: Host, node: object, **hints: object) -> PathRecord | No
         return None
     assert int.from_bytes(route[:4], sys.byteorder) == KERNEL_PATH_FLAGS
     return PathRecord.parse(route[8:])
+
+
+def true_paths(host: Host, nodes: Iterable[int], **fields: object) -> list[PathRecord]:
+    """`true_path` for many nodes, from one table."""
+    by_gid = {found.dgid: found for found in sa_paths(host, **fields)}
+    return [by_gid[str(node_gid(node))] for node in nodes]

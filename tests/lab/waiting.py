@@ -30,3 +30,18 @@ def timed(action: Callable[[], T]) -> tuple[T, float]:
     """The action's result, and the seconds that it took."""
     begun = time.monotonic()
     return action(), time.monotonic() - begun
+
+
+def stays(observe: Callable[[], T], expected: T, seconds: float) -> None:
+    """Assert that what is observed is `expected` throughout."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert (seen := observe()) == expected, f"\n     saw {seen}\nexpected {expected}"
+        time.sleep(0.05)
+
+
+def within(seconds: float, action: Callable[[], T]) -> T:
+    """The action's result, which must come in time."""
+    result, taken = timed(action)
+    assert taken < seconds, f"took {taken:.1f} s, and may take {seconds} s"
+    return result

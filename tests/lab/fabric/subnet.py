@@ -124,8 +124,11 @@ class Fabric:
         self.opensm.kill()
         self.opensm.wait()
 
-    def restart_sm(self, number: int = 0, lids: dict[int, int] | None = None) -> None:
-        """Replace OpenSM by one on node `number` that gives the nodes in `lids` new LIDs."""
+    def restart_sm(self, number: int = 0, lids: dict[int, int] | None = None, *, reregister: bool = True) -> None:
+        """Replace OpenSM by one on node `number` that gives the nodes in `lids` new LIDs.
+
+        Without `reregister` (OpenSM's no_clients_rereg), a port that did not itself change gets no event.
+        """
         self.stop_sm()
         record = (self.root / "guid2lid").read_text()
         for node, lid in (lids or {}).items():
@@ -134,7 +137,11 @@ class Fabric:
         (self.root / "guid2lid").write_text(record)
         self.start_sm(number)
         for port in self._ports():
-            port.notice_changes(Event.CLIENT_REREGISTER)
+            port.notice_changes(*[Event.CLIENT_REREGISTER] * reregister)
+
+    def swap_lids(self, one: int, other: int, *, reregister: bool = True) -> None:
+        lids = self.lids()
+        self.restart_sm(lids={one: lids[other], other: lids[one]}, reregister=reregister)
 
     def set_partitions(self, partitions: str) -> None:
         (self.root / "partitions.conf").write_text(DEFAULT_PARTITION + partitions)
@@ -182,6 +189,10 @@ class Fabric:
             and (kind in kinds if kinds else kind != "multicast")
             and transport in ("", over)
         )
+
+    def has_joined(self, node: int) -> bool:
+        """Whether a queue pair on the node would receive from some multicast group."""
+        return node_name(node) in self.control()["listening"]
 
     def open_handles(self, port: Port) -> int:
         """Queue pairs and umad files open on a port, and contexts on its adapter."""

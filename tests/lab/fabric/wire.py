@@ -146,7 +146,12 @@ class Wire:
                     peer.send(frames.EVENT, struct.pack("=II", event, port))
             if peer.role == "umad" and peer.node in order.get("removed", ()):
                 peer.transport.close()
-        return {"counts": self.counts, "held": len(self.held), "open": [peer.node for peer in self.peers]}
+        return {
+            "counts": self.counts,
+            "held": len(self.held),
+            "open": [peer.node for peer in self.peers],
+            "listening": [peer.node for peer in self.peers if any(map(peer.hears, peer.groups))],
+        }
 
 
 class Peer(asyncio.Protocol):
