@@ -1,0 +1,1 @@
+find /usr/lib/acmd -name __pycache__ -prune -exec rm -rf {} +

@@ -1,0 +1,36 @@
+"""The packages, built once for all the tests that use them."""
+
+import functools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).parents[2]
+UNITS = PROJECT / "systemd"
+
+
+def require(*commands: str) -> None:
+    if missing := [command for command in commands if not shutil.which(command)]:
+        pytest.skip(f"{', '.join(missing)} not found; run tests/install-packages")
+
+
+def output_of(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, f"{command} failed:\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+@functools.cache
+def built(kind: str, directory: Path) -> Path:
+    require({"deb": "dpkg-deb", "rpm": "rpmbuild"}[kind])
+    return Path(output_of(sys.executable, UNITS / "packaging/build.py", "--format", kind, directory).strip())
+
+
+def unpack_deb(package: Path, root: Path) -> Path:
+    """The package's files and its DEBIAN directory, with the bytecode that installing it would make."""
+    output_of("dpkg-deb", "--raw-extract", package, root)
+    output_of("/usr/bin/python3", "-m", "compileall", "-q", "-s", root, "-p", "/", root / "usr/lib/acmd")
+    return root
