@@ -1,0 +1,78 @@
+"""The two kinds of client in the guest: a librdmacm program, and raw connections."""
+
+from dataclasses import dataclass
+from ipaddress import IPv6Address
+
+from acmd.wire import acm
+from acmd.wire.path import PathRecord
+from tests.kernel.guest import Guest, Program
+from tests.kernel.subnet import FIRST, SL_FROM_ACMD, Port
+
+# With /run hidden, librdmacm finds no daemon and leaves everything to the kernel, as the kernel's own users do.
+WITHOUT_SOCKET = "unshare --mount sh -c 'mount -t tmpfs none /run; exec rdma_program'"
+
+
+@dataclass(frozen=True)
+class Route:
+    errno: int
+    seconds: float
+    dgid: str
+    dlid: int
+    slid: int
+    sl: int
+    pkey: int
+
+    def leads(self, source: Port, destination: Port, sl: int = SL_FROM_ACMD) -> bool:
+        wanted = (0, source.lid, destination.lid, destination.gid, sl)
+        return (self.errno, self.slid, self.dlid, self.dgid, self.sl) == wanted
+
+
+class RdmaProgram(Program):
+    """See inside/rdma_program.c."""
+
+    def __init__(self, guest: Guest, *, kernel_only: bool = False) -> None:
+        super().__init__(guest, WITHOUT_SOCKET if kernel_only else "rdma_program")
+
+    def getaddrinfo(self, ip: str) -> Route:
+        return Route(**self.ask(f"info {ip}"))
+
+    def follow(self, how: str) -> Route:
+        return Route(**self.ask(f"follow {how}"))
+
+    def route(self, ip: str, service: int = 7471) -> Route:
+        return Route(**self.ask(f"route {ip} {service}"))
+
+    def route_ib(self, destination: Port, source: Port = FIRST, pkey: int = 0xFFFF, service: int = 7471) -> Route:
+        return Route(**self.ask(f"route-ib {source.gid} {destination.gid} {pkey} {service}"))
+
+    def rsocket(self, ip: str, route_file: str) -> Route:
+        return Route(**self.ask(f"rsocket {ip} {route_file}"))
+
+
+class Crowd(Program):
+    """See inside/crowd.py."""
+
+    def __init__(self, guest: Guest, count: int = 1, address: str = "/run/ibacm-unix.sock") -> None:
+        super().__init__(guest, f"python3 -I /mnt/inside/crowd.py {count} {address}")
+
+    def send(self, data: bytes) -> None:
+        self.ask(f"send {data.hex()}")
+
+    def receive(self) -> list[bytes]:
+        """The distinct replies; an empty one for a closed connection."""
+        return [bytes.fromhex(reply) for reply in self.ask("receive")]
+
+    def flood(self, request: bytes) -> None:
+        self.ask(f"flood {request.hex()}")
+
+
+def path_request(destination: Port) -> bytes:
+    dgid, sgid = (IPv6Address(port.gid).packed for port in (destination, FIRST))
+    return acm.encode_message(acm.RESOLVE, acm.path_entry(0, (bytes(8) + dgid + sgid).ljust(64, b"\0")))
+
+
+def dlid_in(reply: bytes) -> int | None:
+    """None unless the reply is exactly one path."""
+    if len(reply) != acm.HEADER.size + acm.ENTRY.size:
+        return None
+    return PathRecord.decode(acm.ENTRY.parse(reply, acm.HEADER.size).info).dlid

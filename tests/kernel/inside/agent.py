@@ -1,0 +1,74 @@
+"""usage: agent.py SERIAL_PORT
+
+Runs commands for the tests, one JSON line each way. Every timeout is by the guest's clock.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+import tty
+
+programs = {}
+
+
+def start(command):
+    process = subprocess.Popen(
+        ["sh", "-ec", command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+    )
+    programs[process.pid] = process
+    return process.pid
+
+
+def tell(pid, line):
+    with contextlib.suppress(BrokenPipeError):  # hear() reports how it ended
+        programs[pid].stdin.write(f"{line}\n".encode())
+
+
+def hear(pid, timeout_s):
+    process = programs[pid]
+    if not select.select([process.stdout], [], [], timeout_s)[0]:
+        return {"silent": True}
+    line = process.stdout.readline()
+    return {"line": line.decode()} if line else {"status": process.wait()}
+
+
+def stop(pid):
+    with programs.pop(pid) as process:
+        if process.poll() is None:
+            os.killpg(pid, signal.SIGKILL)
+
+
+def run(command, timeout_s):
+    with subprocess.Popen(
+        ["sh", "-ec", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout_s)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output = process.communicate()[0] + b"\n(timed out)"
+    return {"status": process.returncode, "output": output.decode(errors="replace")}
+
+
+def clock(sleep_s):
+    time.sleep(sleep_s)
+    return time.monotonic()
+
+
+def main():
+    operations = {operation.__name__: operation for operation in (start, tell, hear, stop, run, clock)}
+    port = os.open(sys.argv[1], os.O_RDWR | os.O_NOCTTY)
+    tty.setraw(port)
+    with open(port) as requests, open(os.dup(port), "w") as replies:
+        print(json.dumps("ready"), file=replies, flush=True)
+        for line in requests:
+            name, *arguments = json.loads(line)
+            print(json.dumps(operations[name](*arguments)), file=replies, flush=True)
+
+
+main()

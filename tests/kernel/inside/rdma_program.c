@@ -1,0 +1,221 @@
+/*
+ * A program that uses stock librdmacm, as a job would. Each line of input is answered with one of JSON.
+ *
+ *   info IP                        rdma_getaddrinfo
+ *   follow resolve|set             rdma_resolve_addr with the first result of the last "info", and then
+ *                                  rdma_resolve_route, or rdma_set_option with that result's route
+ *   route IP PORT                  rdma_resolve_addr and rdma_resolve_route
+ *   route-ib SGID DGID PKEY PORT   the same with AF_IB addresses
+ *   rsocket IP FILE                rconnect with the route in FILE
+ *   loop IP                        rdma_getaddrinfo without pause, until the next line arrives
+ */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <infiniband/ib.h>
+#include <netdb.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <rdma/rsocket.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define TIMEOUT_MS 3000
+
+static struct rdma_addrinfo *last_info;
+
+static double now(void)
+{
+	struct timespec t;
+
+	clock_gettime(CLOCK_MONOTONIC, &t);
+	return t.tv_sec + t.tv_nsec / 1e9;
+}
+
+static void report(int error, double started, const void *dgid, int dlid, int slid, int sl, int pkey)
+{
+	char text[INET6_ADDRSTRLEN] = "";
+
+	if (dgid)
+		inet_ntop(AF_INET6, dgid, text, sizeof(text));
+	printf("{\"errno\": %d, \"seconds\": %f, \"dgid\": \"%s\", \"dlid\": %d, \"slid\": %d, \"sl\": %d, \"pkey\": %d}\n",
+	       error, now() - started, text, dlid, slid, sl, pkey);
+}
+
+static void report_failure(int error, double started)
+{
+	report(error, started, NULL, 0, 0, 0, 0);
+}
+
+static void report_record(double started, const struct ibv_path_record *p)
+{
+	report(0, started, &p->dgid, ntohs(p->dlid), ntohs(p->slid), ntohs(p->qosclass_sl) & 15, ntohs(p->pkey));
+}
+
+static const struct ibv_path_record *look_up(const char *ip)
+{
+	struct rdma_addrinfo hints = { .ai_port_space = RDMA_PS_TCP, .ai_qp_type = IBV_QPT_RC };
+
+	rdma_freeaddrinfo(last_info);
+	last_info = NULL;
+	if (rdma_getaddrinfo(ip, "7471", &hints, &last_info) || !last_info->ai_route_len)
+		return NULL;
+	return &((struct ibv_path_data *)last_info->ai_route)->path;
+}
+
+static void info(const char *ip)
+{
+	double started = now();
+	const struct ibv_path_record *path = look_up(ip);
+
+	if (path)
+		report_record(started, path);
+	else
+		report_failure(ENODATA, started);
+}
+
+static void loop(const char *ip)
+{
+	struct pollfd input = { .events = POLLIN };
+	struct ibv_path_record first = { 0 };
+	int answered = 0, refused = 0, different = 0;
+	char line[8];
+
+	puts("{}");
+	do {
+		const struct ibv_path_record *path = look_up(ip);
+
+		if (!path)
+			refused++;
+		else if (!answered++)
+			first = *path;
+		else
+			different += !!memcmp(&first, path, sizeof(first));
+	} while (!poll(&input, 1, 0));
+	if (fgets(line, sizeof(line), stdin))
+		printf("{\"answered\": %d, \"refused\": %d, \"different\": %d}\n", answered, refused, different);
+}
+
+/* The errno of a call that ends with an event. */
+static int completion(struct rdma_cm_id *id, int result)
+{
+	struct rdma_cm_event *event;
+
+	if (result || rdma_get_cm_event(id->channel, &event))
+		return errno;
+	result = abs(event->status);
+	rdma_ack_cm_event(event);
+	return result;
+}
+
+/* The time reported is that of the route alone, unless the address fails. */
+static void resolve(void *source, void *destination, void *route, size_t route_size)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	double started = now();
+	struct ibv_sa_path_rec *p;
+	struct rdma_cm_id *id;
+	int error;
+
+	if (!channel || rdma_create_id(channel, &id, NULL, RDMA_PS_TCP)) {
+		report_failure(errno, started);
+		return;
+	}
+	error = completion(id, rdma_resolve_addr(id, source, destination, TIMEOUT_MS));
+	if (!error) {
+		started = now();
+		error = completion(id, route ? rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, route, route_size)
+					     : rdma_resolve_route(id, TIMEOUT_MS));
+	}
+	p = id->route.path_rec;
+	if (error || !p)
+		report_failure(error, started);
+	else
+		report(0, started, &p->dgid, ntohs(p->dlid), ntohs(p->slid), p->sl, ntohs(p->pkey));
+	rdma_destroy_id(id);
+	rdma_destroy_event_channel(channel);
+}
+
+static void follow(int set_route)
+{
+	if (!last_info || last_info->ai_family != AF_IB)
+		report_failure(EAFNOSUPPORT, now());
+	else
+		resolve(last_info->ai_src_addr, last_info->ai_dst_addr, set_route ? last_info->ai_route : NULL,
+			last_info->ai_route_len);
+}
+
+static struct addrinfo *parse_ip(const char *ip, const char *port)
+{
+	struct addrinfo hints = { .ai_flags = AI_NUMERICHOST }, *address;
+
+	if (getaddrinfo(ip, port, &hints, &address))
+		abort();
+	return address;
+}
+
+static void route_ib(const char *sgid, const char *dgid, int pkey, int port)
+{
+	struct sockaddr_ib source = {
+		.sib_family = AF_IB, .sib_pkey = htons(pkey), .sib_sid = htobe64(RDMA_IB_IP_PS_TCP), .sib_sid_mask = ~0ull,
+	}, destination = source;
+
+	destination.sib_sid = htobe64(RDMA_IB_IP_PS_TCP + port);
+	inet_pton(AF_INET6, sgid, &source.sib_addr);
+	inet_pton(AF_INET6, dgid, &destination.sib_addr);
+	resolve(&source, &destination, NULL, 0);
+}
+
+/*
+ * rsetsockopt only keeps the route; rconnect gives it to the kernel. The connection then fails, because fakeib has
+ * no RC queue pairs, but by then rgetsockopt returns what the kernel took.
+ */
+static void rsocket_route(const char *ip, const char *file)
+{
+	struct addrinfo *address = parse_ip(ip, "7471");
+	int fd = rsocket(address->ai_family, SOCK_STREAM, 0);
+	FILE *input = fopen(file, "r");
+	struct ibv_path_data route[4];
+	socklen_t size = fread(route, 1, sizeof(route), input);
+	double started = now();
+
+	fclose(input);
+	if (rsetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, size)) {
+		report_failure(errno, started);
+	} else {
+		int error = rconnect(fd, address->ai_addr, address->ai_addrlen) ? errno : 0;
+
+		if (error != EOPNOTSUPP || rgetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, &size) || !size)
+			report_failure(error, started);
+		else
+			report_record(started, &route[0].path);
+	}
+	rclose(fd);
+}
+
+int main(void)
+{
+	char line[256], a[64], b[64];
+	int pkey, port;
+
+	setbuf(stdin, NULL);	/* loop() polls the descriptor */
+	setlinebuf(stdout);
+	while (fgets(line, sizeof(line), stdin)) {
+		if (sscanf(line, "info %63s", a) == 1)
+			info(a);
+		else if (sscanf(line, "follow %63s", a) == 1)
+			follow(!strcmp(a, "set"));
+		else if (sscanf(line, "route-ib %63s %63s %d %d", a, b, &pkey, &port) == 4)
+			route_ib(a, b, pkey, port);
+		else if (sscanf(line, "route %63s %63s", a, b) == 2)
+			resolve(NULL, parse_ip(a, b)->ai_addr, NULL, 0);
+		else if (sscanf(line, "rsocket %63s %63s", a, b) == 2)
+			rsocket_route(a, b);
+		else if (sscanf(line, "loop %63s", a) == 1)
+			loop(a);
+		else
+			return 2;
+	}
+	return 0;
+}

@@ -1,0 +1,130 @@
+"""The guest's subnet: five fakeib adapters, of which the node under test has two.
+
+The SA and two peers that run no daemon each have an adapter and a network namespace of their own.
+"""
+
+import json
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tests.kernel.guest import Guest, Program
+
+# inside/sa.py marks each path with who asked for it.
+SL_FROM_KERNEL_QUERY, SL_FROM_ACMD = 1, 2
+PARTITION = 0x8001
+NO_DAD = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad"
+
+
+class Event(IntEnum):
+    PORT_ACTIVE = 9
+    PORT_DOWN = 10
+    LID_CHANGE = 11
+
+
+def gid_of(lid: int) -> str:
+    return f"fe80::2:0:0:{lid:x}"
+
+
+@dataclass(frozen=True)
+class Port:
+    lid: int
+    network: int = 0
+    namespace: str = ""
+
+    @property
+    def gid(self) -> str:
+        return gid_of(self.lid)
+
+    @property
+    def device(self) -> str:
+        return f"fakeib{self.lid - 1}"
+
+    @property
+    def interface(self) -> str:
+        return f"ib{self.lid - 1}"
+
+    @property
+    def ipv4(self) -> str:
+        return f"10.0.{self.network}.{self.lid}"
+
+    @property
+    def ipv6(self) -> str:
+        return f"fd00:{self.network}::{self.lid}"
+
+    @property
+    def ip(self) -> str:
+        """The `ip` command on this port's node."""
+        return f"ip -n {self.namespace}" if self.namespace else "ip"
+
+
+SM = Port(1, namespace="sm")
+FIRST, SECOND = Port(2, network=1), Port(3, network=2)
+PEER, OTHER_PEER = Port(4, network=1, namespace="peer"), Port(5, network=1, namespace="other")
+ELSEWHERE = (SM, PEER, OTHER_PEER)
+IPOIB_PORTS = (FIRST, SECOND, PEER, OTHER_PEER)
+
+
+@dataclass(frozen=True)
+class PathQuery:
+    asker: str
+    slid: int
+    dlid: int
+    record: str
+
+
+class Subnet:
+    def __init__(self, guest: Guest) -> None:
+        self._guest = guest
+        guest.run("modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib")
+        for port in ELSEWHERE:
+            guest.run(f"ip netns add {port.namespace}; ip netns exec {port.namespace} sh -c '{NO_DAD}'")
+        guest.run(NO_DAD)
+        self.load_driver()
+
+    def load_driver(self) -> None:
+        self._guest.run("modprobe fakeib")
+        # Moving an adapter makes its interface anew, under the first free name, so the interfaces go last.
+        for port in ELSEWHERE:
+            self._guest.run(f"rdma dev set {port.device} netns {port.namespace}")
+        for port in ELSEWHERE:
+            self._guest.run(f"ip link set {port.interface} netns {port.namespace}")
+        self._sa = Program(self._guest, f"ip netns exec {SM.namespace} python3 -I /mnt/inside/sa.py {SM.device}")
+        self.reset()
+
+    def unload_driver(self) -> None:
+        # IPoIB leaves its groups while there is still an SA to answer; otherwise rmmod waits out every retry.
+        for port in IPOIB_PORTS:
+            self._guest.run(f"{port.ip} link set {port.interface} down")
+        self._guest.sleep(0.5)
+        self._sa.close()
+        self._guest.run("rmmod fakeib", timeout_s=20)
+
+    def reset(self) -> None:
+        """Gives each port its usual addresses, no neighbours, and an SA that answers."""
+        self.set_sa(qos=False, ignore=[])
+        for port in IPOIB_PORTS:
+            self._guest.run(
+                f"{port.ip} -batch - <<END\n"
+                f"link set {port.interface} down\n"
+                f"address flush dev {port.interface}\n"
+                f"link set {port.interface} up\n"
+                f"address add {port.ipv4}/24 dev {port.interface}\n"
+                f"address add {port.ipv6}/64 dev {port.interface}\n"
+                "END"
+            )
+        for port in IPOIB_PORTS:
+            self.wait_for_carrier(port, port.interface)
+
+    def wait_for_carrier(self, port: Port, interface: str) -> None:
+        self._guest.wait_until(lambda: "state UP" in self._guest.run(f"{port.ip} link show {interface}"))
+
+    def raise_event(self, port: Port, event: Event, lid: int = 0) -> None:
+        self._guest.run(f"echo {port.lid - 1} {event.value} {lid} >/sys/module/fakeib/parameters/event")
+
+    def set_sa(self, **settings: object) -> None:
+        self._sa.ask(json.dumps(settings))
+
+    def take_path_queries(self) -> list[PathQuery]:
+        """The path queries that the SA got from the node under test since the last call."""
+        queries = [PathQuery(**query) for query in self._sa.ask("{}")]
+        return [query for query in queries if query.slid in (FIRST.lid, SECOND.lid)]

@@ -1,0 +1,59 @@
+"""Both ways to the SA work through the real verbs and umad code, and adapters come and go under the daemon."""
+
+import pytest
+
+from tests.kernel.guest import Program
+from tests.kernel.subnet import FIRST, PEER, SECOND, SL_FROM_ACMD, SL_FROM_KERNEL_QUERY, Port
+
+
+@pytest.mark.parametrize(("transport", "sl"), [("verbs", SL_FROM_ACMD), ("umad", SL_FROM_KERNEL_QUERY)])
+def test_each_transport_reaches_the_sa_from_inside_the_sandbox(service, program, transport, sl):
+    service.configure(f"sa_transport {transport}")
+    service.start()
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER, sl)
+
+
+def test_a_launch_fetches_a_table_that_the_kernel_reassembles(subnet, running, kernel):
+    for lid in range(10, 110):
+        assert kernel.route_ib(Port(lid)).leads(FIRST, Port(lid))
+    assert len(subnet.take_path_queries()) <= 20
+
+
+def test_a_name_is_resolved_by_multicast_to_stock_ibacm(guest, running, cleanup):
+    guest.run(f"echo elsewhere {PEER.device} 1 default >/tmp/addr.cfg; echo log_file stderr >/tmp/opts.cfg")
+    ibacm = "mount -t tmpfs none /run; exec ibacm -P -A /tmp/addr.cfg -O /tmp/opts.cfg"
+    cleanup.callback(Program(guest, f"ip netns exec {PEER.namespace} sh -c '{ibacm}'").close)
+    lookup = f"ib_acme -f n -s node-1 -d elsewhere | grep 'dgid: {PEER.gid}$'"
+    guest.wait_until(lambda: guest.succeeds(lookup), 20)
+
+
+def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest, subnet, running, program):
+    pid = running.pid
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    try:
+        subnet.unload_driver()
+        route = program.getaddrinfo(PEER.ipv4)
+        assert route.errno and route.seconds < 0.05
+        guest.wait_until(lambda: "/dev/infiniband" not in guest.run(f"ls -l /proc/{pid}/fd"))
+    finally:
+        subnet.load_driver()
+    guest.wait_until(lambda: program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER))
+    assert running.pid == pid
+
+
+def test_an_adapter_that_is_renamed_as_udev_does_is_still_served(guest, running, kernel, cleanup):
+    guest.run(f"rdma dev set {SECOND.device} name ibp5s0")
+    cleanup.callback(guest.run, f"rdma dev set ibp5s0 name {SECOND.device}")
+    guest.wait_until(lambda: kernel.route_ib(PEER, SECOND).leads(SECOND, PEER))
+
+
+def test_an_idle_daemon_uses_no_processor_and_asks_the_sa_nothing(guest, subnet, running, program):
+    def ticks() -> int:
+        return sum(map(int, guest.run(f"cat /proc/{running.pid}/stat").split()[13:15]))
+
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    subnet.take_path_queries()
+    before = ticks()
+    guest.sleep(6)
+    assert ticks() - before <= 2
+    assert subnet.take_path_queries() == []

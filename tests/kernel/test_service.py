@@ -1,0 +1,113 @@
+"""The shipped units under real systemd: activation, the sandbox, reloading, and taking ibacm's place."""
+
+from contextlib import closing
+
+import pytest
+
+from tests.kernel.clients import RdmaProgram, dlid_in, path_request
+from tests.kernel.subnet import FIRST, OTHER_PEER, PEER
+
+AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+
+
+@pytest.fixture
+def listening(guest, service):
+    guest.run("systemctl start acmd.socket")
+    assert service.show("ActiveState") == "inactive"
+
+
+def test_the_first_librdmacm_client_starts_the_service_and_gets_its_path(guest, listening, service, program):
+    guest.run("echo 1 >/run/ibacm.port")  # left by ibacm: it would hide the sockets from librdmacm
+    guest.run("systemctl restart acmd.socket")
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert service.show("SubState") == "running" and service.show("StatusText")
+
+
+@pytest.mark.parametrize("address", ["/run/ibacm-unix.sock", "6125"])
+def test_the_first_client_of_another_socket_does_too(listening, make_crowd, address):
+    client = make_crowd(1, address)
+    client.send(path_request(PEER))
+    assert [dlid_in(reply) for reply in client.receive()] == [PEER.lid]
+
+
+def test_a_kernel_query_starts_the_service(guest, listening, service, kernel):
+    assert kernel.route_ib(PEER).dlid == PEER.lid
+    guest.wait_until(lambda: service.show("SubState") == "running")
+
+
+def test_once_enabled_an_adapter_starts_the_service(guest, subnet, service, cleanup):
+    guest.run("systemctl enable acmd")
+    cleanup.callback(guest.run, "systemctl disable acmd")
+    assert guest.run("systemctl is-enabled acmd.socket") == "enabled"
+    subnet.unload_driver()
+    try:
+        guest.wait_until(lambda: service.show("ActiveState", "rdma-hw.target") == "inactive")
+    finally:
+        subnet.load_driver()
+    guest.wait_until(lambda: service.show("SubState") == "running")
+    service.wait_for_ports()
+
+
+def test_the_sandbox_holds_and_ordinary_users_are_served(guest, running):
+    pid = running.pid
+    status = dict(line.split(":\t") for line in guest.run(f"cat /proc/{pid}/status").splitlines() if ":\t" in line)
+    assert (status["CapEff"], status["NoNewPrivs"], status["Seccomp"]) == ("0000000000003000", "1", "2")
+    for directory in ("/etc", "/usr/lib/acmd", "/run/systemd"):
+        assert "Read-only" in guest.run(f"nsenter --target {pid} --mount touch {directory}/new", check=False)
+    assert guest.run("find /run -maxdepth 1 -name '*acm*' -perm -o+w ! -type s") == ""
+    assert f'"dlid": {PEER.lid},' in guest.run(f"echo info {PEER.ipv4} | {AS_NOBODY} rdma_program")
+    assert FIRST.device in guest.run(f"{AS_NOBODY} acmctl status")
+    assert not guest.succeeds(f"{AS_NOBODY} acmctl flush")
+
+
+def test_the_option_file_that_ibacm_generates_works_in_the_sandbox(guest, service, program):
+    guest.run("ib_acme -O; mkdir -p /run/lock; echo lock_file /var/lock/ibacm.pid >>/etc/rdma/ibacm_opts.cfg")
+    service.start()
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert guest.run("cat /var/lock/ibacm.pid") == str(service.pid)
+    assert guest.succeeds("test -s /var/log/ibacm.log")
+
+
+def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(guest, running, program):
+    pid = running.pid
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    guest.run(f"echo 10.0.1.99 {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data")
+    running.configure("addr_preload acm_hosts")
+    guest.run("systemctl reload acmd")
+    assert program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER)
+    assert running.journal("--unit acmd --priority warning") == ""
+
+    running.configure("no_such_option 1")
+    guest.run("systemctl reload acmd", check=False)
+    assert "ibacm_opts.cfg:1" in running.journal("--unit acmd --priority warning")
+    assert (running.pid, running.show("SubState")) == (pid, "running")
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+
+
+def test_the_switch_from_ibacm_and_the_way_back(guest, service, cleanup):
+    def fresh_lookup():
+        with closing(RdmaProgram(guest)) as program:
+            return program.getaddrinfo(FIRST.ipv4)
+
+    def active() -> list[str]:
+        units = ("acmd.socket", "acmd.service", "ibacm.socket", "ibacm.service")
+        return [unit for unit in units if service.show("ActiveState", unit) == "active"]
+
+    cleanup.callback(guest.run, "systemctl unmask ibacm ibacm.socket; systemctl disable --now ibacm ibacm.socket acmd")
+    guest.run("systemctl enable --now ibacm")
+    guest.run("systemctl start acmd")
+    assert active() == ["acmd.socket", "acmd.service"]
+    guest.run("systemctl start ibacm")
+    assert active() == ["ibacm.socket", "ibacm.service"]
+
+    # The commands of docs/install.md.
+    guest.run("systemctl mask --now ibacm.socket ibacm.service; systemctl enable --now acmd.service")
+    assert active() == ["acmd.socket", "acmd.service"]
+    assert fresh_lookup().leads(FIRST, FIRST, sl=0)
+    guest.run(
+        "systemctl disable --now acmd.socket acmd.service\n"
+        "systemctl unmask ibacm.socket ibacm.service\n"
+        "systemctl enable --now ibacm.service"
+    )
+    assert active() == ["ibacm.socket", "ibacm.service"]
+    guest.wait_until(lambda: fresh_lookup().leads(FIRST, FIRST, sl=0))
