@@ -1,0 +1,240 @@
+"""The ACM client protocol, as librdmacm and ib_acme speak it: framing, requests and replies."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
+
+from acmd.wire.address import FIELD_SIZE, IPV4, IPV6, NAME, Address
+from acmd.wire.format import Format, Malformed
+from acmd.wire.ib import NO_GID
+from acmd.wire.path import FOR_CONNECTION, PathRecord
+from acmd.wire.question import Question
+
+VERSION = 1
+RESOLVE, PERF_QUERY, EP_QUERY = 1, 2, 3
+OPERATION_BITS, ACK = 0x0F, 0x80
+GID, LID, PATH = 4, 5, 0x10  # entry types, beside those of an Address
+SOURCE, DEST, NODELAY, QUERY_SA = 1, 2, 1 << 30, 1 << 31
+
+HEADER = Format(
+    "version" / Int8ub,
+    "opcode" / Int8ub,
+    "status" / Int8ub,
+    "data" / Bytes(3),
+    "length" / Bytes(2),  # its byte order depends on the opcode
+    "tid" / Bytes(8),
+)
+ENTRY = Format("flags" / Int32un, "kind" / Int16un, "reserved" / Int16un, "info" / Bytes(FIELD_SIZE))
+COUNTER = Format("value" / Int64ub)
+ENDPOINT = Format(
+    "guid" / Int64ub,
+    "port" / Int8ub,
+    "port_count" / Int8ub,
+    "reserved" / Int16ub,
+    "pkey" / Int16ub,
+    "address_count" / Int16ub,
+    "provider" / Bytes(FIELD_SIZE),
+)
+MAX_REQUEST = HEADER.size + 8 * ENTRY.size
+MAX_LISTED_ADDRESSES = (0xFFFF - HEADER.size - ENDPOINT.size) // FIELD_SIZE
+_LENGTH, _TID = HEADER.span("length"), HEADER.span("tid")
+
+
+class Status(IntEnum):
+    SUCCESS = 0
+    ENOMEM = 1
+    EINVAL = 2
+    ENODATA = 3
+    ENOTCONN = 5
+    ETIMEDOUT = 6
+    ESRCADDR = 7
+    ESRCTYPE = 8
+    EDESTADDR = 9
+    EDESTTYPE = 10
+
+
+class BadRequest(Exception):
+    """A whole message that asks for something impossible."""
+
+    def __init__(self, status: Status) -> None:
+        self.status = status
+
+
+class BadLength(Malformed):
+    """An ACM header whose length no request has. It can be answered, but the stream is lost."""
+
+
+class Resolve(NamedTuple):
+    question: Question
+    nodelay: bool
+    fits_librdmacm: bool  # it sends no names, and does not set the number of paths as ib_acme does
+
+
+class SaQuery(NamedTuple):
+    record: PathRecord
+
+
+class PerfQuery(NamedTuple):
+    endpoint: int  # from 1; 0 for the owner of `source`, or else the whole daemon
+    source: Address | None
+
+
+class EndpointQuery(NamedTuple):
+    endpoint: int  # from 1
+    port: int  # 0 for any
+
+
+class PerfCounters(NamedTuple):
+    """ibacm's counters, in its order. ib_acme has labels for no more than these."""
+
+    errors: int
+    resolves: int
+    no_data: int
+    address_queries: int
+    address_cache_hits: int
+    route_queries: int
+    route_cache_hits: int
+
+
+class EndpointInfo(NamedTuple):
+    guid: int
+    port: int
+    port_count: int
+    pkey: int
+    provider: str
+    addresses: tuple[str, ...]
+
+
+def message_length(header: bytes) -> int:
+    # librdmacm writes a resolve's length in host order; the other operations are big-endian.
+    return int.from_bytes(header[_LENGTH], sys.byteorder if header[1] & OPERATION_BITS == RESOLVE else "big")
+
+
+def request_size(stream: bytes) -> int:
+    """The size of the request at the head of `stream`, or 0 while it is incomplete."""
+    if len(stream) < HEADER.size:
+        return 0
+    if stream[0] != VERSION or not RESOLVE <= stream[1] & OPERATION_BITS <= EP_QUERY:
+        raise Malformed(f"version {stream[0]} or opcode {stream[1]:#x} is unknown")
+    size = message_length(stream)
+    if not HEADER.size <= size <= MAX_REQUEST:
+        raise BadLength(f"a length of {size} is outside {HEADER.size} to {MAX_REQUEST}")
+    return size if len(stream) >= size else 0
+
+
+def encode_message(
+    opcode: int, body: bytes = b"", *, status: int = 0, data: bytes = b"", tid: bytes = bytes(8)
+) -> bytes:
+    length = (HEADER.size + len(body)).to_bytes(2, sys.byteorder if opcode & OPERATION_BITS == RESOLVE else "big")
+    header = HEADER.build(
+        version=VERSION, opcode=opcode, status=status, data=data.ljust(3, b"\0"), length=length, tid=tid
+    )
+    return header + body
+
+
+def address_entry(flags: int, address: Address) -> bytes:
+    return ENTRY.build(flags=flags, kind=address.kind, info=address.field)
+
+
+def path_entry(flags: int, path: bytes) -> bytes:
+    return ENTRY.build(flags=flags, kind=PATH, info=path)
+
+
+def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
+    """Decode one request as `request_size` framed it."""
+    operation = message[1] & OPERATION_BITS
+    entries = [ENTRY.parse(message, at) for at in range(HEADER.size, len(message) - ENTRY.size + 1, ENTRY.size)]
+    if operation != RESOLVE:
+        data = HEADER.parse(message).data
+        if operation == EP_QUERY:
+            return EndpointQuery(data[0], data[1])
+        if entries and not entries[0].flags & SOURCE:
+            return PerfQuery(0, None)
+        return PerfQuery(data[1], Address.from_field(entries[0].kind, entries[0].info) if entries else None)
+    if entries and entries[0].kind == PATH:
+        return _decode_path_request(entries[0].flags, PathRecord.decode(entries[0].info), len(message))
+
+    source = dest = None
+    for entry in entries:
+        if entry.flags & SOURCE:
+            if source or not NAME <= entry.kind <= LID:
+                raise BadRequest(Status.ESRCADDR if source else Status.ESRCTYPE)
+            source = Address.from_field(entry.kind, entry.info)
+        if entry.flags & DEST:
+            if dest is not None or not NAME <= entry.kind <= LID:
+                raise BadRequest(Status.EDESTTYPE if dest is None else Status.EDESTADDR)
+            dest = entry
+    if dest is None or (not source and dest.kind not in (IPV4, IPV6)):
+        raise BadRequest(Status.EDESTTYPE)
+    if dest.kind == GID:
+        question = Question(source, dgid=dest.info[:16])
+    elif dest.kind == LID:
+        question = Question(source, dlid=int.from_bytes(dest.info[:2], "big"))
+    else:
+        question = Question(source, Address.from_field(dest.kind, dest.info))
+    return _resolve(question, dest.flags, dest.kind in (IPV4, IPV6))
+
+
+def _decode_path_request(flags: int, record: PathRecord, size: int) -> Resolve | SaQuery:
+    if not flags & QUERY_SA:
+        return _resolve(question_of(record), flags, not record.paths)
+    if size != HEADER.size + ENTRY.size:
+        raise BadRequest(Status.EINVAL)
+    return SaQuery(record)
+
+
+def _resolve(question: Question, flags: int, fits_librdmacm: bool) -> Resolve:
+    if not (question.dest.value if question.dest else question.dlid or question.dgid != NO_GID):
+        raise BadRequest(Status.EDESTADDR)
+    return Resolve(question, bool(flags & NODELAY), fits_librdmacm)
+
+
+def question_of(record: PathRecord) -> Question:
+    return Question(None, None, record.sgid, record.dgid, record.slid, record.dlid, record.pkey, record.qos)
+
+
+def path_reply(request: bytes, path: bytes, chosen_source: Address | None) -> bytes:
+    # librdmacm crashes without the source if it gave none; its first release rejects one if it did.
+    body = path_entry(FOR_CONNECTION, path) + (address_entry(SOURCE, chosen_source) if chosen_source else b"")
+    return encode_message(RESOLVE, body, tid=request[_TID])
+
+
+def error_reply(request: bytes, status: Status, *, ack: bool = True) -> bytes:
+    """ibacm sets ACK on a refusal, but not on a lookup that failed."""
+    operation, header = request[1] & OPERATION_BITS, HEADER.parse(request)
+    data = {RESOLVE: b"", PERF_QUERY: bytes([0, header.data[1]]), EP_QUERY: header.data[:1]}[operation]
+    return encode_message(operation | ACK * ack, status=status, data=data, tid=header.tid)
+
+
+def sa_query_reply(request: bytes, status: Status, record: bytes | None = None) -> bytes:
+    """The request's own entries come back, with the SA's record in the first if there is one."""
+    body = request[HEADER.size :] if record is None else path_entry(ENTRY.parse(request, HEADER.size).flags, record)
+    return encode_message(RESOLVE | ACK, body, status=status, tid=request[_TID])
+
+
+def refusal(request: bytes, status: Status) -> bytes:
+    """The reply to a request that is invalid, or that no endpoint took."""
+    if request[1] == RESOLVE and len(request) >= HEADER.size + ENTRY.size:
+        first = ENTRY.parse(request, HEADER.size)
+        if first.kind == PATH and first.flags & QUERY_SA:
+            return sa_query_reply(request, status)
+    return error_reply(request, status)
+
+
+def perf_reply(request: bytes, counters: Sequence[int]) -> bytes:
+    header, body = HEADER.parse(request), b"".join(COUNTER.build(value=value) for value in counters)
+    return encode_message(PERF_QUERY | ACK, body, data=bytes([len(counters), header.data[1]]), tid=header.tid)
+
+
+def endpoint_reply(request: bytes, info: EndpointInfo) -> bytes:
+    header = HEADER.parse(request)
+    provider, *addresses = (
+        text.encode().ljust(FIELD_SIZE, b"\0") for text in (info.provider, *info.addresses[:MAX_LISTED_ADDRESSES])
+    )
+    body = ENDPOINT.build(**info._asdict() | {"provider": provider, "address_count": len(addresses)})
+    return encode_message(EP_QUERY | ACK, body + b"".join(addresses), data=header.data[:1], tid=header.tid)

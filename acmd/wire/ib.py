@@ -1,0 +1,51 @@
+"""InfiniBand's small vocabulary: GIDs, LIDs, P_Keys, and the codes for rate and MTU."""
+
+from __future__ import annotations
+
+from ipaddress import IPv6Address
+from typing import TypeAlias
+
+Gid: TypeAlias = bytes
+NO_GID: Gid = bytes(16)
+
+UNICAST_LIDS = range(1, 0xC000)
+GSI_QPN, GSI_QKEY = 1, 0x80010000
+MULTICAST_QPN = 0xFFFFFF
+
+FULL_MEMBER = 0x8000
+DEFAULT_PARTITION = 0x7FFF
+
+# The MTU, rate and lifetime bytes of a record are a two-bit selector and a six-bit code.
+EXACTLY, CODE_BITS = 0x80, 0x3F
+MTU_BYTES = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 4096}
+RATE_GBPS = {
+    2: 2.5, 3: 10, 4: 30, 5: 5, 6: 20, 7: 40, 8: 60, 9: 80, 10: 120, 11: 14, 12: 56, 13: 112, 14: 168,
+    15: 25, 16: 100, 17: 200, 18: 300, 19: 28, 20: 50, 21: 400, 22: 600, 23: 800, 24: 1200,
+}  # fmt: skip
+
+
+def partition(pkey: int) -> int:
+    """A P_Key without its membership bit."""
+    return pkey & ~FULL_MEMBER
+
+
+def gid_text(gid: Gid) -> str:
+    return str(IPv6Address(gid))
+
+
+def parse_gid(text: str) -> Gid:
+    try:
+        return IPv6Address(text).packed
+    except ValueError:
+        raise ValueError(f"{text!r} is not a GID, such as fe80::2:c903:0:1a07") from None
+
+
+def parse_pkey(text: str) -> int:
+    """Hexadecimal, with or without 0x, as in ibacm's files."""
+    try:
+        pkey = int(text, 16)
+    except ValueError:
+        pkey = 0
+    if not 0 < pkey <= 0xFFFF or not partition(pkey):
+        raise ValueError(f"{text!r} is not a P_Key, such as 0x8001")
+    return pkey

@@ -1,0 +1,114 @@
+"""The SA's PathRecord (IBA 15.2.5.16), which clients and the kernel get in the same 64 bytes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
+
+from acmd.wire.format import Format
+from acmd.wire.ib import CODE_BITS, MTU_BYTES, NO_GID, RATE_GBPS, Gid
+from acmd.wire.question import Qos
+
+# Whole words, split below: a BitStruct would stay interpreted, at seven times the cost.
+RECORD = Format(
+    "service_id" / Int64ub,
+    "dgid" / Bytes(16),
+    "sgid" / Bytes(16),
+    "dlid" / Int16ub,
+    "slid" / Int16ub,
+    "flow_and_hops" / Int32ub,
+    "traffic_class" / Int8ub,
+    "reversible_and_count" / Int8ub,
+    "pkey" / Int16ub,
+    "class_and_sl" / Int16ub,
+    "mtu" / Int8ub,
+    "rate" / Int8ub,
+    "lifetime" / Int8ub,
+    "preference" / Int8ub,
+    "reserved" / Bytes(6),
+)
+DGID, SGID, DLID, SLID = (RECORD.span(name) for name in ("dgid", "sgid", "dlid", "slid"))
+
+# The flags of an ibv_path_data. The kernel takes a connection's path only with exactly FOR_CONNECTION.
+FOR_CONNECTION, FOR_DATAGRAMS = 0x2B, 0x0A
+
+_MASK_BITS = {
+    "service_id": 0b11, "dgid": 1 << 2, "sgid": 1 << 3, "dlid": 1 << 4, "slid": 1 << 5, "flow_label": 1 << 8,
+    "hop_limit": 1 << 9, "traffic_class": 1 << 10, "reversible": 1 << 11, "pkey": 1 << 13, "qos_class": 1 << 14,
+    "sl": 1 << 15,
+}  # fmt: skip
+_SELECTOR_BITS = {"mtu": 16, "rate": 18, "lifetime": 20}
+COUNT_BIT = 1 << 12
+
+
+class PathRecord(NamedTuple):
+    """A path. `mtu`, `rate` and `lifetime` are the wire's bytes: a selector and a code."""
+
+    dgid: Gid = NO_GID
+    sgid: Gid = NO_GID
+    dlid: int = 0
+    slid: int = 0
+    pkey: int = 0
+    sl: int = 0
+    mtu: int = 0
+    rate: int = 0
+    lifetime: int = 0
+    reversible: bool = False
+    paths: int = 0  # how many a query asks for
+    service_id: int = 0
+    qos_class: int = 0
+    traffic_class: int = 0
+    flow_label: int = 0
+    hop_limit: int = 0
+    preference: int = 0
+
+    @classmethod
+    def decode(cls, data: bytes) -> PathRecord:
+        raw = RECORD.parse(data)
+        return cls(
+            raw.dgid, raw.sgid, raw.dlid, raw.slid, raw.pkey, raw.class_and_sl & 0xF, raw.mtu, raw.rate, raw.lifetime,
+            raw.reversible_and_count > 0x7F, raw.reversible_and_count & 0x7F, raw.service_id, raw.class_and_sl >> 4,
+            raw.traffic_class, raw.flow_and_hops >> 8 & 0xFFFFF, raw.flow_and_hops & 0xFF, raw.preference,
+        )  # fmt: skip
+
+    def encode(self) -> bytes:
+        return RECORD.build(
+            **self._asdict(),
+            flow_and_hops=self.flow_label << 8 | self.hop_limit,
+            reversible_and_count=self.reversible << 7 | self.paths,
+            class_and_sl=self.qos_class << 4 | self.sl,
+        )
+
+    @property
+    def mask(self) -> int:
+        """The component mask that asks for each field that is set, apart from the number of paths."""
+        mask = sum(bit for name, bit in _MASK_BITS.items() if getattr(self, name) not in (0, NO_GID))
+        for name, bit in _SELECTOR_BITS.items():
+            byte = getattr(self, name)
+            mask |= (byte > CODE_BITS) << bit | bool(byte & CODE_BITS) << bit + 1
+        return mask
+
+    @property
+    def qos(self) -> Qos:
+        return Qos(self.service_id, self.qos_class, self.traffic_class)
+
+    @property
+    def mtu_bytes(self) -> int | None:
+        return MTU_BYTES.get(self.mtu & CODE_BITS)
+
+    @property
+    def rate_gbps(self) -> float | None:
+        return RATE_GBPS.get(self.rate & CODE_BITS)
+
+    @property
+    def lifetime_s(self) -> float:
+        return 4.096e-6 * (1 << (self.lifetime & CODE_BITS))
+
+
+def dlid_of(path: bytes) -> int:
+    return int.from_bytes(path[DLID], "big")
+
+
+def slid_of(path: bytes) -> int:
+    return int.from_bytes(path[SLID], "big")

@@ -1,0 +1,137 @@
+"""Subnet Administration MADs (IBA 15.2.1), and the questions that acmd puts in them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
+
+from acmd.wire.format import Format, Malformed
+from acmd.wire.path import COUNT_BIT, PathRecord
+
+MAD_SIZE = 256
+SA_CLASS, SA_VERSION = 3, 2
+RESPONSE = 0x80
+
+HEADER = Format(
+    "base_version" / Int8ub,
+    "management_class" / Int8ub,
+    "class_version" / Int8ub,
+    "method" / Int8ub,
+    "status" / Int16ub,
+    "class_specific" / Int16ub,
+    "tid" / Int64ub,
+    "attribute" / Int16ub,
+    "reserved" / Bytes(6),
+    "rmpp" / Bytes(12),
+    "sm_key" / Int64ub,
+    "stride_words" / Int16ub,
+    "padding" / Int16ub,
+    "mask" / Int64ub,
+)
+CLASS_PORT_INFO = Format(
+    "base_version" / Int8ub,
+    "class_version" / Int8ub,
+    "capabilities" / Int16ub,
+    "capabilities2_and_time" / Int32ub,
+    "gid" / Bytes(16),
+    "class_sl_flow" / Int32ub,
+    "lid" / Int16ub,
+    "pkey" / Int16ub,
+    "qpn" / Int32ub,
+    "qkey" / Int32ub,
+)
+QOS_SUPPORTED = 1 << 1 << 5  # bit 1 of the second capability mask, above the response time
+
+
+class Method(IntEnum):
+    GET = 0x01
+    SET = 0x02
+    REPORT = 0x06
+    GET_TABLE = 0x12
+    DELETE = 0x15
+
+    @property
+    def response(self) -> int:
+        return RESPONSE | (Method.GET if self is Method.SET else self)
+
+
+class Attribute(IntEnum):
+    CLASS_PORT_INFO = 0x01
+    NOTICE = 0x02
+    INFORM_INFO = 0x03
+    SERVICE_RECORD = 0x31
+    PATH_RECORD = 0x35
+    MEMBER_RECORD = 0x38
+
+
+BUSY, REDIRECT = 0x01, 0x02
+INVALID_REQUEST, NO_RECORDS, TOO_MANY_RECORDS, INVALID_GID = 0x200, 0x300, 0x400, 0x500
+_STATUS_TEXT = {
+    0x100: "no resources",
+    INVALID_REQUEST: "invalid request",
+    NO_RECORDS: "no records",
+    TOO_MANY_RECORDS: "too many records",
+    INVALID_GID: "invalid GID",
+    0x600: "insufficient components",
+    0x700: "request denied",
+}
+
+
+def status_text(status: int) -> str:
+    return _STATUS_TEXT.get(status, f"status {status:#06x}")
+
+
+class SaMad(NamedTuple):
+    method: int
+    attribute: int
+    data: bytes = b""
+    mask: int = 0
+    tid: int = 0
+    status: int = 0
+    stride: int = 0  # from one record of a table to the next, in bytes
+
+    @classmethod
+    def decode(cls, mad: bytes) -> SaMad:
+        raw = HEADER.parse(mad)
+        if (raw.base_version, raw.management_class) != (1, SA_CLASS):
+            raise Malformed("not an SA MAD")
+        data = mad[HEADER.size :]
+        if raw.method != Method.GET_TABLE.response:
+            data = data.ljust(MAD_SIZE - HEADER.size, b"\0")  # some SAs send no more than the record
+        return cls(raw.method, raw.attribute, data, raw.mask, raw.tid, raw.status, raw.stride_words * 8)
+
+    def encode(self) -> bytes:
+        fields = {"base_version": 1, "management_class": SA_CLASS, "class_version": SA_VERSION}
+        mad = HEADER.build(**self._asdict(), **fields, stride_words=self.stride // 8) + self.data
+        return mad if self.method == Method.GET_TABLE.response else mad.ljust(MAD_SIZE, b"\0")
+
+
+class ClassPortInfo(NamedTuple):
+    """What the SA supports and, in a redirect, where it wants its requests. Zero means as before."""
+
+    qos: bool
+    lid: int
+    sl: int
+    qpn: int
+    qkey: int
+
+    @classmethod
+    def decode(cls, data: bytes) -> ClassPortInfo:
+        raw = CLASS_PORT_INFO.parse(data)
+        qos = bool(raw.capabilities2_and_time & QOS_SUPPORTED)
+        return cls(qos, raw.lid, raw.class_sl_flow >> 20 & 0xF, raw.qpn & 0xFFFFFF, raw.qkey)
+
+
+PROBE = SaMad(Method.GET, Attribute.CLASS_PORT_INFO)
+
+
+def path_query(record: PathRecord, method: Method = Method.GET) -> SaMad:
+    """One reversible path for each pair of ports that fits `record`, as the kernel's rdma_cm asks."""
+    record = record._replace(reversible=True, paths=1)
+    return SaMad(method, Attribute.PATH_RECORD, record.encode(), record.mask | COUNT_BIT)
+
+
+def verbatim_path_query(record: PathRecord) -> SaMad:
+    return SaMad(Method.GET, Attribute.PATH_RECORD, record.encode(), record.mask)
