@@ -1,0 +1,1 @@
+"""Conversations with the SA and with peers, over the channels that a host provides."""

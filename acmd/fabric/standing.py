@@ -1,0 +1,46 @@
+"""Requests that must succeed in the end: joins, subscriptions and registrations."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+
+import trio
+
+from acmd.fabric.sa import SaClient, SaUnavailable
+from acmd.host.interfaces import Channel
+from acmd.wire.sa import SaMad, status_text
+from acmd.wire.traps import PORT_TRAPS, subscription
+
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_UNANSWERED_S, _LONGEST_PAUSE_REFUSED_S = 4.0, 300.0
+
+
+async def insist(
+    sa: SaClient, request: SaMad, on_refusal: Callable[[str], None], channel: Channel | None = None
+) -> SaMad:
+    """Ask until the SA agrees, less and less often."""
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        await sa.up()
+        try:
+            reply = await sa.ask(request, channel)
+        except SaUnavailable:
+            pause_s = min(pause_s, _LONGEST_PAUSE_UNANSWERED_S)
+        else:
+            if not reply.status:
+                return reply
+            on_refusal(status_text(reply.status))
+        await trio.sleep(pause_s * random.uniform(0.5, 1))
+        pause_s = min(_LONGEST_PAUSE_REFUSED_S, 2 * pause_s)
+
+
+async def subscribe_to_traps(sa: SaClient, on_refusal: Callable[[str], None]) -> None:
+    """Through QP 1, since a subscription outlives the queue pair that made it."""
+    for trap in PORT_TRAPS:
+        await insist(sa, subscription(trap, subscribe=True), on_refusal, sa.umad)
+
+
+async def cancel_traps(sa: SaClient) -> None:
+    for trap in PORT_TRAPS:
+        await sa.ask(subscription(trap, subscribe=False), sa.umad)

@@ -1,0 +1,1 @@
+"""All that touches this machine. `interfaces` is what the layers above see of it."""

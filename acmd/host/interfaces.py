@@ -1,0 +1,174 @@
+"""What the daemon needs of a machine. The real one and the simulated one both provide it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from acmd.wire.address import Address
+from acmd.wire.ib import GSI_QKEY, NO_GID, Gid, partition
+
+
+class DeviceError(Exception):
+    """An adapter, or a channel on it, failed or is gone."""
+
+
+class PortInfo(NamedTuple):
+    device: str
+    number: int
+    node_guid: int
+    port_count: int
+    infiniband: bool
+    active: bool
+    lid: int
+    lmc: int
+    sm_lid: int
+    sm_sl: int
+    gids: tuple[Gid, ...]
+    pkeys: tuple[int, ...]  # the whole table, gaps included
+    mtu_code: int
+    rate_code: int
+    subnet_timeout: int
+    grh_required: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.device} port {self.number}"
+
+    @property
+    def usable(self) -> bool:
+        return self.infiniband and self.active and bool(self.lid and self.gids and self.partitions)
+
+    @property
+    def partitions(self) -> dict[int, int]:
+        """The P_Key of each partition, in table order. Where both memberships are listed the earlier counts."""
+        found: dict[int, int] = {}
+        for pkey in filter(partition, self.pkeys):
+            found.setdefault(partition(pkey), pkey)
+        return found
+
+    @property
+    def sa_pkey_index(self) -> int:
+        return next((self.pkeys.index(pkey) for pkey in (0xFFFF, 0x7FFF) if pkey in self.pkeys), 0)
+
+    def owns_lid(self, lid: int) -> bool:
+        return 0 <= lid - self.lid < 1 << self.lmc
+
+
+class EventKind(IntEnum):
+    """The verbs events after which a port's paths, joins or SM may be out of date."""
+
+    PORT_ACTIVE = 9
+    PORT_ERR = 10
+    LID_CHANGE = 11
+    PKEY_CHANGE = 12
+    SM_CHANGE = 13
+    CLIENT_REREGISTER = 17
+    GID_CHANGE = 18
+
+
+class PortEvent(NamedTuple):
+    port: int
+    kind: EventKind
+
+
+class Remote(NamedTuple):
+    """Where a datagram goes, or came from. With a GID it has a GRH."""
+
+    lid: int
+    qpn: int
+    sl: int = 0
+    gid: Gid = NO_GID
+    qkey: int = GSI_QKEY
+    rate_code: int = 0
+    traffic_class: int = 0
+    flow_label: int = 0
+    hop_limit: int = 0
+
+
+class Packet(NamedTuple):
+    data: bytes
+    sender: Remote
+
+
+class Channel(Protocol):
+    """Unreliable datagrams on one port and partition. Each method may raise DeviceError."""
+
+    def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
+        """Never waits. The kernel's MAD layer passes a reply up only within `reply_within_s`."""
+
+    async def receive(self) -> Packet: ...
+
+    def close(self) -> None: ...
+
+
+class QueuePair(Channel, Protocol):
+    def attach(self, mgid: Gid, mlid: int) -> None:
+        """Receive this multicast group, in place of any other."""
+
+
+class Device(Protocol):
+    def ports(self) -> list[PortInfo]: ...
+
+    async def events(self) -> list[PortEvent]:
+        """Wait for the next events. Raises DeviceError when the adapter is removed."""
+
+    def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair: ...
+
+    def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
+        """QP 1, through the kernel, which reassembles tables. With `reports` it also gets the SM's notices."""
+
+    def close(self) -> None: ...
+
+
+class Interface(NamedTuple):
+    ifindex: int
+    name: str
+    gid: Gid
+    pkey: int
+
+
+class Neighbour(NamedTuple):
+    gid: Gid
+    confirmed_at: float | None  # None: an administrator set it
+
+
+class Network(Protocol):
+    """The IP side: IPoIB interfaces, routes and the neighbour table."""
+
+    def addresses(self) -> list[tuple[Address, Interface]]: ...
+
+    def source_for(self, dest: Address) -> Address | None:
+        """The source address that the kernel's routing chooses."""
+
+    def is_on_link(self, ifindex: int, dest: Address) -> bool: ...
+
+    def neighbour(self, ifindex: int, address: Address) -> Neighbour | None: ...
+
+    def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]: ...
+
+    def solicit(self, ifindex: int, address: Address) -> bool:
+        """Have the kernel find the neighbour, or confirm it if it is known. Returns whether it will try."""
+
+    async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
+        """Follow changes for ever. `on_neighbour` also says whether a GID that was known no longer holds."""
+
+
+class Host(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def event_fd(self) -> int | None:
+        """Readable while a port event is waiting to be read."""
+
+    def device_names(self) -> list[str]: ...
+
+    def open_device(self, name: str) -> Device: ...
+
+    async def devices_changed(self) -> None:
+        """Wait until an adapter may have come or gone."""
