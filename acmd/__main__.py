@@ -1,0 +1,5 @@
+import sys
+
+from acmd.main import main
+
+sys.exit(main())

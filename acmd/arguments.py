@@ -1,0 +1,44 @@
+"""acmd's command line: ibacm's flags, and a few of our own."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from acmd import __version__
+
+MOST_SIMULATED_NODES = 48000
+
+
+def _absolute(text: str) -> Path:
+    return Path(text).absolute()
+
+
+def _node_count(text: str) -> int:
+    if not (text.isdecimal() and 2 <= int(text) <= MOST_SIMULATED_NODES):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of nodes from 2 to {MOST_SIMULATED_NODES}")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="acmd",
+        description="Resolve and cache InfiniBand addresses and paths for librdmacm and the kernel, in place of ibacm.",
+        epilog="SIGHUP rereads the files and reopens the log. SIGTERM stops the daemon.",
+    )
+    add = parser.add_argument
+    add("-D", dest="foreground", action="store_false", default=False, help="run in the background (the default)")
+    add("-P", dest="foreground", action="store_true", help="stay in the foreground")
+    add("-A", dest="addresses", metavar="FILE", type=_absolute, help="address file (default: /etc/rdma/ibacm_addr.cfg)")
+    add("-O", dest="options", metavar="FILE", type=_absolute, help="options file (default: /etc/rdma/ibacm_opts.cfg)")
+    add("--systemd", action="store_true", help="run as a systemd service: in the foreground, logging to the journal")
+    add("--check-config", action="store_true", help="list what is wrong with the files, and exit 1 if anything is")
+    add(
+        "--simulate",
+        metavar="NODES",
+        type=_node_count,
+        help="serve an in-memory subnet, in the foreground; needs --run-dir",
+    )
+    add("--run-dir", metavar="DIR", type=_absolute, help="where --simulate keeps its sockets and looks for its files")
+    add("--version", action="version", version=f"acmd {__version__}")
+    return parser

@@ -1,0 +1,1 @@
+"""acmctl. It needs only the formats, so it starts without trio."""

@@ -1,0 +1,123 @@
+"""The one place where the parts are wired together."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import trio
+
+from acmd import __version__
+from acmd.config.options import AT_RESTART, changed_options
+from acmd.config.settings import Settings
+from acmd.host import logs
+from acmd.host.interfaces import Host
+from acmd.host.systemd import Notifier
+from acmd.resolve.context import Context
+from acmd.resolve.node import Node
+from acmd.resolve.resolver import Resolver
+from acmd.serve.clients import Clients
+from acmd.serve.commands import Commands
+from acmd.serve.control import serve_control
+from acmd.serve.handover import hand_over
+from acmd.serve.kernel import KernelClients
+from acmd.serve.listeners import Listeners, address_text
+from acmd.serve.memo import Memo
+from acmd.serve.metrics import serve_metrics
+from acmd.serve.reports import Reporter
+from acmd.serve.requests import Requests
+from acmd.wire.text import printable
+
+log = logging.getLogger(__name__)
+
+_STATUS_SETTLE_S = 1.0
+
+
+@dataclass
+class Surroundings:
+    """What the process has prepared for the daemon."""
+
+    listeners: Listeners
+    read_settings: Callable[[], Settings]
+    reopen_log: Callable[[Settings], None] = lambda settings: None
+    notifier: Notifier = field(default_factory=Notifier)
+    netlink: socket.socket | None = None
+    connections: list[tuple[socket.socket, bytes, bytes]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    simulated: bool = False
+
+
+class Daemon:
+    def __init__(self, host: Host, settings: Settings, around: Surroundings) -> None:
+        self._around, self._notifier, self._first_options = around, around.notifier, settings.options
+        self._memo = Memo()
+        self.context = Context(host, settings, self._memo.clear)
+        self.node = Node(self.context)
+        self.resolver = Resolver(self.node)
+        self._clients = Clients(self.context, Requests(self.resolver, self._memo), around.listeners.clients)
+        self._kernel = KernelClients(self.resolver, around.netlink) if around.netlink else None
+        addresses = [address_text(listener) for listener in around.listeners.clients]
+        self.reporter = Reporter(self.node, self._clients, self._kernel, addresses, around.notes, around.simulated)
+        self._reloading = trio.Lock()
+        self._doors = trio.CancelScope()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Serve until `stop`. However it ends, waiting clients are answered and their connections passed on."""
+        try:
+            async with trio.open_nursery() as fabric:
+                await fabric.start(self.node.run)
+                with self._doors:
+                    await self._serve(task_status)
+                await self.node.take_leave()
+                fabric.cancel_scope.cancel()
+        finally:
+            hand_over(self._notifier, self._clients.release())
+
+    async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
+        listeners = self._around.listeners
+        async with trio.open_nursery() as doors:
+            doors.start_soon(self._memo.run)
+            doors.start_soon(self._clients.run, self._around.connections)
+            doors.start_soon(serve_control, listeners.control, Commands(self.resolver, self.reporter, self.reload))
+            if self._kernel:
+                doors.start_soon(self._kernel.run)
+            if listeners.metrics:
+                doors.start_soon(serve_metrics, listeners.metrics, self.reporter)
+            if self._notifier.listening:
+                doors.start_soon(self._keep_systemd_informed)
+            gc.freeze()  # a collection that walked every module would stall clients for milliseconds
+            log.log(logs.NOTICE, "acmd %s serves %s", __version__, ", ".join(self.reporter.listeners))
+            self._notifier.send("READY=1", self._status_line())
+            task_status.started()
+
+    def stop(self) -> None:
+        self._notifier.send("STOPPING=1")
+        self._doors.cancel()
+
+    async def reload(self) -> list[str]:
+        """Read the files again, dropping no client. Returns what is wrong with them."""
+        async with self._reloading:
+            settings = await trio.to_thread.run_sync(self._around.read_settings, abandon_on_cancel=True)
+            later = changed_options(self._first_options, settings.options, AT_RESTART)
+            notes = [f"{name} has changed, and takes effect when acmd is restarted" for name in later]
+            settings = replace(settings, problems=settings.problems + notes)
+            self._around.reopen_log(settings)
+            await self.node.apply(settings)
+            log.log(logs.NOTICE, "the configuration was read again")
+            return settings.problems
+
+    def _status_line(self) -> str:
+        problems = self.reporter.problems()
+        summary = f"{len(self.node.directory.active)} active port(s), {len(self._clients.connections)} client(s)"
+        return "STATUS=" + summary + (f"; {printable(problems[0][1])}" if problems else "")
+
+    async def _keep_systemd_informed(self) -> None:
+        """From the loop that serves clients, so that the watchdog notices when that hangs."""
+        while True:
+            with trio.move_on_after(self._notifier.watchdog_s / 3 or float("inf")):
+                await self.node.changed.wait()
+                await trio.sleep(_STATUS_SETTLE_S)
+            self._notifier.send("WATCHDOG=1", self._status_line())

@@ -1,0 +1,126 @@
+"""The `acmd` command: from the command line to a running daemon, and back to an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from acmd.arguments import build_parser
+from acmd.config.lines import Problems
+from acmd.config.routes import read_routes
+from acmd.config.settings import Files, Settings
+from acmd.daemon import Daemon, Surroundings
+from acmd.host import logs, process
+from acmd.host.interfaces import Host
+from acmd.host.kernel import open_kernel_socket
+from acmd.host.machine import Machine
+from acmd.host.process import CannotStart
+from acmd.host.systemd import Notifier
+from acmd.serve.handover import take_over
+from acmd.serve.listeners import open_listeners
+from acmd.wire.control import RUN_DIR
+from acmd.wire.text import printable
+
+log = logging.getLogger(__name__)
+
+CANNOT_START = 255  # as ibacm
+
+
+def main() -> int:
+    parser = build_parser()
+    arguments = parser.parse_args()
+    if bool(arguments.simulate) != bool(arguments.run_dir):
+        parser.error("--simulate and --run-dir go together")
+    if arguments.run_dir and arguments.run_dir.resolve() in (Path(RUN_DIR).resolve(), Path("/var/run").resolve()):
+        parser.error(f"real programs look in {RUN_DIR}, and must not get simulated paths; choose another --run-dir")
+    files = Files(arguments.options, arguments.addresses)
+    if arguments.simulate:
+        files = replace(files, directory=arguments.run_dir)
+    if arguments.check_config:
+        return check_config(files.read())
+    os.umask(0o022)
+    process.raise_descriptor_limit()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is there to reload
+    try:
+        (simulate if arguments.simulate else serve)(arguments, files)
+    except CannotStart as error:
+        print(f"acmd: {printable(str(error))}", file=sys.stderr)
+        return CANNOT_START
+    return 0
+
+
+def check_config(settings: Settings) -> int:
+    problems = Problems()
+    if settings.options.route_preload:
+        read_routes(settings.options.route_data_file, problems, None)
+    for message in (found := settings.problems + problems.messages):
+        print(printable(message), file=sys.stderr)
+    if not found:
+        print(
+            f"The configuration is good: {len(settings.assignments or ())} own addresses, {len(settings.hosts)} hosts."
+        )
+    return 1 if found else 0
+
+
+def open_log(settings: Settings, *, journal: bool = False, default: str | None = None) -> None:
+    logs.configure(settings.options.log_file or default, settings.options.log_level, journal=journal)
+    for message in settings.problems:
+        log.warning("%s", message, extra={"bounded": True})
+
+
+def serve(arguments: argparse.Namespace, files: Files) -> None:
+    settings, notifier = files.read(), Notifier()
+    on_ready = process.detach() if not (arguments.foreground or arguments.systemd) else lambda: None
+    with process.single_instance(settings.options.lock_file):
+        reopen_log = partial(open_log, journal=arguments.systemd)
+        reopen_log(settings)
+        inherited = take_over(notifier)
+        with open_listeners(
+            Path(RUN_DIR), settings.options, inherited.listeners, systemd=arguments.systemd
+        ) as listeners:
+            around = Surroundings(listeners, files.read, reopen_log, notifier, connections=inherited.connections)
+            try:
+                around.netlink = open_kernel_socket(inherited.netlink)
+            except OSError as error:
+                log.log(logs.NOTICE, "the kernel's path queries are not served: %s", error.strerror)
+            trio.run(run, Machine, settings, around, on_ready)
+
+
+def simulate(arguments: argparse.Namespace, files: Files) -> None:
+    from acmd.sim.subnet import Subnet
+
+    settings, run_dir = files.read(), arguments.run_dir
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CannotStart(f"cannot make {run_dir}: {error.strerror}") from None
+    with process.single_instance(run_dir / "acmd.pid"):
+        reopen_log = partial(open_log, default="stderr")
+        reopen_log(settings)
+        with open_listeners(run_dir, settings.options, [], private=True) as listeners:
+            around = Surroundings(listeners, files.read, reopen_log, simulated=True)
+            trio.run(run, lambda: Subnet(arguments.simulate).host(1), settings, around, lambda: None)
+
+
+async def run(
+    make_host: Callable[[], Host], settings: Settings, around: Surroundings, on_ready: Callable[[], None]
+) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        daemon = Daemon(make_host(), settings, around)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(daemon.run)
+            on_ready()
+            async for number in signals:
+                if number != signal.SIGHUP:
+                    break
+                nursery.start_soon(daemon.reload)
+            daemon.stop()

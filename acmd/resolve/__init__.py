@@ -1,0 +1,1 @@
+"""Request, endpoint, GID, path; and the one place where fabric events become invalidations."""

@@ -1,0 +1,139 @@
+"""Which endpoint has which of this node's addresses, and so which one a question starts from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from acmd.config.addresses import Assignment
+from acmd.host.interfaces import Interface
+from acmd.resolve.active import ActivePort
+from acmd.resolve.context import Context
+from acmd.resolve.endpoint import Endpoint, OwnAddress
+from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.port import Port
+from acmd.wire.acm import Status
+from acmd.wire.address import NAME, Address
+from acmd.wire.ib import NO_GID, Gid, partition
+from acmd.wire.question import Question
+
+
+class Source(NamedTuple):
+    endpoint: Endpoint
+    gid: Gid
+    ifindexes: tuple[int, ...]
+    address: Address | None = None
+
+
+def _refusal(reason: str) -> ResolveError:
+    return ResolveError(Status.ESRCADDR, Step.ENDPOINT, reason)
+
+
+def default_assignments(host_name: str, ports: list[Port]) -> Iterator[Assignment]:
+    """The names that `ib_acme -A` would write, which peers expect."""
+    named = [(host_name, port) for port in ports if port.active][:1]
+    for name, port in named + [(f"{host_name}-{n}", port) for n, port in enumerate(ports, 1)]:
+        address = Address(NAME, name.encode().lower()[:63])
+        yield Assignment(address, name[:63], port.info.device.lower(), port.info.number, None)
+
+
+class Directory:
+    """A snapshot: any change of ports, addresses or settings makes a new one."""
+
+    def __init__(self, context: Context, ports: list[Port], interfaces: list[tuple[Address, Interface]]) -> None:
+        self._network, self._ports = context.host.network, ports
+        self.active = [port.active for port in ports if port.active]
+        self.by_ifindex: dict[int, Endpoint] = {}
+        self._interfaces = dict(interfaces)
+        owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
+
+        by_name = {(port.info.device.lower(), port.info.number): port for port in self.active}
+        assignments = context.settings.assignments
+        for line in default_assignments(context.host.name, ports) if assignments is None else assignments:
+            if port := by_name.get((line.device, line.port)):
+                endpoint = port.endpoints.get(partition(line.pkey)) if line.pkey else port.first_endpoint
+                interface = self._interfaces.get(line.address)
+                # Where the file and a live interface disagree about an address, the file is out of date.
+                if endpoint and (interface is None or self._endpoint_of(interface) is endpoint):
+                    owned[endpoint].setdefault(line.address, OwnAddress(line.spelling, port.info.gids[0], None))
+        for address, interface in interfaces:
+            if endpoint := self._endpoint_of(interface):
+                self.by_ifindex[interface.ifindex] = endpoint
+                owned[endpoint][address] = OwnAddress(str(address), interface.gid, interface)
+
+        self._owners: dict[Address, list[Source]] = {}
+        for port in self.active:
+            for endpoint in port.endpoints.values():
+                endpoint.assign(owned[endpoint])
+                for address, own in endpoint.addresses.items():
+                    ifindexes = (own.interface.ifindex,) if own.interface else endpoint.ifindexes
+                    self._owners.setdefault(address, []).append(Source(endpoint, own.gid, ifindexes, address))
+
+    def _endpoint_of(self, interface: Interface) -> Endpoint | None:
+        port = next((port for port in self.active if interface.gid in port.info.gids), None)
+        return port.endpoints.get(partition(interface.pkey)) if port else None
+
+    def own_gid(self, address: Address, source: Source) -> Gid | None:
+        """The GID of one of this node's addresses, if it is in the source's partition."""
+        if own := source.endpoint.addresses.get(address):
+            return own.gid
+        wanted = partition(source.endpoint.pkey)
+        return next(
+            (each.gid for each in self._owners.get(address, ()) if partition(each.endpoint.pkey) == wanted), None
+        )
+
+    def owner(self, address: Address) -> Source:
+        owners = self._owners.get(address)
+        if not owners:
+            gid = interface.gid if (interface := self._interfaces.get(address)) else None
+            raise self._no_port(f"{address} is not the address of an active InfiniBand port", gid)
+        if len(owners) > 1 and address.is_ip:  # an interface and its children share their link-local address
+            raise _refusal(f"{address} is on several ports or partitions; use an address that is on one")
+        return owners[0]
+
+    def select(self, question: Question) -> Source:
+        address = question.source
+        if address is None and question.dest and question.dest.is_ip:
+            address = self._network.source_for(question.dest)
+            if address is None:
+                raise _refusal(f"there is no route to {question.dest}; check ip route")
+        if address is None:
+            port = self._port_for(question)
+            endpoint = self._endpoint_in(port, question.pkey)
+            return Source(endpoint, port.info.gids[0] if question.sgid == NO_GID else question.sgid, endpoint.ifindexes)
+        source = self.owner(address)
+        if (
+            question.pkey
+            and (endpoint := self._endpoint_in(source.endpoint.port, question.pkey)) is not source.endpoint
+        ):
+            return Source(endpoint, source.gid, endpoint.ifindexes)
+        return source
+
+    def _port_for(self, question: Question) -> ActivePort:
+        fitting = [
+            port
+            for port in self.active
+            if question.port in (None, (port.info.device, port.info.number))
+            and (question.sgid == NO_GID or question.sgid in port.info.gids)
+            and (not question.slid or port.info.owns_lid(question.slid))
+        ]
+        if question.dgid != NO_GID and question.sgid == NO_GID and not question.slid and not question.port:
+            own = [port for port in fitting if question.dgid in port.info.gids]
+            fitting = own or [port for port in fitting if question.dgid[:8] == port.info.gids[0][:8]]
+        if not fitting:
+            raise self._no_port("no active InfiniBand port fits the source and the destination's subnet", question.sgid)
+        return next((port for port in fitting if partition(question.pkey) in port.endpoints), fitting[0])
+
+    @staticmethod
+    def _endpoint_in(port: ActivePort, pkey: int) -> Endpoint:
+        endpoint = port.endpoints.get(partition(pkey)) if partition(pkey) else port.default_endpoint
+        if endpoint is None:
+            raise _refusal(f"{port.info.label} is not in partition {pkey:#06x}; check the SM's partitions.conf")
+        return endpoint
+
+    def _no_port(self, cause: str, gid: Gid | None) -> ResolveError:
+        for port in self._ports:
+            if port.trouble and (gid in port.info.gids or not self.active):
+                return _refusal(f"{port.info.label}: {port.trouble}")
+        return _refusal(f"{cause}; see acmctl status" if self.active else "there is no InfiniBand port; check ibstat")

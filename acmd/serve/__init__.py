@@ -1,0 +1,1 @@
+"""The doors: ACM clients, the kernel, the control socket and metrics."""

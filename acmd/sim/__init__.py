@@ -1,0 +1,1 @@
+"""An in-memory subnet behind the host's interfaces. It speaks real MAD bytes, on trio's clock."""
