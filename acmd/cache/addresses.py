@@ -11,7 +11,7 @@ from acmd.wire.ib import Gid
 MAX_ADDRESSES = 65536
 
 # Where an address's GID came from. Only the last two are kept here; the others have a truth of their own.
-OWN, NEIGHBOUR, HOSTS_FILE, MULTICAST, ATS = "own", "neighbour", "hosts file", "multicast", "ats"
+OWN, NEIGHBOUR, HOSTS_FILE, MULTICAST, ATS = "own", "neighbour", "hosts", "multicast", "ats"
 
 
 class Owner(NamedTuple):

@@ -34,7 +34,7 @@ def parse_target(text: str, subnet_prefixes: Iterable[bytes]) -> Target:
         return Target(gid=parse_gid(rest))
     if scheme.lower() == "ip":
         return Target(Address.parse(rest))
-    address = Address.parse(text)
+    address = Address.parse(rest if scheme.lower() == "name" else text)
     is_gid = address.is_ip and (address.is_link_local or address.value[:8] in subnet_prefixes)
     return Target(gid=address.value) if is_gid else Target(address)
 

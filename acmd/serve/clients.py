@@ -31,6 +31,7 @@ PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
 _RESERVED_DESCRIPTORS = 192  # for adapters, files and acmctl, however many clients come
 _READ_SIZE = 479  # the most that CPython's small-object allocator holds, and above any stock client's request
 _TURN_S = 0.002  # then other tasks run
+_SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
 _EVENTS_PER_POLL, _ACCEPTS_PER_TURN = 128, 64
 _GONE = select.EPOLLHUP | select.EPOLLERR
@@ -65,10 +66,9 @@ class Clients:
 
     def _take_turn(self) -> None:
         """The hit path. Measure any change to it with the benchmark."""
-        poll, idle, read, write, context = self._epoll.poll, self._idle.get, os.read, os.write, self._context
+        poll, idle, read, write = self._epoll.poll, self._idle.get, os.read, os.write
         end = monotonic() + _TURN_S
-        # To linger while a lookup is pending would delay the SA's reply, on which some client is waiting.
-        while events := poll(0 if context.lookups_pending else _LINGER_S, _EVENTS_PER_POLL):
+        while events := poll(0, _EVENTS_PER_POLL) or self._linger():
             for fd, mask in events:
                 client = idle(fd)
                 if client is None:
@@ -99,6 +99,17 @@ class Clients:
                     self._advance(client)
             if monotonic() > end:
                 return
+
+    def _linger(self) -> list[tuple[int, int]]:
+        """Wait a moment for the next request, unless that would delay the SA's reply to a pending lookup."""
+        if self._context.lookups_pending:
+            return []
+        poll, until = self._epoll.poll, monotonic() + _SPIN_S
+        while monotonic() < until:
+            os.sched_yield()  # the client may be waiting for this very core
+            if events := poll(0, _EVENTS_PER_POLL):
+                return events
+        return poll(_LINGER_S, _EVENTS_PER_POLL)
 
     def _attend(self, fd: int, mask: int) -> bool:
         """Handle anything but an idle client. Returns False if other tasks must run before any more is served."""

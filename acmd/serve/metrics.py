@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from acmd.serve.reports import CRITICAL, WARNING, Json, Reporter
+from acmd.serve.reports import Json, Reporter
 from acmd.serve.streams import LineStream, serve_lines
+from acmd.wire.control import CRITICAL, WARNING
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

@@ -20,11 +20,11 @@ from acmd.resolve.node import Node
 from acmd.resolve.port import Port
 from acmd.serve.clients import MAX_CLIENTS, Clients
 from acmd.serve.kernel import KernelClients
+from acmd.wire.control import CRITICAL, WARNING
 from acmd.wire.ib import MTU_BYTES, RATE_GBPS, gid_text
 from acmd.wire.path import PathRecord
 
 Json: TypeAlias = dict[str, Any]
-WARNING, CRITICAL = "warning", "critical"
 _MOST_ADDRESSES_LISTED, _MOST_PROCESSES_LISTED = 64, 32
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
 
@@ -145,10 +145,13 @@ def path_entry(flags: int, path: bytes) -> bytes:
     return ENTRY.build(flags=flags, kind=PATH, info=path)
 
 
+def _entries(message: bytes) -> list[Any]:
+    return [ENTRY.parse(message, at) for at in range(HEADER.size, len(message) - ENTRY.size + 1, ENTRY.size)]
+
+
 def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     """Decode one request as `request_size` framed it."""
-    operation = message[1] & OPERATION_BITS
-    entries = [ENTRY.parse(message, at) for at in range(HEADER.size, len(message) - ENTRY.size + 1, ENTRY.size)]
+    operation, entries = message[1] & OPERATION_BITS, _entries(message)
     if operation != RESOLVE:
         data = HEADER.parse(message).data
         if operation == EP_QUERY:
@@ -238,3 +241,21 @@ def endpoint_reply(request: bytes, info: EndpointInfo) -> bytes:
     )
     body = ENDPOINT.build(**info._asdict() | {"provider": provider, "address_count": len(addresses)})
     return encode_message(EP_QUERY | ACK, body + b"".join(addresses), data=header.data[:1], tid=header.tid)
+
+
+def decode_path_reply(reply: bytes) -> tuple[bytes, Address | None]:
+    """The path, and the source if the daemon chose it."""
+    sources = [Address.from_field(entry.kind, entry.info) for entry in _entries(reply)[1:] if entry.kind != PATH]
+    return ENTRY.parse(reply, HEADER.size).info, sources[0] if sources else None
+
+
+def decode_counters(reply: bytes) -> PerfCounters:
+    offsets = (HEADER.size + n * COUNTER.size for n in range(len(PerfCounters._fields)))
+    return PerfCounters(*(COUNTER.parse(reply, at).value for at in offsets))
+
+
+def decode_endpoint(reply: bytes) -> EndpointInfo:
+    raw, first = ENDPOINT.parse(reply, HEADER.size), HEADER.size + ENDPOINT.size
+    fields = [raw.provider, *(reply[first + n * FIELD_SIZE :][:FIELD_SIZE] for n in range(raw.address_count))]
+    provider, *addresses = (field.partition(b"\0")[0].decode(errors="replace") for field in fields)
+    return EndpointInfo(raw.guid, raw.port, raw.port_count, raw.pkey, provider, tuple(addresses))

@@ -11,6 +11,7 @@ import json
 RUN_DIR = "/run"
 CONTROL_SOCKET = "acmd.sock"
 USAGE, DENIED, FAILED = "usage", "denied", "failed"
+WARNING, CRITICAL = "warning", "critical"  # the severities of a status report's problems
 MAX_REQUEST_LINE = 4096
 
 

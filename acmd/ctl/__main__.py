@@ -1,0 +1,5 @@
+import sys
+
+from acmd.ctl.main import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""acmctl's end of the control socket. Whatever goes wrong becomes one ControlError."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from acmd.wire.control import CONTROL_SOCKET, FAILED, ControlError, encode_line
+
+PATIENCE_S = 10.0
+
+
+class Daemon(NamedTuple):
+    run_dir: str
+
+    def call(
+        self,
+        command: str,
+        *,
+        patience_s: float = PATIENCE_S,
+        on_item: Callable[[Any], object] = lambda item: None,
+        on_progress: Callable[[int, int], object] = lambda done, total: None,
+        **arguments: object,
+    ) -> Any:
+        """`patience_s` bounds each silence, not the whole command."""
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
+            connection.settimeout(patience_s)
+            self._attempt(connection.connect, self._path)
+            self._attempt(_send, connection, encode_line(command=command, **arguments))
+            while (line := self._attempt(replies.readline)).endswith(b"\n"):
+                reply = json.loads(line)
+                if "item" in reply:
+                    on_item(reply["item"])
+                elif "progress" in reply:
+                    on_progress(*reply["progress"])
+                elif "error" in reply:
+                    raise ControlError(reply["kind"], reply["error"])
+                else:
+                    return reply["result"]
+        raise ControlError(FAILED, "acmd closed the connection; if it is restarting, try again")
+
+    @property
+    def _path(self) -> str:
+        return os.path.join(self.run_dir, CONTROL_SOCKET)
+
+    def _attempt(self, operation: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return operation(*arguments)
+        except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
+            cause = f"acmd is not running (nothing listens on {self._path}); start it with: systemctl start acmd"
+        except PermissionError:
+            cause = f"you may not use {self._path}; try again with sudo"
+        except (TimeoutError, BlockingIOError):
+            cause = "acmd does not answer, and may be hung; see: systemctl status acmd"
+        except OSError as error:
+            cause = f"cannot talk to acmd at {self._path}: {error.strerror or error}; see: systemctl status acmd"
+        raise ControlError(FAILED, cause)
+
+
+def _send(connection: socket.socket, line: bytes) -> None:
+    try:
+        connection.sendall(line)
+    except BrokenPipeError:  # the daemon has turned us away already, and said why
+        return
