@@ -124,7 +124,7 @@ class Client:
 
     def __init__(self, host: Host, door: str | int = ACME_SOCKET, timeout_s: float = 15) -> None:
         is_tcp = isinstance(door, int)
-        self.socket = host.tcp_socket() if is_tcp else socket.socket(socket.AF_UNIX)
+        self.socket = host.open_socket() if is_tcp else socket.socket(socket.AF_UNIX)
         try:
             self.socket.connect(("127.0.0.1", door) if is_tcp else str(host.run_dir / door))
         except OSError:

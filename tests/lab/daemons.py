@@ -24,7 +24,7 @@ from tests.lab.waiting import wait_for
 BIN = Path(sys.executable).parent
 ACMD, IBACM = (BIN / "acmd", "-P"), ("ibacm", "-P")
 # Put before a command, this hides the distribution's Python packages from it alone.
-WITHOUT_PYVERBS = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {PYVERBS.parent} && exec "$@"', "sh")
+WITHOUT_PYVERBS = ("unshare", "--mount", "sh", "-c", f'mount -n -t tmpfs none {PYVERBS.parent} && exec "$@"', "sh")
 START_SECONDS = 20
 
 Ready = Callable[[Host], object]

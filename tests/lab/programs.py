@@ -19,7 +19,8 @@ def saquery(host: Host, *arguments: object) -> list[dict[str, str]]:
     port = next(port for port in host.ports if port.active and port.node is not None)
     done = host.run("LAB_OBSERVER=1", "saquery", "-C", port.device, "-P", port.number, *arguments)
     assert done.returncode == 0, done.stderr
-    return [dict(re.findall(r"^\s+(\w+)\.+(.*)$", text, re.MULTILINE)) for text in done.stdout.split("dump:")[1:]]
+    records = done.stdout.split("Record dump:")[1:]
+    return [dict(re.findall(r"^\s+(\w+)\.+(.*)$", record, re.MULTILINE)) for record in records]
 
 
 def sa_paths(host: Host, **fields: object) -> list[PathRecord]:

@@ -7,6 +7,7 @@ import ipaddress
 import os
 import shutil
 import socket
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
     from tests.lab.fabric.subnet import Fabric
 
 CLONE_NEWNET, ARPHRD_ETHER, ARPHRD_INFINIBAND = 0x40000000, 1, 32
+NETLINK_KOBJECT_UEVENT, NLMSG_MIN_TYPE, NLM_F_REQUEST = 15, 16, 1
 SETUP = """
-mount --bind "$1/run" /run && mount --bind "$1/etc" /etc/rdma && mount --bind "$1/log" /var/log &&
-mount --bind "$1/sys" /sys/class && hostname "$2" && ip link set lo up && echo ready && exec sleep infinity
+mount -n --bind "$1/run" /run && mount -n --bind "$1/etc" /etc/rdma && mount -n --bind "$1/log" /var/log &&
+mount -n --bind "$1/sys" /sys/class && hostname "$2" && ip link set lo up && echo ready && exec sleep infinity
 """
 
 
@@ -64,14 +66,14 @@ class Host:
     def run(self, *argv: object, timeout: float = 60, **run) -> subprocess.CompletedProcess[str]:
         return subprocess.run(self.command(*argv), capture_output=True, text=True, timeout=timeout, **run)
 
-    def tcp_socket(self) -> socket.socket:
-        """A socket in this host's network, made by a thread that enters it and then ends."""
+    def open_socket(self, *kind: int) -> socket.socket:
+        """A socket (TCP by default) in this host's network, made by a thread that enters it and then ends."""
 
         def inside() -> socket.socket:
             with open(f"/proc/{self._holder.pid}/ns/net") as namespace:
                 if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
                     raise OSError(ctypes.get_errno(), f"cannot enter the network of {self.name}")
-            return socket.socket()
+            return socket.socket(*kind)
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(inside).result()
@@ -89,6 +91,7 @@ class Host:
         self._next_adapter = ""
         (self.sys / f"{device}.next").rename(self.sys / "infiniband" / device)
         self.ports += ports
+        self._announce("add", device)
         return ports
 
     def unplug(self, adapter: int) -> None:
@@ -101,6 +104,14 @@ class Host:
             port.connect(up=False)
         ports[0].raise_events(Event.DEVICE_FATAL)
         self.fabric.control(removed=[port.name for port in ports])
+        self._announce("remove", ports[0].device)
+
+    def _announce(self, action: str, device: str) -> None:
+        """Have the kernel send a uevent, within this host's network alone."""
+        where = f"/devices/virtual/infiniband/{device}"
+        text = f"{action}@{where}\0ACTION={action}\0DEVPATH={where}\0SUBSYSTEM=infiniband\0NAME={device}\0".encode()
+        with self.open_socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_KOBJECT_UEVENT) as kernel:
+            kernel.send(struct.pack("=IHHII", 16 + len(text), NLMSG_MIN_TYPE, NLM_F_REQUEST, 0, 0) + text)
 
     def adapter_directory(self, device: str) -> str:
         """Where an adapter's files go: aside while it is being plugged, so that it appears whole."""

@@ -1,0 +1,127 @@
+"""Adapters, ports and partitions, as they are at the start and as they come and go."""
+
+import pytest
+
+from tests.lab.client import dst, lookup, path, src
+from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, address_lines, has_joined, listens, start_acmd
+from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, partition
+from tests.lab.programs import AS_AF_IB, librdmacm_path, sa_path, true_path
+from tests.lab.waiting import becomes, within
+
+BLUE, RED = 0x8123, 0x8456
+with_and_without_pyverbs = pytest.mark.parametrize(
+    "command", [ACMD, (*WITHOUT_PYVERBS, *ACMD)], ids=["with pyverbs", "without pyverbs"]
+)
+
+
+@with_and_without_pyverbs
+def test_the_source_selects_the_port_and_a_fault_on_one_leaves_the_others_serving(fabric, command):
+    host = fabric.host(1)
+    for index, port in enumerate(host.plug(1, 7, 8), 1):
+        host.add_interface(f"ib{index}", port, f"198.19.{index}.1/24")
+    start_acmd(host, hosts=hosts_file([2]) + f"198.19.2.2 {node_gid(3)}", command=command)
+
+    for source, port in zip((host.ip, "198.19.1.1", "198.19.2.1"), host.ports, strict=True):
+        expected = true_path(host, 2, sgid=port.gid)
+        assert lookup(host, src(source), dst(node_ip(2))) == expected
+        assert lookup(host, path(sgid=port.node, dgid=2)) == expected
+        assert lookup(host, path(slid=port.lid, dlid=expected.dlid)) == expected
+    assert librdmacm_path(host, "198.19.2.2") == true_path(host, 3, sgid=node_gid(8))
+
+    fabric.unlink(7)
+    becomes(lambda: lookup(host, path(sgid=7, dgid=2)), None)
+    for node in (1, 8):
+        assert lookup(host, path(sgid=node, dgid=4)) == true_path(host, 4, sgid=node_gid(node))
+
+
+@with_and_without_pyverbs
+def test_ethernet_ports_are_skipped_and_their_addresses_refused_at_once(fabric, command):
+    host = fabric.host(1)
+    host.unplug(0)
+    ethernet, _ = host.plug(0, None, 1)
+    host.add_interface("eth0", ethernet, "198.19.0.1/24")
+    start_acmd(host, addresses=address_lines(host.name, port=2), hosts=hosts_file([2]), command=command)
+
+    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+    for request in ([dst("198.19.0.2")], [src("198.19.0.1"), dst(node_ip(2))], [dst("127.0.0.1")]):
+        assert within(1, lambda request=request: lookup(host, *request)) is None
+    assert fabric.sent(1, "multicast") == 0
+
+
+def test_each_lid_under_lmc_has_its_own_path(make_fabric):
+    fabric = make_fabric(opensm_options="lmc 2")
+    host = start_acmd(fabric.host(1)).host
+    base = fabric.lids()[2]
+    for slid, dlid in [(host.lid, base), (host.lid, base + 3), (host.lid + 2, base + 1), (host.lid + 2, base)]:
+        assert lookup(host, path(slid=slid, dlid=dlid)) == true_path(host, slid=slid, dlid=dlid)
+    assert lookup(host, path(dgid=2)) == true_path(host, 2, slid=host.lid)
+    assert lookup(host, path(slid=host.lid + 4, dlid=base)) is None
+
+
+def test_a_limited_member_reaches_full_members_only(make_fabric):
+    host = make_fabric(partitions=partition(BLUE, full=[2], limited=[1, 3])).host(1)
+    host.add_interface("ib0.8123", host.ports[0], "198.19.0.1/24", pkey=BLUE)
+    start_acmd(host, hosts=hosts_file([2, 3]))
+    assert lookup(host, src("198.19.0.1"), dst(node_ip(2))) == true_path(host, 2, pkey=BLUE & 0x7FFF)
+    assert sa_path(host, 3, pkey=BLUE & 0x7FFF) is None
+    assert lookup(host, src("198.19.0.1"), dst(node_ip(3))) is None
+
+
+def test_a_partition_beyond_a_gap_in_the_table_is_found(make_fabric):
+    fabric = make_fabric(partitions=partition(BLUE, [1, 2]) + partition(RED, [1, 2]))
+    host = fabric.host(1)
+    first, last = (int(pkey, 16) for pkey in host.ports[0].pkeys[1:3])
+    fabric.set_partitions(partition(last, [1, 2]))
+    assert host.ports[0].pkeys[1:3] == ["0x0000", f"{last:#x}"]
+    start_acmd(host, addresses=address_lines(host.name) + address_lines("far", pkey=f"{last:x}"))
+    assert lookup(host, path(dgid=2, pkey=last)) == true_path(host, 2, pkey=last)
+    assert lookup(host, path(dgid=2, pkey=first)) is None
+
+
+def test_a_request_with_no_pkey_gets_the_default_partition(make_fabric):
+    host = make_fabric(partitions=partition(BLUE, [1, 2])).host(1)
+    start_acmd(host, addresses=address_lines("blue", pkey=f"{BLUE:x}") + address_lines(host.name))
+    assert lookup(host, path(dgid=2, pkey=BLUE)) == true_path(host, 2, pkey=BLUE)
+    assert lookup(host, path(dgid=2)) == true_path(host, 2, pkey=0xFFFF)
+    # librdmacm's caller did choose a partition, and the request does not say which; the kernel knows.
+    assert librdmacm_path(host, node_gid(2), **AS_AF_IB) is None
+
+
+def test_on_a_machine_with_no_rdma_at_all_it_stays_up_and_refuses(fabric):
+    host = fabric.host(1)
+    host.unplug(0)
+    daemon = start_acmd(host, hosts=hosts_file([2]), command=("env", "--unset=LD_PRELOAD", *ACMD), ready=listens)
+    for request in (dst(node_ip(2)), dst(host.ip), path(dgid=2), path(dlid=3)):
+        assert within(1, lambda request=request: lookup(host, request)) is None
+    daemon.assert_idle()
+
+
+@with_and_without_pyverbs
+def test_an_adapter_may_appear_vanish_and_return(fabric, command):
+    host = fabric.host(1)
+    host.unplug(0)
+    daemon = start_acmd(host, hosts=hosts_file([2]), command=command, ready=listens)
+    assert lookup(host, dst(node_ip(2))) is None
+
+    (port,) = host.plug(0, 1)
+    becomes(lambda: lookup(host, dst(node_ip(2))), true_path(host, 2))
+
+    host.unplug(0)
+    becomes(lambda: lookup(host, dst(node_ip(2))), None, 3)
+    becomes(lambda: fabric.open_handles(port), 0, 3)
+    daemon.assert_idle()
+
+    fabric.swap_lids(2, 3)
+    host.plug(0, 1)
+    becomes(lambda: lookup(host, dst(node_ip(2))), true_path(host, 2))
+
+
+def test_a_second_adapter_comes_and_goes_while_the_first_serves(fabric):
+    host = start_acmd(fabric.host(1), ready=has_joined).host
+    (port,) = host.plug(1, 8)
+    host.add_interface("ib1", port, "198.19.0.1/24")
+    becomes(lambda: lookup(host, path(sgid=8, dgid=2)), true_path(host, 2, sgid=port.gid))
+    host.unplug(1)
+    becomes(lambda: fabric.open_handles(port), 0, 3)
+    assert lookup(host, path(sgid=8, dgid=2)) is None
+    assert lookup(host, path(dgid=2)) == true_path(host, 2)

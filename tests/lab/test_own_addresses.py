@@ -1,0 +1,68 @@
+"""The addresses of IPoIB interfaces are the daemon's own, as they come and go."""
+
+import signal
+
+from tests.lab.client import Client, dst, lookup, src
+from tests.lab.daemons import start_acmd
+from tests.lab.fabric.nodes import hosts_file, node_ip, partition
+from tests.lab.programs import true_path
+from tests.lab.waiting import becomes
+
+BLUE = 0x8123
+HOSTS = hosts_file([2])
+
+
+def paths_from(host, sources):
+    with Client(host) as client:
+        return [client.ask(src(source), dst(node_ip(2))).path for source in sources]
+
+
+def test_addresses_of_every_kind_come_and_go(fabric):
+    host = fabric.host(1)
+    added = ["198.19.0.1/24 dev ib0", "198.19.0.2/24 dev ib0", "2001:2:0:1::1/64 dev ib0", "fe80::77/64 dev ib0"]
+    extras = ["", "label ib0:web", "nodad", "nodad"]
+    sources = [line.partition("/")[0] for line in added]
+    add = [f"address add {line} {extra}" for line, extra in zip(added, extras, strict=True)]
+    host.configure(*add)
+    start_acmd(host, hosts=HOSTS)
+    assert paths_from(host, sources) == [true_path(host, 2)] * 4
+
+    host.configure(*(f"address del {line}" for line in reversed(added)))
+    becomes(lambda: paths_from(host, sources), [None] * 4, 2)
+    host.configure(*add)
+    becomes(lambda: paths_from(host, sources), [true_path(host, 2)] * 4, 2)
+
+
+def test_a_child_interface_brings_its_partition(make_fabric):
+    host = start_acmd(make_fabric(partitions=partition(BLUE, [1, 2])).host(1), hosts=HOSTS).host
+    host.add_interface("ib0.8123", host.ports[0], "198.19.0.1/24", pkey=BLUE)
+    sources = ["198.19.0.1", host.ip]
+    becomes(lambda: paths_from(host, sources), [true_path(host, 2, pkey=BLUE), true_path(host, 2)], 3)
+    host.configure("link del ib0.8123")
+    becomes(lambda: paths_from(host, sources), [None, true_path(host, 2)], 2)
+
+
+def test_an_address_moves_between_ports(fabric):
+    host = fabric.host(1)
+    (other,) = host.plug(1, 8)
+    host.add_interface("ib1", other)
+    start_acmd(host, hosts=HOSTS)
+    assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
+    host.configure(f"address add {host.ip}/16 dev ib1", f"address del {host.ip}/16 dev ib0")
+    becomes(lambda: lookup(host, dst(node_ip(2))), true_path(host, 2, sgid=other.gid), 2)
+    assert paths_from(host, [host.ip]) == [true_path(host, 2, sgid=other.gid)]
+
+
+def test_thousands_of_changes_that_overflow_netlink_are_all_found(fabric):
+    daemon = start_acmd(fabric.host(1), hosts=HOSTS)
+    host, sources = daemon.host, [f"198.19.{n // 250}.{n % 250 + 1}" for n in range(3000)]
+    daemon.process.send_signal(signal.SIGSTOP)
+    for _ in range(8):  # noise, to overflow even a generous buffer
+        host.configure(*[f"address {verb} 198.19.255.1/32 dev ib0" for verb in ("add", "del")] * 500)
+    host.configure(*(f"address add {source}/32 dev ib0" for source in sources), f"address del {host.ip}/16 dev ib0")
+    drops = [int(line.split()[8]) for line in host.run("cat", "/proc/net/netlink").stdout.splitlines()[1:]]
+    daemon.process.send_signal(signal.SIGCONT)
+
+    assert any(drops), "the test did not overflow the daemon's socket"
+    becomes(lambda: paths_from(host, [sources[-1], host.ip]), [true_path(host, 2), None])
+    assert set(paths_from(host, sources)) == {true_path(host, 2)}
