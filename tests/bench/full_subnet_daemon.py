@@ -1,0 +1,53 @@
+"""acmd with eight ports on a full simulated subnet. Usage: python -m tests.bench.full_subnet_daemon RUN_DIR
+
+Once it serves, it prints the MiB that the simulator takes; then a line for each table that it is asked for.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import trio
+
+from acmd.config.settings import Files
+from acmd.daemon import Daemon, Surroundings
+from acmd.serve.listeners import open_listeners
+from acmd.sim.model import SimPort
+from acmd.sim.sa import SimSa
+from acmd.sim.subnet import Subnet
+from acmd.wire.path import PathRecord
+from tests.lab.daemons import memory_mib
+
+LIDS, OWN_NODES = 48_000, range(1, 9)
+
+
+class PreparedSa(SimSa):
+    """It shares the daemon's thread, so it computes its tables beforehand: a real SA does that on another machine."""
+
+    def prepare(self, ports: list[SimPort]) -> None:
+        self._prepared = {
+            port.number: SimSa._table(self, port, PathRecord(sgid=port.gid, slid=port.lid, pkey=0xFFFF))
+            for port in ports
+        }
+
+    def _table(self, port: SimPort, asked: PathRecord) -> bytes | int:
+        print("table", flush=True)
+        return self._prepared[port.number]
+
+
+async def serve(run_dir: Path) -> None:
+    before_mib = memory_mib(os.getpid())
+    subnet, files = Subnet(LIDS - 1), Files(directory=run_dir)
+    subnet.sa = PreparedSa(subnet, subnet.sa.lid)
+    subnet.sa.prepare([subnet.ports[number] for number in OWN_NODES])
+    simulator_mib = memory_mib(os.getpid()) - before_mib
+    settings = files.read()
+    with open_listeners(run_dir, settings.options, [], private=True) as listeners:
+        around = Surroundings(listeners, files.read, simulated=True)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(Daemon(subnet.host(*OWN_NODES), settings, around).run)
+            print(simulator_mib, flush=True)
+
+
+if __name__ == "__main__":
+    trio.run(serve, Path(sys.argv[1]))

@@ -1,0 +1,49 @@
+"""The plot of docs/performance.md."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tests.bench.report import Table, shown
+
+COLOURS = {"No daemon": "#c7c7c7", "ibacm": "#e69f00", "acmd": "#0072b2"}
+
+
+def _bars(axes: Axes, title: str, groups: list[str], series: dict[str, list[float]], *, log: bool = False) -> None:
+    width = 0.84 / len(series)
+    for index, (name, values) in enumerate(series.items()):
+        places = [group + (index - (len(series) - 1) / 2) * width for group in range(len(groups))]
+        bars = axes.bar(places, values, width, label=name, color=COLOURS[name], log=log)
+        axes.bar_label(bars, [shown(value) for value in values], fontsize=7, padding=2)
+    axes.set_xticks(range(len(groups)), groups, fontsize=9)
+    axes.set_title(title, fontsize=10, loc="left")
+    axes.yaxis.set_visible(False)
+    axes.spines[["left", "top", "right"]].set_visible(False)
+
+
+def draw(tables: dict[str, Table], file: Path) -> None:
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    (launch, hits), (memory, sa) = figure.subplots(2, 2)
+
+    growth = tables["growth"]
+    sizes = [f"{nodes:,} nodes" for nodes in sorted(set(growth.column("Nodes")))]
+    for axes, title, column in (
+        (launch, "Cold launch on the lab (s)", "Launch (s)"),
+        (memory, "Memory after it (MiB)", "Memory (MiB)"),
+    ):
+        pairs = list(zip(growth.column("Daemon"), growth.column(column), strict=True))
+        _bars(axes, title, sizes, {name: [v for who, v in pairs if who == name] for name in ("ibacm", "acmd")})
+
+    prefix = "Hits per second, "
+    rates = [row for row in tables["warm"].rows if row[0].startswith(prefix)]
+    groups = [row[0].removeprefix(prefix).replace(", ", ",\n") for row in rates]
+    _bars(hits, "Hits per second", groups, {"ibacm": [row[1] for row in rates], "acmd": [row[2] for row in rates]})
+
+    launches = Table(tables["model"].columns, [row for row in tables["model"].rows if row[0] == "Launch"])
+    sizes = [f"{nodes:,} nodes" for nodes in launches.column("Nodes")]
+    title = "Modelled SA CPU for an all-to-all launch (s, log scale)"
+    _bars(sa, title, sizes, {name: launches.column(name) for name in COLOURS}, log=True)
+
+    figure.legend(*sa.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(file, dpi=110)
