@@ -4,91 +4,25 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from acmd.cache.bounded import Bounded
-from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid
-from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
-from acmd.wire.question import NO_QOS, Qos
+from acmd.cache.keys import PathKey, TableKey
+from acmd.cache.table import Table
+from acmd.wire.ib import UNICAST_LIDS, Gid
+from acmd.wire.path import DGID, PathRecord, dlid_of
+from acmd.wire.question import NO_QOS
 
 MAX_SINGLE_PATHS = 65536
 _REMEMBERED_INVALIDATIONS = 256
-
-
-class TableKey(NamedTuple):
-    sgid: Gid
-    slid: int
-    pkey: int
-
-
-class PathKey(NamedTuple):
-    """All that is put to the SA. Of `dgid` and `dlid`, one may be zero."""
-
-    sgid: Gid
-    slid: int
-    pkey: int
-    dgid: Gid
-    dlid: int = 0
-    qos: Qos = NO_QOS
-
-    @property
-    def table(self) -> TableKey | None:
-        """The table that would hold the same answer."""
-        return TableKey(self.sgid, self.slid, self.pkey) if self.qos == NO_QOS else None
-
-    @property
-    def record(self) -> PathRecord:
-        service_id, qos_class, traffic_class = self.qos
-        ends = PathRecord(self.dgid, self.sgid, self.dlid, self.slid, self.pkey)
-        return ends._replace(service_id=service_id, qos_class=qos_class, traffic_class=traffic_class)
-
-    def is_answered_by(self, path: bytes) -> bool:
-        dlid = dlid_of(path)
-        return (
-            dlid in UNICAST_LIDS
-            and self.dlid in (0, dlid)
-            and self.dgid in (NO_GID, path[DGID])
-            and self.sgid == path[SGID]
-            and self.slid == slid_of(path)
-        )
 
 
 class CachedPath(NamedTuple):
     path: bytes
     confirmed_at: float
     origin: str
-
-
-class Table:
-    """One path to each port. It holds only bytes, so that the garbage collector has nothing to walk."""
-
-    def __init__(self, confirmed_at: float, origin: str) -> None:
-        self.confirmed_at, self.origin = confirmed_at, origin
-        self.by_gid: dict[Gid, bytes] = {}
-        self._by_lid: dict[int, bytes] = {}
-
-    def extend(self, paths: Iterable[bytes]) -> None:
-        for path in paths:
-            if (dlid := dlid_of(path)) in UNICAST_LIDS:
-                self.by_gid.setdefault(path[DGID], path)
-                self._by_lid.setdefault(dlid, path)
-
-    @property
-    def highest_lid(self) -> int:
-        return max(self._by_lid, default=0)
-
-    def find(self, key: PathKey) -> bytes | None:
-        """Under LMC a port has further LIDs, with paths of their own; the table does not answer for those."""
-        path = self._by_lid.get(key.dlid) if key.dgid == NO_GID else self.by_gid.get(key.dgid)
-        return path if path and key.is_answered_by(path) else None
-
-    def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
-        for path in [*map(self.by_gid.get, gids), *map(self._by_lid.get, lids)]:
-            if path:
-                self.by_gid.pop(path[DGID], None)
-                self._by_lid.pop(dlid_of(path), None)
 
 
 class PathCache:
@@ -101,13 +35,13 @@ class PathCache:
         self._recently_forgotten: deque[set[Gid | int]] = deque(maxlen=_REMEMBERED_INVALIDATIONS)
 
     def __len__(self) -> int:
-        return len(self.singles) + sum(len(table.by_gid) for table in self.tables.values())
+        return len(self.singles) + sum(map(len, self.tables.values()))
 
     def get(self, key: PathKey) -> CachedPath | None:
         if single := self.singles.get(key):
             return single
-        table = self.tables.get(key.table) if key.table else None
-        if table and (path := table.find(key)):
+        table = self.tables.get(name) if (name := key.table) else None
+        if table is not None and (path := table.find(key)):
             return CachedPath(path, table.confirmed_at, table.origin)
         return None
 
@@ -159,8 +93,8 @@ class PathCache:
         """Each entry once. The cache may change between one and the next."""
         yield from list(self.singles.items())
         for name, table in list(self.tables.items()):
-            for dgid in list(table.by_gid):
-                key = PathKey(*name, dgid)
+            for path in table:
+                key = PathKey(*name, path[DGID])
                 if key not in self.singles and (entry := self.get(key)):
                     yield key, entry
 

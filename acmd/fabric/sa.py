@@ -109,7 +109,7 @@ class SaClient:
         begun = trio.current_time()
         reply = await self._converse(PROBE, lambda: sends, begun + patience_s)
         if reply is None:
-            if self._heard_at < begun or self.state is SaState.UNKNOWN:
+            if self._heard_at <= begun or self.state is SaState.UNKNOWN:
                 self._become(SaState.SILENT)
             return False
         self.transport = next(name for name, channel in self._channels.items() if channel is reply.channel)
@@ -159,7 +159,7 @@ class SaClient:
                 if reply := await self._converse(request, sends, begun + patience_s):
                     return reply.mad
                 self.counters.timeouts += 1
-                if self._heard_at < begun:
+                if self._heard_at <= begun:
                     self._become(SaState.SILENT)
                     raise SaUnavailable(self.silence)
         raise SaUnavailable(f"the SA at LID {self._sm.lid} is busy or losing requests; check the subnet manager's load")

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import select
 from itertools import takewhile
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import trio
 
 from acmd.host.interfaces import Channel, DeviceError, EventKind, PortEvent, PortInfo, QueuePair
-from acmd.host.libibverbs import CONTEXT_ASYNC_FD, PlainContext, int_at, read_event
+from acmd.host.libibverbs import CONTEXT_ASYNC_FD, PlainContext, int_at, read_event, was_renamed
 from acmd.host.pyverbs import PyverbsContext
 from acmd.host.queue_pair import UdQueuePair
 from acmd.host.umad import UmadChannel
-from acmd.wire.ib import RATE_GBPS
+from acmd.wire.ib import RATE_GBPS, Gid, parse_gid
 
 _PORT_ACTIVE, _LINK_LAYER_ETHERNET, _GRH_REQUIRED, _DEVICE_FATAL = 4, 2, 1, 8
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
@@ -28,9 +29,26 @@ def rate_code(width: int, speed: int) -> int:
     return max((code for code, rate in RATE_GBPS.items() if rate <= gbps), key=RATE_GBPS.__getitem__)
 
 
+class _SysfsTables(NamedTuple):
+    device: str
+
+    def _read(self, port: int, name: str) -> str:
+        try:
+            return Path(f"/sys/class/infiniband/{self.device}/ports/{port}/{name}").read_text().strip()
+        except OSError as error:
+            raise DeviceError(f"cannot read port {port}'s {name}: {error.strerror}") from None
+
+    def gid(self, port: int, index: int) -> Gid:
+        return parse_gid(self._read(port, f"gids/{index}"))
+
+    def pkey(self, port: int, index: int) -> int:
+        return int(self._read(port, f"pkeys/{index}"), 16)
+
+
 class VerbsDevice:
     def __init__(self, name: str, context: PyverbsContext | PlainContext, waiting_events: select.epoll) -> None:
         self._name, self._context, self._waiting_events = name, context, waiting_events
+        self._tables = _SysfsTables(name) if was_renamed(context.pointer) else context
         self._event_fd = int_at(context.pointer + CONTEXT_ASYNC_FD)
         os.set_blocking(self._event_fd, False)
         waiting_events.register(self._event_fd, select.EPOLLIN)
@@ -41,7 +59,7 @@ class VerbsDevice:
 
     def _port(self, guid: int, count: int, number: int, attributes: Any) -> PortInfo:
         infiniband = attributes.link_layer != _LINK_LAYER_ETHERNET
-        gids = (self._context.gid(number, index) for index in range(attributes.gid_tbl_len * infiniband))
+        gids = (self._tables.gid(number, index) for index in range(attributes.gid_tbl_len * infiniband))
         return PortInfo(
             device=self._name,
             number=number,
@@ -54,7 +72,7 @@ class VerbsDevice:
             sm_lid=attributes.sm_lid,
             sm_sl=attributes.sm_sl,
             gids=tuple(takewhile(lambda gid: any(gid[8:]), gids)),
-            pkeys=tuple(self._context.pkey(number, index) for index in range(attributes.pkey_tbl_len * infiniband)),
+            pkeys=tuple(self._tables.pkey(number, index) for index in range(attributes.pkey_tbl_len * infiniband)),
             mtu_code=attributes.active_mtu,
             rate_code=rate_code(
                 attributes.active_width, getattr(attributes, "active_speed_ex", 0) or attributes.active_speed

@@ -6,9 +6,10 @@ import ctypes
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_uint8, c_uint16, c_uint32, c_void_p
+from contextlib import contextmanager, suppress
+from ctypes import POINTER, byref, c_char, c_int, c_uint8, c_uint16, c_uint32, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from acmd.host.interfaces import DeviceError
@@ -32,6 +33,15 @@ class _PortAttr(ctypes.Structure):
     )
 
 
+class _Device(ctypes.Structure):
+    _fields_ = (
+        ("operations", c_void_p * 2),
+        ("types", c_int * 2),
+        *((name, c_char * 64) for name in ("name", "dev_name")),
+        *((name, c_char * 256) for name in ("dev_path", "ibdev_path")),
+    )
+
+
 class _AsyncEvent(ctypes.Structure):
     _fields_ = (("port", c_int), ("rest_of_union", c_int), ("kind", c_int), ("padding", c_int))
 
@@ -49,7 +59,6 @@ def load_library(soname: str) -> ctypes.CDLL:
 def _library() -> ctypes.CDLL:
     library = load_library("libibverbs.so.1")
     library.ibv_get_device_list.restype = POINTER(c_void_p)
-    library.ibv_get_device_name.restype = c_char_p
     library.ibv_open_device.restype = c_void_p
     return library
 
@@ -82,25 +91,40 @@ def detach_multicast(queue_pair: int, mgid: Gid, mlid: int) -> None:
     _check(_library().ibv_detach_mcast(c_void_p(queue_pair), mgid, mlid), "ibv_detach_mcast")
 
 
+def _refresh_name(device: c_void_p) -> str:
+    """udev renames an adapter just after it appears, and libibverbs would keep the first name for ever."""
+    fields = ctypes.cast(device, POINTER(_Device)).contents
+    with suppress(OSError):
+        fields.name = Path("/sys/class/infiniband_verbs", fields.dev_name.decode(), "ibdev").read_bytes().strip()
+    return str(fields.name.decode())
+
+
 @contextmanager
 def _devices() -> Iterator[dict[str, c_void_p]]:
     count = c_int()
     listing = _library().ibv_get_device_list(byref(count))
     devices = [c_void_p(listing[n]) for n in range(count.value)] if listing else []
     try:
-        yield {_library().ibv_get_device_name(device).decode(): device for device in devices}
+        yield {_refresh_name(device): device for device in devices}
     finally:
         if listing:
             _library().ibv_free_device_list(listing)
 
 
+def device_names() -> list[str]:
+    """This also brings up to date the names by which pyverbs opens them."""
+    with _devices() as devices:
+        return list(devices)
+
+
+def was_renamed(context: int) -> bool:
+    """If so, libibverbs looks for the adapter's GIDs and P_Keys in the wrong place."""
+    fields = POINTER(_Device).from_address(context).contents
+    return bool(os.path.basename(fields.ibdev_path) != fields.name)
+
+
 class PlainContext:
     """An open adapter that can be queried, but has no queue pairs."""
-
-    @staticmethod
-    def device_names() -> list[str]:
-        with _devices() as devices:
-            return list(devices)
 
     def __init__(self, name: str) -> None:
         ctypes.set_errno(errno.ENODEV)

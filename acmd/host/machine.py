@@ -9,7 +9,7 @@ import socket
 from acmd.host import pyverbs
 from acmd.host.device import VerbsDevice
 from acmd.host.interfaces import Device
-from acmd.host.libibverbs import PlainContext
+from acmd.host.libibverbs import PlainContext, device_names
 from acmd.host.network import KernelNetwork
 from acmd.host.uevents import Uevents
 
@@ -26,7 +26,7 @@ class Machine:
         self.event_fd = self._waiting_events.fileno()
 
     def device_names(self) -> list[str]:
-        return self._context.device_names()
+        return device_names()
 
     def open_device(self, name: str) -> Device:
         return VerbsDevice(name, self._context(name), self._waiting_events)

@@ -58,12 +58,6 @@ def check_layout(holds: bool) -> None:
 
 
 class PyverbsContext:
-    @staticmethod
-    def device_names() -> list[str]:
-        with suppress(DeviceError), device_errors():  # the call fails on a machine without RDMA
-            return [device.name.decode() for device in load().device.get_device_list()]
-        return []
-
     def __init__(self, name: str) -> None:
         with device_errors():
             self.context = load().device.Context(name=name)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from acmd.cache.paths import TableKey
+from acmd.cache.keys import TableKey
 from acmd.fabric.sa import SaClient, SaState, SaUnavailable
 from acmd.fabric.standing import cancel_traps, subscribe_to_traps
 from acmd.host.interfaces import Channel, DeviceError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 
 import trio
 
@@ -21,6 +21,7 @@ class Adapters:
         self._context, self._on_change = context, on_change
         self._names: list[str] = []
         self._open: dict[str, list[Port]] = {}
+        self._scopes: dict[str, trio.CancelScope] = {}
         self.faults: dict[str, str] = {}
         self._rescan = trio.CancelScope()
 
@@ -41,7 +42,7 @@ class Adapters:
             task_status.started()
             while True:
                 # A working node is woken by the kernel alone. One with nothing to serve also looks by itself.
-                with trio.move_on_after(RETRY_S if self.faults or not self._open else math.inf) as self._rescan:
+                with trio.move_on_after(RETRY_S if self.faults or not self.ports else math.inf) as self._rescan:
                     await self._context.host.devices_changed()
                 await self._scan(nursery)
 
@@ -51,7 +52,9 @@ class Adapters:
         except DeviceError as error:
             self._note_fault("verbs", error)
             return
-        self._names = names + [name for name in self._open if name not in names]  # until their own events say so
+        self._names = names
+        for name in self._scopes.keys() - names:  # removed, or renamed
+            self._scopes[name].cancel()
         self.faults = {name: fault for name, fault in self.faults.items() if name in names}
         for port in self.ports:
             if port.active and port.active.sa.umad is None:  # ib_umad may have been loaded since
@@ -71,21 +74,26 @@ class Adapters:
         self.faults[name] = str(error)
 
     async def _serve(self, name: str, device: Device, task_status: trio.TaskStatus[None]) -> None:
-        with closing(device):
+        with ExitStack() as opened:
+            opened.callback(device.close)
             async with trio.open_nursery() as nursery:
                 ports = self._open[name] = []
+                self._scopes[name] = nursery.cancel_scope
                 task_status.started()
                 try:
                     ports += [Port(self._context, nursery, device, info, self._on_change) for info in device.ports()]
                     self.faults.pop(name, None)
                     for port in ports:
                         port.restart(port.info)
-                    while True:
+                    while any(port.info.infiniband for port in ports):
                         await self._follow(device, ports)
+                    opened.close()  # some Ethernet drivers cannot be unloaded while their device is open
+                    await trio.sleep_forever()
                 except DeviceError as error:
                     self._note_fault(name, error)
                     self._rescan.deadline = trio.current_time() + RETRY_S
                 finally:
+                    del self._scopes[name]
                     for port in self._open.pop(name):
                         port.stop()
                     self._on_change()

@@ -9,7 +9,8 @@ import trio
 
 from acmd.cache.budget import Budget
 from acmd.cache.freshness import max_age_s, rechecks_per_s, table_cost
-from acmd.cache.paths import CachedPath, PathCache, PathKey
+from acmd.cache.keys import PathKey
+from acmd.cache.paths import CachedPath, PathCache
 from acmd.fabric.sa import SaClient, SaState, SaUnavailable
 from acmd.host.interfaces import PortInfo
 from acmd.resolve.context import Context

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import trio
 
 from acmd.cache.addresses import OWN, Owner
-from acmd.cache.paths import CachedPath, PathKey
+from acmd.cache.keys import PathKey
+from acmd.cache.paths import CachedPath
 from acmd.resolve.addresses import AddressKey
 from acmd.resolve.context import Counters
 from acmd.resolve.directory import Source

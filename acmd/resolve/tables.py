@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 import trio
 
-from acmd.cache.paths import PathCache, PathKey, Table, TableKey
-from acmd.cache.tables import TableTrigger, table_threshold
+from acmd.cache.keys import PathKey, TableKey
+from acmd.cache.paths import PathCache
+from acmd.cache.table import Table
+from acmd.cache.trigger import TableTrigger, table_threshold
 from acmd.config.lines import Problems
 from acmd.config.routes import read_routes
 from acmd.fabric.sa import SaClient
@@ -26,7 +28,7 @@ from acmd.wire.sa import Method, path_query
 log = logging.getLogger(__name__)
 
 WAIT_S = 0.2  # the longest that a miss waits for a table
-_PATHS_PER_TURN = 1024
+_PATHS_PER_TURN = 512
 
 
 class Tables:
@@ -105,13 +107,13 @@ class Tables:
                     await trio.lowlevel.checkpoint()
 
         table = await self._load(name, "table", fill)
-        if table.by_gid and all(map(table.find, expected)):
+        if table and all(map(table.find, expected)):
             self._triggers[name].succeeded()
         else:
             log.info("%s: the SA gave no path table, or not all of it; paths are asked for singly", self._port.label)
             self._sa.counters.table_failures += 1
             self._triggers[name].failed(trio.current_time())
-        return len(table.by_gid) if self._cache.tables.get(name) is table else 0
+        return len(table) if self._cache.tables.get(name) is table else 0
 
     def preload(self, name: TableKey) -> None:
         self._flights.join(name, lambda _: self._load(name, "preload", lambda table: self._read_dump(name, table)))
@@ -133,8 +135,8 @@ class Tables:
     async def _load(self, name: TableKey, origin: str, fill: Callable[[Table], Awaitable[None]]) -> Table:
         table, invalidations = Table(trio.current_time(), origin), self._cache.invalidations
         await fill(table)
-        if table.by_gid and self._cache.invalidations == invalidations:
+        if table and self._cache.invalidations == invalidations:
             self._cache.install(name, table)
             self._context.on_invalidation()
-            log.info("%s: loaded %d paths (%s)", self._port.label, len(table.by_gid), origin)
+            log.info("%s: loaded %d paths (%s)", self._port.label, len(table), origin)
         return table

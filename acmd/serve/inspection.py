@@ -9,7 +9,8 @@ from typing import TypeVar
 import trio
 
 from acmd.cache.addresses import HOSTS_FILE
-from acmd.cache.paths import CachedPath, PathKey, same_route
+from acmd.cache.keys import PathKey
+from acmd.cache.paths import CachedPath, same_route
 from acmd.resolve.active import ActivePort
 from acmd.resolve.errors import ResolveError
 from acmd.resolve.node import Node

@@ -22,7 +22,9 @@ Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 class Requests:
     def __init__(self, resolver: Resolver, memo: Memo) -> None:
         self._resolver, self._node, self._context, self.memo = resolver, resolver.node, resolver.context, memo
-        self._hidden = self._context.options.hide_from_librdmacm
+        # The socket unit opens librdmacm's doors whatever the options say. With a TCP mode, TCP is ib_acme's only one.
+        options = self._context.options
+        self._hidden = options.hide_from_librdmacm and options.server_mode not in ("loop", "open")
 
     def answer(self, message: bytes, *, librdmacm: bool) -> bytes | Deferred:
         """The reply if it needs no waiting, or else the function that waits for it."""

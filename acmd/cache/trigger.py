@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from acmd.cache.freshness import table_cost
-from acmd.cache.paths import PathKey
+from acmd.cache.keys import PathKey
 
 FEWEST_MISSES = 8
 RECENT_S = 30.0

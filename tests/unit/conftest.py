@@ -1,0 +1,52 @@
+import itertools
+import logging
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import trio
+from hypothesis import settings
+
+from acmd.host import logs
+from acmd.sim.subnet import Subnet
+from tests.unit.rig import Rig
+
+settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def short_dir():
+    """pytest's own temporary paths can be too long for a unix socket."""
+    with tempfile.TemporaryDirectory(prefix="acmd-") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+async def cleanup():
+    logs.set_level(0)
+    with ExitStack() as stack:
+        yield stack
+    logging.getLogger("acmd").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+async def start(cleanup, short_dir, nursery):
+    """Start a daemon, on node 1 of a subnet of 64 unless told otherwise, and let it find the SA and join."""
+    numbers = itertools.count()
+
+    async def start(options="", *, subnet=None, host=None, files=None, settle_s=0.5, **surroundings):
+        subnet = subnet or Subnet(64)
+        files = {"ibacm_opts.cfg": options, **(files or {})}
+        rig = Rig(cleanup, short_dir / str(next(numbers)), subnet, host or subnet.host(1), files, **surroundings)
+        await nursery.start(rig.run)
+        await trio.sleep(settle_s)
+        return rig
+
+    return start
+
+
+@pytest.fixture
+async def rig(start):
+    return await start()

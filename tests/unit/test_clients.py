@@ -1,0 +1,122 @@
+"""The client door: framing, order, the memo, and clients that misbehave."""
+
+import socket
+
+import pytest
+import trio
+
+from acmd.serve.clients import PARTIAL_REQUEST_S
+from acmd.sim.model import node_gid
+from acmd.sim.subnet import Subnet
+from acmd.wire import acm
+from acmd.wire.acm import Status
+from tests.unit.rig import Stopwatch, ip_request, path_in, path_request
+
+
+async def test_request_split_at_any_byte(rig, autojump_clock):
+    client, request = await rig.connect(), ip_request(5)
+    for at in range(1, len(request)):
+        await client.stream.send_all(request[:at])
+        await trio.sleep(0.001)
+        assert path_in(await client.ask(request[at:])).dlid == rig.lid(5)
+
+
+async def test_requests_in_one_write_are_answered_in_order(rig, autojump_clock):
+    client, numbers = await rig.connect(), [5, 5, 999, 6, 1, 5] * 5
+    await client.stream.send_all(b"".join(map(ip_request, numbers)))
+    await client.stream.send_eof()
+    paths = [path_in(await client.reply()) for _ in numbers]
+    assert [path and path.dgid for path in paths] == [None if n == 999 else node_gid(n) for n in numbers]
+    assert await client.reply() == b""
+
+
+async def test_counters_are_exact_through_the_memo(rig, autojump_clock):
+    client = await rig.connect()
+    for request in [ip_request(5)] * 10 + [path_request(dgid=node_gid(999)), acm.encode_message(acm.RESOLVE)]:
+        await client.ask(request)
+    counters = acm.decode_counters(await client.ask(acm.encode_message(acm.PERF_QUERY)))
+    assert counters == (1, 12, 1, 0, 0, 2, 9)
+
+
+async def test_memo_is_emptied_by_an_event(rig, autojump_clock):
+    client = await rig.connect()
+    for _ in range(3):
+        await client.ask(ip_request(5))
+    rig.subnet.set_lids({1: 400})
+    await trio.sleep(0.001)
+    assert path_in(await client.ask(ip_request(5))).slid == 400
+
+
+async def test_librdmacm_never_gets_a_reply_memoized_for_ib_acme(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet)
+    ib_acme, librdmacm = await rig.connect(), await rig.connect("ibacm.sock")
+    for _ in range(3):
+        assert path_in(await ib_acme.ask(ip_request(5)))
+        assert (await librdmacm.ask(ip_request(5)))[2] == Status.ENODATA
+
+
+@pytest.mark.parametrize("length", [0, 15, 593, 65535])
+async def test_impossible_length_is_answered_and_closed(rig, length, autojump_clock):
+    client = await rig.connect()
+    request = ip_request(5)
+    assert (await client.ask(request[:6] + length.to_bytes(2, "little") + request[8:]))[2] == Status.EINVAL
+    assert await client.reply() == b""
+
+
+async def test_garbage_costs_only_its_own_connection(rig, autojump_clock):
+    bad, good = await rig.connect(), await rig.connect()
+    assert await bad.ask(b"GET / HTTP/1.0\r\n\r\n") == b""
+    assert path_in(await good.ask(ip_request(5)))
+
+
+async def test_request_that_is_never_finished_is_answered(rig, autojump_clock):
+    client, watch = await rig.connect(), Stopwatch()
+    assert (await client.ask(ip_request(5)[:40]))[2] == Status.EINVAL
+    assert PARTIAL_REQUEST_S < watch.seconds < PARTIAL_REQUEST_S + 2
+
+
+async def test_idle_connection_is_kept(rig, autojump_clock):
+    client = await rig.connect()
+    await trio.sleep(1e6)
+    assert path_in(await client.ask(ip_request(5)))
+
+
+async def test_client_that_reads_late_loses_nothing_and_stalls_no_one(rig, autojump_clock):
+    slow, good, request = await rig.connect(), await rig.connect(), ip_request(5)
+    expected, sent = await good.ask(request), 0
+    with trio.move_on_after(1):
+        while True:
+            await slow.stream.send_all(request)
+            sent += 1
+    assert await good.ask(request) == expected
+    assert [await slow.reply() for _ in range(sent)] == [expected] * sent
+
+
+async def test_client_that_leaves_is_forgotten_at_once(rig, autojump_clock):
+    client = await rig.connect()
+    await client.stream.send_all(ip_request(999))
+    await trio.sleep(0.01)
+    await client.stream.aclose()
+    await trio.sleep(0.01)
+    assert rig.daemon.reporter.status()["clients"]["connected"] == 0
+
+
+async def test_stop_refuses_what_is_waiting(rig, autojump_clock):
+    client = await rig.connect()
+    await client.stream.send_all(ip_request(999))
+    await trio.sleep(0.01)
+    rig.daemon.stop()
+    assert (await client.reply())[2] == Status.ENODATA
+
+
+async def test_inherited_connection_goes_on_in_mid_request(start, autojump_clock):
+    ours, theirs = socket.socketpair()
+    request = ip_request(5)
+    rig = await start(connections=[(theirs, request[:30], b"unsent")])
+    with ours:
+        ours.send(request[30:])
+        await trio.sleep(1)
+        received = ours.recv(999, socket.MSG_DONTWAIT)
+    assert received[:6] == b"unsent" and path_in(received[6:]).dlid == rig.lid(5)

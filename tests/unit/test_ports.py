@@ -1,0 +1,137 @@
+"""Ports, partitions, adapters and own addresses, as they change."""
+
+from functools import partial
+
+import pytest
+import trio
+
+from acmd.host.interfaces import EventKind
+from acmd.resolve.errors import ResolveError
+from acmd.sim.model import node_gid, node_ip, node_name
+from acmd.sim.subnet import Subnet
+from acmd.wire.acm import Status
+from acmd.wire.address import Address
+from acmd.wire.question import Question
+from tests.unit.rig import Stopwatch, by_gid, by_ip, gather
+
+
+@pytest.fixture
+async def two_ports(start):
+    subnet = Subnet(64)
+    return await start(subnet=subnet, host=subnet.host(1, 2))
+
+
+@pytest.mark.parametrize("kind", EventKind)
+async def test_no_path_survives_an_event(rig, kind, autojump_clock):
+    await rig.resolve(by_ip(5))
+    rig.subnet.set_lids({5: 500})
+    rig.host.devices["sim0"].raise_event(kind)
+    await trio.sleep(0.001)
+    assert (await rig.resolve(by_ip(5))).dlid == 500
+    assert rig.subnet.traffic["arp"] == 1
+
+
+async def test_waiting_client_gets_an_error_and_the_late_reply_is_ignored(rig, autojump_clock):
+    rig.sa.latency_s = 0.3
+
+    async def change():
+        await trio.sleep(0.1)
+        rig.subnet.set_lids({1: 400, 5: 500})
+
+    watch = Stopwatch()
+    found, _ = await gather(partial(rig.attempt, by_gid(5)), change)
+    assert isinstance(found, ResolveError) and watch.seconds < 0.11
+    path = await rig.resolve(by_gid(5))
+    assert (path.slid, path.dlid) == (400, 500)
+
+
+async def test_port_down_at_the_start(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.set_link(1, up=False)
+    rig = await start(subnet=subnet)
+    assert "sim0 port 1: the port is not active" in (await rig.attempt(by_ip(5))).reason
+    subnet.set_link(1, up=True)
+    await trio.sleep(0.001)
+    assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
+
+
+async def test_new_sm_is_found_and_the_group_joined_again(rig, autojump_clock):
+    rig.subnet.move_sm(9)
+    await trio.sleep(1)
+    assert [number for _, number in rig.sa.members] == [1]
+    assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
+
+
+async def test_partitions_with_gaps_and_limited_membership(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.set_pkeys(1, 0x8002, 0, 0x8000, 0xFFFF, 0x0003)
+    subnet.set_pkeys(5, 0xFFFF, 0x8002, 0x8003)
+    subnet.set_pkeys(6, 0xFFFF, 0x0003)
+    rig = await start(subnet=subnet)
+    assert [(await rig.resolve(by_gid(5, pkey=pkey))).pkey for pkey in (0, 2, 0x8003)] == [0xFFFF, 0x8002, 3]
+    assert (await rig.attempt(by_gid(6, pkey=3))).status is Status.ENODATA
+    assert (await rig.attempt(by_gid(5, pkey=4))).status is Status.ESRCADDR
+    assert "names no partition" in (await rig.attempt(by_gid(5), librdmacm=True)).reason
+
+
+async def test_default_names_are_those_of_ib_acme(two_ports, autojump_clock):
+    listed = [[str(address) for address in each.addresses] for each in two_ports.daemon.node.listed_endpoints()]
+    assert listed == [["node00001-2", "198.18.0.2"], ["node00001", "node00001-1", "198.18.0.1"]]
+
+
+async def test_repeated_line_in_the_address_file_loses_nothing(start, autojump_clock):
+    rig = await start(files={"ibacm_addr.cfg": "a SIM0 1 default\nA sim0 1 7fff\nb sim0 1 ffff\nc other0 1 ffff"})
+    assert [str(address) for address in rig.daemon.node.listed_endpoints()[0].addresses] == ["a", "b", "198.18.0.1"]
+
+
+async def test_address_moves_between_ports(two_ports, autojump_clock):
+    network, address = two_ports.host.network, Address.parse("10.0.0.1")
+    for interface in network.interfaces:
+        network.set_addresses([(address, interface)])
+        await trio.sleep(0.001)
+        assert (await two_ports.resolve(by_ip(5, source=address))).sgid == interface.gid
+    network.set_addresses([(address, interface) for interface in network.interfaces])
+    await trio.sleep(0.001)
+    assert "several ports" in (await two_ports.attempt(by_ip(5, source=address))).reason
+
+
+async def test_fault_on_one_port_leaves_the_other_serving(two_ports, autojump_clock):
+    for channel in two_ports.subnet.channels:
+        channel.broken = channel.port.number == 1
+    assert isinstance(await two_ports.attempt(by_gid(5, sgid=node_gid(1))), ResolveError)
+    assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
+    await trio.sleep(2.1)
+    assert (await two_ports.resolve(by_gid(5, sgid=node_gid(1)))).slid == two_ports.lid(1)
+
+
+async def test_removed_adapter_is_released_and_may_return(two_ports, autojump_clock):
+    question = by_ip(5, source=node_ip(2))
+    await two_ports.resolve(question)
+    two_ports.host.set_present("sim1", present=False)
+    await trio.sleep(0.001)
+    assert (await two_ports.attempt(question)).status is Status.ESRCADDR
+    assert not two_ports.host.devices["sim1"].is_open
+    assert {channel.port.number for channel in two_ports.subnet.channels} == {1}
+    two_ports.host.set_present("sim1", present=True)
+    await trio.sleep(0.001)
+    assert (await two_ports.resolve(question)).sgid == node_gid(2)
+
+
+async def test_ethernet_port_is_skipped(start, autojump_clock):
+    subnet = Subnet(8)
+    host = subnet.host(1)
+    host.devices["sim0"].infiniband = False
+    rig = await start(subnet=subnet, host=host)
+    assert (await rig.attempt(by_ip(5))).status is Status.ESRCADDR
+    assert not subnet.channels
+
+
+async def test_reload_changes_names_and_keeps_the_cache(rig, autojump_clock):
+    await rig.resolve(by_gid(5))
+    (rig.folder / "ibacm_addr.cfg").write_text("other sim0 1 default")
+    (rig.folder / "ibacm_opts.cfg").write_text("server_port 7000")
+    autojump_clock.autojump_threshold = 5  # the files are read in a thread
+    assert await rig.daemon.reload() == ["server_port has changed, and takes effect when acmd is restarted"]
+    await rig.resolve(Question(Address.parse("other"), dgid=node_gid(5)))
+    assert (await rig.attempt(Question(node_name(1), dgid=node_gid(5)))).status is Status.ESRCADDR
+    assert rig.path_queries == 1

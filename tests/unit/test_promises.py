@@ -1,0 +1,177 @@
+"""Every kind of change and fault, mixed at random with client traffic. The promises are checked after each step."""
+
+import random
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import trio
+
+from acmd.cache.freshness import MAX_AGE_S
+from acmd.resolve.rechecks import Rechecks
+from acmd.serve.memo import Memo
+from acmd.sim.model import node_gid, node_ip
+from acmd.sim.subnet import Subnet
+from acmd.wire.path import PathRecord
+from tests.unit.rig import Stopwatch, gather, ip_request, path_in, path_request
+
+PEERS = range(2, 26)
+RIGHT_WITHIN_S, REPLY_WITHIN_S = 10, 15
+
+
+class BrokenPromise(AssertionError):
+    pass
+
+
+def require(holds, promise):
+    if not holds:
+        raise BrokenPromise(promise)
+
+
+class Story:
+    """Keeps, for each question, every answer that was once true and when it stopped being so."""
+
+    def __init__(self, rig, clients, seed):
+        self.rig, self.subnet, self.clients, self.chance = rig, rig.subnet, clients, random.Random(seed)
+        self.questions = [(kind, number) for kind in ("ip", "gid", "lid") for number in PEERS]
+        self.true_until = defaultdict(dict)
+        self.sa_healthy_since = trio.current_time()
+        self.asked = self.succeeded = 0
+
+    def truth(self, kind, number):
+        owner = self.subnet.owner(node_ip(number)).number if kind == "ip" else number
+        wanted = PathRecord(dlid=number + 1) if kind == "lid" else PathRecord(node_gid(owner))
+        path = self.subnet.sa.path(self.subnet.ports[1], wanted)
+        return path and PathRecord.decode(path)
+
+    def note_truth(self):
+        for question in self.questions:
+            self.true_until[question][self.truth(*question)] = trio.current_time()
+
+    def swap_lids(self, number):
+        one, other = self.subnet.ports[number], self.subnet.ports[self.chance.choice(PEERS)]
+        self.subnet.set_lids({one.number: other.lid, other.number: one.lid})
+
+    def change(self):
+        subnet, chance = self.subnet, self.chance
+        self.note_truth()
+        one, other = (subnet.ports[number] for number in chance.sample(PEERS, 2))
+        peer_changes = [
+            lambda: subnet.set_link(one.number, up=not one.up),
+            lambda: self.swap_lids(one.number),
+            lambda: subnet.set_pkeys(one.number, 0x8001 if one.pkeys == (0xFFFF,) else 0xFFFF),
+            lambda: subnet.moved.update({node_ip(one.number): other.number}),
+        ]
+        own = subnet.ports[1]
+        own_events = [
+            lambda: subnet.set_link(1, up=not own.up or chance.random() < 0.5),
+            lambda: subnet.set_lids({1: chance.randrange(40, 60)}),
+            lambda: subnet.set_pkeys(1, *chance.choice([(0xFFFF,), (0xFFFF, 0x8001)])),
+            lambda: subnet.move_sm(chance.choice([0, 30])),
+        ]
+        faults = [
+            {"silent": True},
+            {"loss": 0.3},
+            {"busy": 0.5},
+            {"tables": "ignore"},
+            {"tables": "cut"},
+            {"latency_s": 0.3},
+        ]
+        roll = chance.random()
+        if roll < 0.5:
+            chance.choice(peer_changes)()
+        elif roll < 0.7:
+            chance.choice(own_events)()
+            for (kind, _), answers in self.true_until.items():
+                if kind != "ip":  # an event drops paths; the owner of an address may still be an old one
+                    answers.clear()
+        elif roll < 0.8:
+            vars(subnet.sa).update(chance.choice(faults))
+            self.sa_healthy_since = None
+        else:
+            vars(subnet.sa).update(silent=False, loss=0, busy=0, tables="yes", latency_s=0.001)
+            subnet.sa.redirect_to = chance.choice([0, 0, 999])
+            self.sa_healthy_since = trio.current_time()
+
+    async def ask(self, client, kind, number):
+        request = {
+            "ip": ip_request(number),
+            "gid": path_request(dgid=node_gid(number)),
+            "lid": path_request(dlid=number + 1),
+        }
+        watch, asked_at = Stopwatch(), trio.current_time()
+        reply = await client.ask(request[kind])
+        require(reply and watch.seconds <= REPLY_WITHIN_S, "never silent")
+        self.asked += 1
+        if (path := path_in(reply)) is None:
+            return None
+        self.succeeded += 1
+        require(path.slid == self.subnet.ports[1].lid and self.subnet.ports[1].up, "no path from before an own event")
+        if path != self.truth(kind, number):
+            # An address and its path age apart, so an old owner may come with a path that is current.
+            answers = self.true_until[kind, number]
+            ages = [asked_at - until for old, until in answers.items() if old and (old == path or kind == "ip")]
+            require(ages and min(ages) <= MAX_AGE_S, "never a path that was not true lately")
+        return path
+
+    async def ask_some(self, questions):
+        return await gather(*(partial(self.ask, c, *q) for c, q in zip(self.clients, questions, strict=False)))
+
+    async def step(self):
+        self.change()
+        await trio.sleep(0.001)
+        before, asked, watch = self.rig.sa_requests, self.asked, Stopwatch()
+        for _ in range(self.chance.randrange(4)):
+            await self.ask_some(self.chance.sample(self.questions, len(self.clients)))
+            await trio.sleep(self.chance.choice([0, 0.3, 2, 7]))
+        if self.sa_healthy_since is not None and trio.current_time() - watch.seconds - self.sa_healthy_since > 10:
+            allowed = self.asked - asked + 2 * watch.seconds + 8
+            require(self.rig.sa_requests - before <= allowed, "never more SA load than with no daemon")
+            if self.chance.random() < 0.3:
+                await self.settle()
+
+    async def settle(self):
+        """Let earlier rechecks drain; then a few questions, kept in use for 10 s, must be answered exactly."""
+        await trio.sleep(70)
+        before = self.rig.sa_requests
+        await trio.sleep(self.chance.choice([30, 1000]))
+        require(self.rig.sa_requests == before, "an idle node sends nothing")
+        questions = self.chance.sample(self.questions, 3)
+        await self.ask_some(questions)
+        self.note_truth()
+        self.swap_lids(questions[0][1])
+
+        async def keep_asking(client, question):
+            watch = Stopwatch()
+            while watch.seconds < RIGHT_WITHIN_S:
+                await self.ask(client, *question)
+                await trio.sleep(0.25)
+            require(await self.ask(client, *question) == self.truth(*question), "right within 10 s")
+
+        await gather(*(partial(keep_asking, *pair) for pair in zip(self.clients, questions, strict=False)))
+
+
+async def tell(start, seed, steps=120):
+    random.seed(seed)
+    rig = await start(subnet=Subnet(30))
+    story = Story(rig, [await rig.connect() for _ in range(6)], seed)
+    for _ in range(steps):
+        await story.step()
+    return story
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_promises_hold(start, seed, autojump_clock):
+    story = await tell(start, seed)
+    assert story.succeeded > story.asked / 4 > 100
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "promise"),
+    [(Rechecks, "hit", "right within 10 s"), (Memo, "clear", "own event|not true lately|right within")],
+)
+async def test_planted_fault_is_caught(start, monkeypatch, owner, method, promise, autojump_clock):
+    monkeypatch.setattr(owner, method, lambda *arguments, **options: None)
+    with pytest.raises(Exception) as caught:
+        await tell(start, 0)
+    assert caught.group_contains(BrokenPromise, match=promise)
