@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
 
-from acmd.wire.address import FIELD_SIZE, IPV4, IPV6, NAME, Address
+from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID
 from acmd.wire.path import FOR_CONNECTION, PathRecord
@@ -29,7 +30,8 @@ HEADER = Format(
     "length" / Bytes(2),  # its byte order depends on the opcode
     "tid" / Bytes(8),
 )
-ENTRY = Format("flags" / Int32un, "kind" / Int16un, "reserved" / Int16un, "info" / Bytes(FIELD_SIZE))
+ENTRY_HEAD = Format("flags" / Int32un, "kind" / Int16un, "reserved" / Int16un)  # then an address or a path
+ENTRY_SIZE = ENTRY_HEAD.size + FIELD_SIZE
 COUNTER = Format("value" / Int64ub)
 ENDPOINT = Format(
     "guid" / Int64ub,
@@ -40,7 +42,7 @@ ENDPOINT = Format(
     "address_count" / Int16ub,
     "provider" / Bytes(FIELD_SIZE),
 )
-MAX_REQUEST = HEADER.size + 8 * ENTRY.size
+MAX_REQUEST = HEADER.size + 8 * ENTRY_SIZE
 MAX_LISTED_ADDRESSES = (0xFFFF - HEADER.size - ENDPOINT.size) // FIELD_SIZE
 _LENGTH, _TID = HEADER.span("length"), HEADER.span("tid")
 
@@ -110,9 +112,13 @@ class EndpointInfo(NamedTuple):
     addresses: tuple[str, ...]
 
 
-def message_length(header: bytes) -> int:
+def _byte_order(opcode: int) -> Literal["little", "big"]:
     # librdmacm writes a resolve's length in host order; the other operations are big-endian.
-    return int.from_bytes(header[_LENGTH], sys.byteorder if header[1] & OPERATION_BITS == RESOLVE else "big")
+    return sys.byteorder if opcode & OPERATION_BITS == RESOLVE else "big"
+
+
+def message_length(header: bytes) -> int:
+    return int.from_bytes(header[_LENGTH], _byte_order(header[1]))
 
 
 def request_size(stream: bytes) -> int:
@@ -127,66 +133,93 @@ def request_size(stream: bytes) -> int:
     return size if len(stream) >= size else 0
 
 
+# Headers and entry heads take few values, and running construct on each was half the cost of a launch.
+@lru_cache(maxsize=64)
+def _header(opcode: int, status: int, data: bytes, size: int, tid: bytes) -> bytes:
+    length = size.to_bytes(2, _byte_order(opcode))
+    return HEADER.build(
+        version=VERSION, opcode=opcode, status=status, data=data.ljust(3, b"\0"), length=length, tid=tid
+    )
+
+
+@lru_cache(maxsize=64)
+def _build_head(flags: int, kind: int) -> bytes:
+    return ENTRY_HEAD.build(flags=flags, kind=kind)
+
+
+@lru_cache(maxsize=64)
+def _parse_head(data: bytes) -> tuple[int, int]:
+    raw = ENTRY_HEAD.parse(data)
+    return raw.flags, raw.kind
+
+
 def encode_message(
     opcode: int, body: bytes = b"", *, status: int = 0, data: bytes = b"", tid: bytes = bytes(8)
 ) -> bytes:
-    length = (HEADER.size + len(body)).to_bytes(2, sys.byteorder if opcode & OPERATION_BITS == RESOLVE else "big")
-    header = HEADER.build(
-        version=VERSION, opcode=opcode, status=status, data=data.ljust(3, b"\0"), length=length, tid=tid
-    )
-    return header + body
+    return _header(opcode, status, data, HEADER.size + len(body), tid) + body
 
 
 def address_entry(flags: int, address: Address) -> bytes:
-    return ENTRY.build(flags=flags, kind=address.kind, info=address.field)
+    return _build_head(flags, address.kind) + address.field
 
 
 def path_entry(flags: int, path: bytes) -> bytes:
-    return ENTRY.build(flags=flags, kind=PATH, info=path)
+    return _build_head(flags, PATH) + path
 
 
-def _entries(message: bytes) -> list[Any]:
-    return [ENTRY.parse(message, at) for at in range(HEADER.size, len(message) - ENTRY.size + 1, ENTRY.size)]
+def _entries(message: bytes) -> list[tuple[int, int, bytes]]:
+    """The flags, type and content of each."""
+    return [
+        (*_parse_head(message[at : at + ENTRY_HEAD.size]), message[at + ENTRY_HEAD.size : at + ENTRY_SIZE])
+        for at in range(HEADER.size, len(message) - ENTRY_SIZE + 1, ENTRY_SIZE)
+    ]
 
 
 def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     """Decode one request as `request_size` framed it."""
-    operation, entries = message[1] & OPERATION_BITS, _entries(message)
-    if operation != RESOLVE:
-        data = HEADER.parse(message).data
-        if operation == EP_QUERY:
-            return EndpointQuery(data[0], data[1])
-        if entries and not entries[0].flags & SOURCE:
-            return PerfQuery(0, None)
-        return PerfQuery(data[1], Address.from_field(entries[0].kind, entries[0].info) if entries else None)
-    if entries and entries[0].kind == PATH:
-        return _decode_path_request(entries[0].flags, PathRecord.decode(entries[0].info), len(message))
+    entries = _entries(message)
+    if message[1] & OPERATION_BITS != RESOLVE:
+        return _decode_query(message, entries)
+    if entries and entries[0][1] == PATH:
+        flags, _, info = entries[0]
+        return _decode_path_request(flags, PathRecord.decode(info), len(message))
 
     source = dest = None
-    for entry in entries:
-        if entry.flags & SOURCE:
-            if source or not NAME <= entry.kind <= LID:
+    for flags, kind, info in entries:
+        if flags & SOURCE:
+            if source or not NAME <= kind <= LID:
                 raise BadRequest(Status.ESRCADDR if source else Status.ESRCTYPE)
-            source = Address.from_field(entry.kind, entry.info)
-        if entry.flags & DEST:
-            if dest is not None or not NAME <= entry.kind <= LID:
-                raise BadRequest(Status.EDESTTYPE if dest is None else Status.EDESTADDR)
-            dest = entry
-    if dest is None or (not source and dest.kind not in (IPV4, IPV6)):
+            source = Address.from_field(kind, info)
+        if flags & DEST:
+            if dest or not NAME <= kind <= LID:
+                raise BadRequest(Status.EDESTADDR if dest else Status.EDESTTYPE)
+            dest = flags, kind, info
+    if dest is None or not (source or dest[1] in IP_SIZES):
         raise BadRequest(Status.EDESTTYPE)
-    if dest.kind == GID:
-        question = Question(source, dgid=dest.info[:16])
-    elif dest.kind == LID:
-        question = Question(source, dlid=int.from_bytes(dest.info[:2], "big"))
+    flags, kind, info = dest
+    if kind == GID:
+        question = Question(source, dgid=info[:16])
+    elif kind == LID:
+        question = Question(source, dlid=int.from_bytes(info[:2], "big"))
     else:
-        question = Question(source, Address.from_field(dest.kind, dest.info))
-    return _resolve(question, dest.flags, dest.kind in (IPV4, IPV6))
+        question = Question(source, Address.from_field(kind, info))
+    return _resolve(question, flags, kind in IP_SIZES)
+
+
+def _decode_query(message: bytes, entries: list[tuple[int, int, bytes]]) -> PerfQuery | EndpointQuery:
+    data = HEADER.parse(message).data
+    if message[1] & OPERATION_BITS == EP_QUERY:
+        return EndpointQuery(data[0], data[1])
+    if not entries:
+        return PerfQuery(data[1], None)
+    flags, kind, info = entries[0]
+    return PerfQuery(data[1], Address.from_field(kind, info)) if flags & SOURCE else PerfQuery(0, None)
 
 
 def _decode_path_request(flags: int, record: PathRecord, size: int) -> Resolve | SaQuery:
     if not flags & QUERY_SA:
         return _resolve(question_of(record), flags, not record.paths)
-    if size != HEADER.size + ENTRY.size:
+    if size != HEADER.size + ENTRY_SIZE:
         raise BadRequest(Status.EINVAL)
     return SaQuery(record)
 
@@ -216,15 +249,14 @@ def error_reply(request: bytes, status: Status, *, ack: bool = True) -> bytes:
 
 def sa_query_reply(request: bytes, status: Status, record: bytes | None = None) -> bytes:
     """The request's own entries come back, with the SA's record in the first if there is one."""
-    body = request[HEADER.size :] if record is None else path_entry(ENTRY.parse(request, HEADER.size).flags, record)
+    body = request[HEADER.size :] if record is None else path_entry(_entries(request)[0][0], record)
     return encode_message(RESOLVE | ACK, body, status=status, tid=request[_TID])
 
 
 def refusal(request: bytes, status: Status) -> bytes:
     """The reply to a request that is invalid, or that no endpoint took."""
-    if request[1] == RESOLVE and len(request) >= HEADER.size + ENTRY.size:
-        first = ENTRY.parse(request, HEADER.size)
-        if first.kind == PATH and first.flags & QUERY_SA:
+    for flags, kind, _ in _entries(request)[:1] if request[1] == RESOLVE else ():
+        if kind == PATH and flags & QUERY_SA:
             return sa_query_reply(request, status)
     return error_reply(request, status)
 
@@ -245,8 +277,8 @@ def endpoint_reply(request: bytes, info: EndpointInfo) -> bytes:
 
 def decode_path_reply(reply: bytes) -> tuple[bytes, Address | None]:
     """The path, and the source if the daemon chose it."""
-    sources = [Address.from_field(entry.kind, entry.info) for entry in _entries(reply)[1:] if entry.kind != PATH]
-    return ENTRY.parse(reply, HEADER.size).info, sources[0] if sources else None
+    (_, _, path), *others = _entries(reply)
+    return path, next((Address.from_field(kind, info) for _, kind, info in others if kind != PATH), None)
 
 
 def decode_counters(reply: bytes) -> PerfCounters:

@@ -163,7 +163,7 @@ async def tell(start, seed, steps=120):
 @pytest.mark.parametrize("seed", range(6))
 async def test_promises_hold(start, seed, autojump_clock):
     story = await tell(start, seed)
-    assert story.succeeded > story.asked / 4 > 100
+    assert story.succeeded > 300  # or refusing everything would pass
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_compiled_formats_agree_with_interpreted_ones(name, data):
 
 def test_a_field_of_the_wrong_size_is_not_built():
     with pytest.raises(ValueError, match="wrong size"):
-        acm.ENTRY.build(info=b"short")
+        acm.HEADER.build(tid=b"short")
 
 
 def test_path_record_fields_lie_where_the_specification_puts_them():
