@@ -22,7 +22,7 @@ class _Output(logging.StreamHandler):  # type: ignore[type-arg]
     def __init__(self, stream: TextIO, *, journal: bool = False, level: int = 0) -> None:
         super().__init__(stream)
         self.setLevel(level)
-        self._journal = journal
+        self._journal, self._is_file = journal, stream not in (sys.stdout, sys.stderr)
         self._budgets: defaultdict[object, Budget] = defaultdict(lambda: Budget(_BURST, _LINES_PER_S))
         self._dropped: Counter[object] = Counter()
 
@@ -43,7 +43,7 @@ class _Output(logging.StreamHandler):  # type: ignore[type-arg]
         return f"{moment}.{int(record.msecs):03}: {record.levelname.lower()}: {text}"
 
     def close(self) -> None:
-        if self.stream not in (sys.stdout, sys.stderr):
+        if self._is_file:
             self.stream.close()
         super().close()
 

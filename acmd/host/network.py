@@ -21,17 +21,29 @@ log = logging.getLogger(__name__)
 
 _SYSFS = Path("/sys/class/net")
 _ARPHRD_INFINIBAND = 32
+_PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
 
 
+def _pkey(folder: Path) -> int:
+    try:
+        return int((folder / "pkey").read_text(), 16)
+    except FileNotFoundError:
+        # Neither a bond nor a child made by `ip link add` has that file. The broadcast group names the partition too.
+        return int.from_bytes(_link_address(folder / "broadcast")[_PKEY_IN_BROADCAST], "big")
+
+
+def _link_address(file: Path) -> bytes:
+    return bytes.fromhex(file.read_text().replace(":", ""))
+
+
 def _ipoib_interface(ifindex: int) -> Interface | None:
-    with suppress(OSError, ValueError):  # it has gone, or has no P_Key, as a bond has none
+    with suppress(OSError, ValueError):  # it has gone
         folder = _SYSFS / socket.if_indextoname(ifindex)
         if int((folder / "type").read_text()) == _ARPHRD_INFINIBAND:
-            hardware = bytes.fromhex((folder / "address").read_text().replace(":", ""))
-            return Interface(ifindex, folder.name, hardware[4:], int((folder / "pkey").read_text(), 16))
+            return Interface(ifindex, folder.name, _link_address(folder / "address")[4:], _pkey(folder))
     return None
 
 

@@ -1,0 +1,191 @@
+"""What acmctl says about a healthy fabric and about broken ones, and the Python client against both daemons."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from acmd.client import AcmError, Client
+from acmd.wire.ib import gid_text
+from tests.lab.client import PathRecord, dst, lookup
+from tests.lab.daemons import BIN, has_joined, start_acmd, start_ibacm
+from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, node_name, partition
+from tests.lab.programs import true_path
+from tests.lab.waiting import becomes, within
+
+BLUE = 0x8123
+OPTIONS = "timeout 400\nretries 1\n"
+
+
+def acmctl(host, *arguments, code=0):
+    """What it printed, on either stream."""
+    done = host.run(BIN / "acmctl", *arguments)
+    assert done.returncode == code and "Traceback" not in done.stderr, done
+    return done.stdout + done.stderr
+
+
+def as_json(host, *arguments, code=0):
+    return json.loads(acmctl(host, *arguments, "--json", code=code))
+
+
+def cached_lids(host, *filters):
+    return sorted(entry["path"]["dlid"] for entry in as_json(host, "cache", "--kind", "path", *filters))
+
+
+@pytest.fixture
+def daemon(make_fabric):
+    fabric = make_fabric(partitions="Default=0x7fff, ipoib : ALL=full;\n" + partition(BLUE, [1, 2]))
+    return start_acmd(fabric.host(1), OPTIONS, hosts=hosts_file(range(2, 7)), ready=has_joined)
+
+
+@pytest.fixture
+def host(daemon):
+    return daemon.host
+
+
+def test_status_and_check_when_healthy(host):
+    status = acmctl(host, "status")
+    assert re.search(rf"lab0/1 +active +{host.lid} +10 Gb/s +\d+ +up +[\d.]+ ms +(verbs|umad) +off", status)
+    assert re.search(rf"0xffff +joined +{host.name} .*{host.ip}", status) and "0x8123" in status
+    assert "Nothing is degraded" in status
+    assert acmctl(host, "check").startswith("ACMD OK: 1 port(s) active")
+
+
+def test_resolve_gives_the_sas_path_in_every_form(host):
+    truth = true_path(host, 2)
+    reports = as_json(host, "resolve", node_ip(2), node_name(2), node_gid(2), f"lid:{truth.dlid}")
+    assert [PathRecord.parse(bytes.fromhex(report["path"]["record"])) for report in reports] == [truth] * 4
+    table = acmctl(host, "resolve", "node[00002-00004]", "--source", host.ip)
+    assert re.search(rf"node00002 +lab0/1 +{node_gid(2)} +{truth.dlid} +0xffff +0 +2048 +10 Gb/s +hit", table)
+    assert len(table.splitlines()) == 4
+    assert as_json(host, "resolve", node_gid(2), "--pkey", "8123")[0]["path"]["pkey"] == BLUE
+    route = subprocess.check_output(host.command(BIN / "acmctl", "resolve", node_ip(2), "--format", "route"))
+    assert route[:8] == (0x2B).to_bytes(4, sys.byteorder) + bytes(4) and PathRecord.parse(route[8:]) == truth
+
+    before = host.fabric.sent(1, "path")
+    assert not as_json(host, "resolve", node_ip(2), "--no-cache")[0]["cached"]
+    assert host.fabric.sent(1, "path") == before + 1
+
+
+def test_host_name_is_taken_through_the_system_resolver(host):
+    (host.root / "hosts").write_text(f"{node_ip(3)} peer-ib\n127.0.0.9 {node_name(4)}\n")
+    script = f"mount -n --bind {host.root}/hosts /etc/hosts && exec {BIN}/acmctl resolve --json peer-ib {node_name(4)}"
+    reports = json.loads(host.run("unshare", "--mount", "sh", "-c", script).stdout)
+    assert [report["path"]["dgid"] for report in reports] == [str(node_gid(3)), str(node_gid(4))]
+
+
+def test_explain_shows_each_step(host):
+    start_ibacm(host.fabric.host(7))
+    text = acmctl(host, "explain", node_ip(7))
+    assert re.search(rf"endpoint +lab0/1, partition 0xffff, LID {host.lid} +source {host.ip}", text)
+    assert re.search(rf"address +GID {node_gid(7)} +ACM multicast", text)
+    assert re.search(rf"path +LID {host.lid} -> {true_path(host, 7).dlid}, .* SA query", text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "step", "advice"),
+    [
+        ([node_ip(8)], "address", "check that it is up"),
+        ([node_gid(999)], "path", "check that the port is up"),
+        ([node_gid(3), "--pkey", "8123"], "path", "in that partition"),
+        ([node_gid(3), "--pkey", "8456"], "endpoint", "partitions.conf"),
+        (["127.0.0.1"], "endpoint", "acmctl status"),
+    ],
+    ids=["unknown peer", "unknown GID", "peer outside the partition", "we are outside it", "not InfiniBand"],
+)
+def test_explain_names_the_step_that_failed(host, arguments, step, advice):
+    assert re.search(f"The {step} step failed: .*\nNext: .*{advice}", acmctl(host, "explain", *arguments, code=1))
+    assert advice in acmctl(host, "resolve", *arguments, code=1)
+
+
+def test_cache_warm_flush_and_verify(host):
+    fabric, lids = host.fabric, host.fabric.lids()
+    acmctl(host, "resolve", node_ip(2), node_ip(3))
+    assert re.search(rf"{node_gid(2)} +lab0/1 +0xffff +{lids[2]} .* sa +[\d.]+ m?s +1\n", acmctl(host, "cache"))
+    assert cached_lids(host, node_ip(3)) == [lids[3]]
+    assert "Flushed 1 path(s)" in acmctl(host, "flush", node_ip(3))
+    assert cached_lids(host) == [lids[2]]
+
+    assert "paths loaded" in acmctl(host, "warm")
+    assert set(cached_lids(host, "--origin", "table")) >= set(lids.values())
+    assert "agree with the SA" in acmctl(host, "verify")
+    fabric.unlink(4)
+    assert re.search(rf"{node_gid(4)} .* no path\n\n1 of \d+", acmctl(host, "verify", code=1))
+    acmctl(host, "flush")
+    assert cached_lids(host) == []
+
+
+def test_top_and_metrics_count_requests(host):
+    with Client(host.run_dir / "ibacm-unix.sock") as acm:
+        hits = acm.counters().route_cache_hits + 100
+        for _ in range(101):
+            acm.resolve(node_ip(2))
+        assert re.search(r"\n\d+ +\S+ +0 +101\n", acmctl(host, "top", "-d", "0.1"))
+        top = host.start(BIN / "acmctl", "top", "--json", stdout=subprocess.PIPE)
+        assert f'acmd_hits_total{{device="lab0",port="1"}} {hits}.0' in acmctl(host, "metrics")
+        while top.poll() is None:
+            acm.resolve(node_ip(2))
+    view = json.loads(top.communicate()[0])
+    assert view["ports"][0]["hits_per_s"] == view["total_per_s"] > 0
+
+
+def test_reload_and_log_level(daemon, host):
+    assert "is 2" in acmctl(host, "log-level", "debug")
+    acmctl(host, "resolve", node_gid(999), code=1)
+    assert f"no path to {node_gid(999)}" in daemon.log()
+    (host.etc / "ibacm_opts.cfg").write_text(OPTIONS + "retrys 3\n")
+    assert "ibacm_opts.cfg:3: unknown option 'retrys'" in acmctl(host, "reload")
+    assert acmctl(host, "check", code=1).startswith("ACMD WARNING: /etc/rdma/ibacm_opts.cfg:3")
+    assert "is 0" in acmctl(host, "log-level")
+
+
+def test_port_down(host):
+    host.fabric.unlink(1)
+    becomes(lambda: lookup(host, dst(node_ip(2))), None)
+    for command in (["status"], ["top", "-d", "0.1"]):
+        assert "critical: lab0 port 1: the port is not active" in acmctl(host, *command)
+    assert "check its cable" in acmctl(host, "check", code=2)
+    assert "The endpoint step failed: lab0 port 1" in acmctl(host, "explain", node_ip(2), code=1)
+    assert "no InfiniBand port is active" in acmctl(host, "warm", code=1)
+    assert 'acmd_port_up{device="lab0",port="1"} 0.0' in acmctl(host, "metrics")
+
+
+def test_no_sm(host):
+    acmctl(host, "resolve", node_ip(2))
+    host.fabric.stop_sm()
+    assert "no reply from the SA" in within(3, lambda: acmctl(host, "check", code=2))
+    assert "Next: check the subnet manager with sminfo" in acmctl(host, "explain", node_ip(3), code=1)
+    assert "silent" in acmctl(host, "status")
+    assert "sminfo" in acmctl(host, "verify", code=1)
+    assert "the SA gave no table" in acmctl(host, "warm", code=1)
+    assert "hit" in acmctl(host, "resolve", node_ip(2))
+
+
+def test_unprivileged_user_cannot_change_anything(host):
+    def as_nobody(command):
+        program = (
+            "import os, socket; os.chdir('/run'); os.setuid(65534); s = socket.socket(socket.AF_UNIX);"
+            f"s.connect('acmd.sock'); s.send(b'{json.dumps({'command': command})}\\n'); print(s.makefile().readline())"
+        )
+        return json.loads(host.run(sys.executable, "-c", program).stdout)
+
+    assert as_nobody("status")["result"]["ports"]
+    assert [as_nobody(command)["kind"] for command in ("flush", "warm", "reload", "log-level")] == ["denied"] * 4
+
+
+@pytest.mark.parametrize("start", [start_acmd, start_ibacm])
+def test_python_client(fabric, start):
+    host = start(fabric.host(1), hosts=hosts_file([2])).host
+    truth = true_path(host, 2)
+    with Client(host.run_dir / "ibacm-unix.sock") as acm:
+        route = acm.resolve(node_ip(2))
+        others = [acm.resolve(node_name(2), host.name), acm.resolve_gid(truth.dgid), acm.resolve_lid(truth.dlid)]
+        assert [PathRecord.parse(each.path_data[8:]) for each in (route, *others)] == [truth] * 4
+        assert route.source == host.ip and gid_text(acm.query_sa(route.path).dgid) == truth.dgid
+        (endpoint,) = acm.endpoints()
+        assert (endpoint.port, endpoint.pkey) == (1, 0xFFFF) and host.name in endpoint.addresses
+        assert acm.counters().resolves >= 5
+        with pytest.raises(AcmError):
+            acm.resolve_gid(str(node_gid(999)))
