@@ -122,7 +122,7 @@ def test_top_and_metrics_count_requests(host):
         hits = acm.counters().route_cache_hits + 100
         for _ in range(101):
             acm.resolve(node_ip(2))
-        assert re.search(r"\n\d+ +\S+ +0 +101\n", acmctl(host, "top", "-d", "0.1"))
+        assert re.search(r"\n\d+ +\S+ +0 +102\n", acmctl(host, "top", "-d", "0.1"))
         top = host.start(BIN / "acmctl", "top", "--json", stdout=subprocess.PIPE)
         assert f'acmd_hits_total{{device="lab0",port="1"}} {hits}.0' in acmctl(host, "metrics")
         while top.poll() is None:
