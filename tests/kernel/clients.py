@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from ipaddress import IPv6Address
 
-from acmd.wire import acm
-from acmd.wire.path import PathRecord
 from tests.kernel.guest import Guest, Program
 from tests.kernel.subnet import FIRST, SL_FROM_ACMD, Port
+from tests.lab.client import PATH, Reply, entry, resolve
 
 # With /run hidden, librdmacm finds no daemon and leaves everything to the kernel, as the kernel's own users do.
 WITHOUT_SOCKET = "unshare --mount sh -c 'mount -t tmpfs none /run; exec rdma_program'"
@@ -68,11 +67,9 @@ class Crowd(Program):
 
 def path_request(destination: Port) -> bytes:
     dgid, sgid = (IPv6Address(port.gid).packed for port in (destination, FIRST))
-    return acm.encode_message(acm.RESOLVE, acm.path_entry(0, (bytes(8) + dgid + sgid).ljust(64, b"\0")))
+    return resolve(entry(0, PATH, bytes(8) + dgid + sgid))
 
 
 def dlid_in(reply: bytes) -> int | None:
     """None unless the reply is exactly one path."""
-    if len(reply) != acm.HEADER.size + acm.ENTRY.size:
-        return None
-    return PathRecord.decode(acm.ENTRY.parse(reply, acm.HEADER.size).info).dlid
+    return Reply(reply).path.dlid if len(reply) == len(path_request(FIRST)) else None

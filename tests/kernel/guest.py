@@ -15,7 +15,8 @@ from typing import Any
 from tests.kernel.image import INSIDE, Image
 
 HOST_PATIENCE_S = 400
-KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
+# Without address randomisation, QEMU can reuse the code that it translated for an earlier process.
+KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests norandmaps"
 
 
 class Ended(Exception):

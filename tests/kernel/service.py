@@ -3,7 +3,7 @@
 from tests.kernel.guest import Guest
 from tests.kernel.subnet import FIRST, SECOND
 
-DROP_INS = "/run/systemd/system/acmd.service.d"
+DROP_INS = "/run/systemd/system/acmd.*.d"
 
 
 class Service:
@@ -32,13 +32,14 @@ class Service:
     def configure(self, *lines: str) -> None:
         self._guest.run("printf '%s\\n' " + " ".join(f"'{line}'" for line in lines) + " >/etc/rdma/ibacm_opts.cfg")
 
-    def override(self, *lines: str) -> None:
-        text = "\n".join(("[Service]", *lines))
-        self._guest.run(f"mkdir -p {DROP_INS}; cat >{DROP_INS}/test.conf <<'END'\n{text}\nEND\nsystemctl daemon-reload")
+    def override(self, *lines: str, unit: str = "service") -> None:
+        text, directory = "\n".join((f"[{unit.title()}]", *lines)), DROP_INS.replace("*", unit)
+        self._guest.run(f"mkdir -p {directory}; cat >{directory}/test.conf <<'END'\n{text}\nEND")
+        self._guest.run("systemctl daemon-reload")
 
     def journal(self, options: str = "") -> str:
         """What was logged since the last `remove`."""
-        since = '--after-cursor "$(cat /run/cursor)"'
+        since = '--cursor "$(cat /run/cursor)"'
         return self._guest.run(f"journalctl --sync; journalctl -q -o short-monotonic {since} {options}")
 
     def remove(self) -> None:
@@ -47,6 +48,6 @@ class Service:
             "systemctl stop acmd.socket acmd.service\n"
             "systemctl reset-failed\n"
             "rm -f /etc/rdma/ibacm_*\n"
-            f"if [ -d {DROP_INS} ]; then rm -r {DROP_INS}; systemctl daemon-reload; fi\n"
+            f"if rm -r {DROP_INS} 2>/dev/null; then systemctl daemon-reload; fi\n"
             "journalctl --sync; journalctl -q -n 0 --show-cursor | sed 's/.*cursor: //' >/run/cursor"
         )

@@ -16,4 +16,4 @@ def test_rsockets_connect_with_the_route_that_acmctl_writes(guest, subnet, runni
 def test_top_names_the_clients_from_inside_the_sandbox(guest, running, program):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     program.ask(f"loop {PEER.ipv4}")
-    assert "rdma_program" in guest.run("acmctl top --count 1")
+    assert "rdma_program" in guest.run("acmctl top --count 1 --interval 0.2")

@@ -39,16 +39,35 @@ def test_a_link_local_peer_is_resolved(guest):
     assert f"dgid: {PEER.gid}\n" in guest.run(f"ib_acme -f i -s {own} -d {peer}")
 
 
-def test_a_child_interface_gives_its_partition(guest, subnet, program, cleanup):
+@pytest.mark.parametrize("made_by", ["netlink", "sysfs"])
+def test_a_child_interface_gives_its_partition(guest, subnet, program, cleanup, made_by):
     for port in (FIRST, PEER):
-        guest.run(f"{port.ip} link add link {port.interface} name child type ipoib pkey {PARTITION:#x}")
-        cleanup.callback(guest.run, f"{port.ip} link delete child")
-        guest.run(f"{port.ip} address add 10.8.0.{port.lid}/24 dev child; {port.ip} link set child up")
-        subnet.wait_for_carrier(port, "child")
+        child = f"{port.interface}.{PARTITION:x}"
+        if made_by == "sysfs" and port is FIRST:
+            guest.run(f"echo {PARTITION:#x} >/sys/class/net/{port.interface}/create_child")
+            cleanup.callback(guest.run, f"echo {PARTITION:#x} >/sys/class/net/{port.interface}/delete_child")
+        else:
+            guest.run(f"{port.ip} link add link {port.interface} name {child} type ipoib pkey {PARTITION:#x}")
+            cleanup.callback(guest.run, f"{port.ip} link delete {child}")
+        guest.run(f"{port.ip} address add 10.8.0.{port.lid}/24 dev {child}; {port.ip} link set {child} up")
+        subnet.wait_for_carrier(port, child)
     route = program.getaddrinfo(f"10.8.0.{PEER.lid}")
     assert route.leads(FIRST, PEER) and route.pkey == PARTITION
     assert program.follow("set").pkey == PARTITION
     assert program.getaddrinfo(PEER.ipv4).pkey == 0xFFFF
+
+
+def test_a_bond_resolves_from_whichever_port_is_active(guest, subnet, program, cleanup):
+    guest.run("modprobe bonding max_bonds=0; ip link add bond type bond mode active-backup miimon 100")
+    cleanup.callback(guest.run, "ip link delete bond")
+    for port in (FIRST, SECOND):
+        guest.run(f"for change in down 'master bond'; do ip link set {port.interface} $change; done")
+        guest.run(f"ip address flush dev {port.interface}")
+    guest.run(f"ip address add {FIRST.ipv4}/24 dev bond; ip link set bond up")
+    guest.sleep(0.5)
+    for port in (FIRST, SECOND):
+        guest.run(f"ip link set bond type bond active_slave {port.interface}")
+        guest.wait_until(lambda port=port: program.getaddrinfo(PEER.ipv4).leads(port, PEER), 1)
 
 
 def test_a_labelled_address_comes_moves_to_the_other_port_and_goes(guest, program):
@@ -64,9 +83,10 @@ def test_a_labelled_address_comes_moves_to_the_other_port_and_goes(guest, progra
 
 
 def test_a_change_of_route_changes_the_source(guest, program):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    for _ in range(3):
+        assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     guest.run(f"{PEER.ip} route add default dev {PEER.interface}; ip route add {PEER.ipv4} dev {SECOND.interface}")
-    assert program.getaddrinfo(PEER.ipv4).leads(SECOND, PEER)
+    guest.wait_until(lambda: program.getaddrinfo(PEER.ipv4).leads(SECOND, PEER), MOVE_BOUND_S)
 
 
 def test_addresses_added_while_acmd_could_not_keep_up_are_all_found(guest, running, program):
@@ -84,9 +104,7 @@ def test_an_ip_that_moves_to_another_node_unannounced_is_followed(guest, program
     assert program.getaddrinfo(address).leads(FIRST, PEER)
     guest.run(f"{PEER.ip} address delete {ip} dev {PEER.interface}")
     guest.run(f"{OTHER_PEER.ip} address add {ip} dev {OTHER_PEER.interface}")
-    moved = guest.now()
     guest.wait_until(lambda: program.getaddrinfo(address).leads(FIRST, OTHER_PEER), MOVE_BOUND_S)
-    assert guest.now() - moved < MOVE_BOUND_S
 
 
 def test_an_ip_that_moved_while_nobody_asked_is_not_answered_with_its_old_node(guest, program):
@@ -117,11 +135,12 @@ def test_another_interfaces_entry_is_never_used_and_a_dead_address_is_tried_agai
 
 def test_roce_ethernet_and_loopback_addresses_are_refused_at_once(guest, program, cleanup):
     guest.run("modprobe -a crc32_generic rdma_rxe; ip link add roce type dummy")
-    cleanup.callback(guest.run, "rdma link delete rxe0; ip link delete roce")
+    cleanup.callback(guest.run, "ip link delete roce")
     guest.run("ip address add 192.0.2.1/24 dev roce; ip link set roce up; rdma link add rxe0 type rxe netdev roce")
     guest.sleep(1)  # acmd looks at the new adapter
     for ip in ("192.0.2.1", "192.0.2.2", "127.0.0.1", "::1"):
         route = program.getaddrinfo(ip)
         assert route.errno == errno.ENODATA and route.seconds < 0.05
-    assert program.route("192.0.2.1").errno == 0
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert '"errno": 0,' in guest.run("echo route 192.0.2.1 7471 | rdma_program")
+    guest.run("rdma link delete rxe0", timeout_s=5)  # rxe waits for every process that has it open

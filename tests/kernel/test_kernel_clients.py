@@ -81,11 +81,14 @@ def test_when_the_sa_is_silent_the_kernel_is_answered_within_the_bound(subnet, r
 
 
 def test_when_acmd_is_overloaded_the_kernel_is_answered_within_the_bound(guest, running, kernel, make_crowd):
-    make_crowd(600).flood(path_request(PEER))
+    crowd = make_crowd(600)
+    crowd.flood(path_request(PEER))
     guest.sleep(0.5)
     for lid in range(10, 20):
         route = kernel.route_ib(Port(lid))
         assert (route.errno, route.dlid) == (0, lid) and route.seconds < BOUND_S
+    with pytest.raises(TimeoutError):  # the flood went on throughout
+        crowd.hear(0)
 
 
 def test_no_path_from_before_a_port_event_is_served_after_it(guest, subnet, running, kernel, cleanup):

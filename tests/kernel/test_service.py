@@ -12,13 +12,12 @@ AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 
 @pytest.fixture
 def listening(guest, service):
+    guest.run("echo 1 >/run/ibacm.port")  # left by ibacm: it would hide the sockets from librdmacm
     guest.run("systemctl start acmd.socket")
     assert service.show("ActiveState") == "inactive"
 
 
-def test_the_first_librdmacm_client_starts_the_service_and_gets_its_path(guest, listening, service, program):
-    guest.run("echo 1 >/run/ibacm.port")  # left by ibacm: it would hide the sockets from librdmacm
-    guest.run("systemctl restart acmd.socket")
+def test_the_first_librdmacm_client_starts_the_service_and_gets_its_path(listening, service, program):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     assert service.show("SubState") == "running" and service.show("StatusText")
 
@@ -82,6 +81,14 @@ def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(g
     assert "ibacm_opts.cfg:1" in running.journal("--unit acmd --priority warning")
     assert (running.pid, running.show("SubState")) == (pid, "running")
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+
+
+def test_acmd_can_be_hidden_from_librdmacm_and_still_serve_the_kernel(service, program):
+    service.override("ListenStream=", "ListenStream=/run/ibacm-unix.sock", "ListenNetlink=rdma 4", unit="socket")
+    service.configure("acme_plus_kernel_only yes")
+    service.start()
+    assert program.getaddrinfo(PEER.ipv4).errno
+    assert program.route(PEER.ipv4).leads(FIRST, PEER)
 
 
 def test_the_switch_from_ibacm_and_the_way_back(guest, service, cleanup):

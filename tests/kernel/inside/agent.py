@@ -44,15 +44,16 @@ def stop(pid):
 
 
 def run(command, timeout_s):
-    with subprocess.Popen(
-        ["sh", "-ec", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=timeout_s)
-        except subprocess.TimeoutExpired:
+    # No pipe, and no wait after the kill: a command may be stuck in the kernel.
+    with open(os.memfd_create("output"), errors="replace") as output:
+        process = subprocess.Popen(["sh", "-ec", command], stdout=output, stderr=output, start_new_session=True)
+        ended = os.pidfd_open(process.pid)
+        status = process.wait() if select.select([ended], [], [], timeout_s)[0] else "a timeout"
+        os.close(ended)
+        if process.returncode is None:
             os.killpg(process.pid, signal.SIGKILL)
-            output = process.communicate()[0] + b"\n(timed out)"
-    return {"status": process.returncode, "output": output.decode(errors="replace")}
+        output.seek(0)
+        return {"status": status, "output": output.read()}
 
 
 def clock(sleep_s):

@@ -70,7 +70,7 @@ def answer(mad, qpn, slid):
     elif attribute == MEMBER_RECORD and method != GET_TABLE:
         outcome = answer_join(question)
     elif attribute == CLASS_PORT_INFO:
-        outcome = 0, struct.pack(">BBHI", 1, 2, 0x0200, settings["qos"] << 5 | 18)
+        outcome = 0, struct.pack(">BBHI", 1, 2, 0x0200, settings["qos"] << 6 | 18)
     else:
         outcome = UNSUPPORTED, b""
     if outcome is None:
