@@ -60,7 +60,10 @@ class Daemon:
         self._clients = Clients(self.context, Requests(self.resolver, self._memo), around.listeners.clients)
         self._kernel = KernelClients(self.resolver, around.netlink) if around.netlink else None
         addresses = [address_text(listener) for listener in around.listeners.clients]
-        self.reporter = Reporter(self.node, self._clients, self._kernel, addresses, around.notes, around.simulated)
+        notes = around.notes + around.listeners.failures
+        for note in notes:
+            log.warning("%s", note)
+        self.reporter = Reporter(self.node, self._clients, self._kernel, addresses, notes, around.simulated)
         self._reloading = trio.Lock()
         self._doors = trio.CancelScope()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import logging
 import os
 import signal
@@ -91,7 +92,8 @@ def serve(arguments: argparse.Namespace, files: Files) -> None:
             try:
                 around.netlink = open_kernel_socket(inherited.netlink)
             except OSError as error:
-                log.log(logs.NOTICE, "the kernel's path queries are not served: %s", error.strerror)
+                if error.errno != errno.EPROTONOSUPPORT:  # a kernel without RDMA netlink has no queries to offer
+                    around.notes.append(f"the kernel's path queries are not served: {error.strerror}")
             trio.run(run, Machine, settings, around, on_ready)
 
 

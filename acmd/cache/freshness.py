@@ -4,8 +4,10 @@ from __future__ import annotations
 
 RECHECK_AGE_S = 5.0  # a hit on an older entry has it rechecked in the background
 CONFIRM_AGE_S = 10.0  # a hit on an older one waits for that recheck, if it can start at once
+IDLE_AGE_S = 30.0  # an older one may draw on a reserve for that, unless other rechecks are queued
 MAX_AGE_S = 15 * 60.0  # an older one is not used until it is confirmed
 FAILURE_MEMORY_S = 1.5
+RESERVE, RESERVE_SHARE = 32, 0.25  # it refills at this share of the rate of rechecks
 
 # Measured on OpenSM: a single query costs as much of its CPU as 26 paths in a table.
 PATHS_PER_QUERY = 26

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,15 @@ class Settings:
     problems: list[str] = field(default_factory=list)
 
 
+def _is_absent(path: Path) -> bool:
+    """Not just out of reach, which its reader reports."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 @dataclass(frozen=True)
 class Files:
     """A file that is named must exist; one in `directory` need not."""
@@ -31,7 +41,7 @@ class Files:
     directory: Path = CONFIG_DIR
 
     def _find(self, named: Path | None, name: str) -> Path | None:
-        return named or (self.directory / name if (self.directory / name).exists() else None)
+        return named or (None if _is_absent(self.directory / name) else self.directory / name)
 
     def read(self) -> Settings:
         problems = Problems()
@@ -40,6 +50,6 @@ class Files:
         assignments = None
         if address_path := self._find(self.addresses, "ibacm_addr.cfg"):
             found = read_assignments(address_path, problems, allow_ips=options.ips_in_address_file)
-            assignments = found if address_path.exists() else None
+            assignments = found if os.path.exists(address_path) else None
         hosts = read_hosts(options.addr_data_file, problems) if options.addr_preload else {}
         return Settings(options, assignments, hosts, problems.messages)

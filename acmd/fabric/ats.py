@@ -33,12 +33,17 @@ class Publisher:
         self._wanted: dict[Address, Gid] = {}
         self._published: dict[Address, Registration] = {}
         self._changed = trio.Event()
+        self._publishing = trio.CancelScope()
 
     def want(self, addresses: Iterable[tuple[Address, Gid]]) -> None:
         self._wanted = dict(list(addresses)[: len(ats.SERVICE_IDS)])
         self._changed.set()
 
     async def run(self) -> None:
+        with self._publishing:
+            await self._keep_published()
+
+    async def _keep_published(self) -> None:
         renew_at = -math.inf
         while True:
             self._changed = trio.Event()
@@ -69,5 +74,6 @@ class Publisher:
         await insist(self._sa, request, lambda why: log.warning("the SA will not register %s: %s", address, why))
 
     async def withdraw(self) -> None:
-        for address, entry in self._published.items():
+        self._publishing.cancel()
+        for address, entry in list(self._published.items()):
             await self._sa.ask(ats.withdraw_request(address, entry))

@@ -15,7 +15,7 @@ from acmd.config.options import Options
 from acmd.fabric.sa import SaClient
 from acmd.fabric.standing import insist
 from acmd.fabric.transactions import random_bits
-from acmd.host.interfaces import PortInfo, QueuePair, Remote
+from acmd.host.interfaces import DeviceError, PortInfo, QueuePair, Remote
 from acmd.wire.address import Address
 from acmd.wire.format import Malformed
 from acmd.wire.ib import CODE_BITS, MULTICAST_QPN, NO_GID, UNICAST_LIDS, Gid, gid_text
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # ibacm sends its first reply to the queue pair that it last overheard, so one attempt is never enough.
 _FEWEST_ATTEMPTS = 3
 _FIRST_RESEND_S = 0.25
+_ATTACH_RETRY_S = 30.0
 
 
 class PeerReply(NamedTuple):
@@ -54,12 +55,23 @@ class Peers:
 
     async def join(self) -> None:
         base = await self._join(self._options.min_rate_code, self._options.min_mtu_code)
-        self._queue_pair.attach(base.mgid, base.mlid)
+        while not self._attach(base):
+            await trio.sleep(_ATTACH_RETRY_S)
         self.joined.set()
         log.info("%s: joined %s", self._port.label, gid_text(base.mgid))
         fastest = self._port.rate_code, self._port.mtu_code
         if self._options.route_prot == "acm" and acm_mgid(self._pkey, *fastest) != self._base:
             await self._join(*fastest)  # never attached: it only lends paths its parameters
+
+    def _attach(self, group: Group) -> bool:
+        """An adapter has room for only so many groups; being short of it must not stop the port."""
+        try:
+            self._queue_pair.attach(group.mgid, group.mlid)
+            self.refusal = None
+        except DeviceError as error:
+            self.refusal = str(error)
+            log.warning("%s: cannot receive the multicast group: %s", self._port.label, error)
+        return self.refusal is None
 
     async def _join(self, rate_code: int, mtu_code: int) -> Group:
         mgid = acm_mgid(self._pkey, rate_code, mtu_code)

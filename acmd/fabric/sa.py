@@ -109,13 +109,14 @@ class SaClient:
         begun = trio.current_time()
         reply = await self._converse(PROBE, lambda: sends, begun + patience_s)
         if reply is None:
+            self._target = self._sm  # it may have sent us to an address that no longer answers
             if self._heard_at <= begun or self.state is SaState.UNKNOWN:
                 self._become(SaState.SILENT)
             return False
         self.transport = next(name for name, channel in self._channels.items() if channel is reply.channel)
         self.probed_at = trio.current_time()
-        if self.qos != (qos := not reply.mad.status and ClassPortInfo.decode(reply.mad.data).qos):
-            self.qos = qos
+        if not reply.mad.status and self.qos != ClassPortInfo.decode(reply.mad.data).qos:
+            self.qos = not self.qos
             self.on_qos_change()
         self._become(SaState.UP)
         return True

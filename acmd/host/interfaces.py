@@ -42,10 +42,10 @@ class PortInfo(NamedTuple):
 
     @property
     def partitions(self) -> dict[int, int]:
-        """The P_Key of each partition, in table order. Where both memberships are listed the earlier counts."""
+        """The P_Key of each partition, in table order. Where both memberships are listed the full one counts."""
         found: dict[int, int] = {}
         for pkey in filter(partition, self.pkeys):
-            found.setdefault(partition(pkey), pkey)
+            found[partition(pkey)] = found.get(partition(pkey), 0) | pkey
         return found
 
     @property

@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import TextIO
 
 from acmd.cache.budget import Budget
@@ -42,9 +43,13 @@ class _Output(logging.StreamHandler):  # type: ignore[type-arg]
         moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(record.created))
         return f"{moment}.{int(record.msecs):03}: {record.levelname.lower()}: {text}"
 
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk costs the line, not a traceback for each."""
+
     def close(self) -> None:
         if self._is_file:
-            self.stream.close()
+            with suppress(OSError):  # a full disk
+                self.stream.close()
         super().close()
 
 

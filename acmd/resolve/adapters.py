@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import trio
 
@@ -58,7 +58,9 @@ class Adapters:
         self.faults = {name: fault for name, fault in self.faults.items() if name in names}
         for port in self.ports:
             if port.active and port.active.sa.umad is None:  # ib_umad may have been loaded since
-                port.restart(port.info)
+                with suppress(DeviceError):
+                    port.device.open_umad(port.info).close()
+                    port.restart(port.info)
         for name in names:
             if name not in self._open:
                 try:

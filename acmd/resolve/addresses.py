@@ -190,8 +190,10 @@ class AddressFinder:
         return Owner(peer.gid, MULTICAST, trio.current_time(), peer.lid, peer.qpn, path)
 
     def _confirmed_at(self, key: AddressKey) -> float | None:
-        owner = self.known(key)
-        return owner.confirmed_at if owner else None
+        """Without `known`'s route lookup: this is asked of every entry that is due."""
+        neighbours = (self._network.neighbour(ifindex, key.dest) for ifindex in key.ifindexes)
+        found = next(filter(None, neighbours), None) or self.learned.get(key.dest)
+        return found.confirmed_at if found else None
 
     async def _recheck(self, key: AddressKey) -> None:
         """Confirm the entry or drop it; the next request for a dropped one is a miss."""

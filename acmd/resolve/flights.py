@@ -66,11 +66,13 @@ class Flights(Generic[K]):
         return error if trio.current_time() < until else None
 
     def has_room(self, *, patient: bool = True) -> bool:
-        return len(self.running) < (MAX_FLIGHTS if patient else MAX_UNAWAITED_FLIGHTS)
+        return not self._lifetime.ended and len(self.running) < (MAX_FLIGHTS if patient else MAX_UNAWAITED_FLIGHTS)
 
     def join(self, key: K, work: Callable[[K], Awaitable[object]], *, patient: bool = True) -> Flight:
         if flight := self.running.get(key):
             return flight
+        if self._lifetime.ended:
+            raise self._port_changed()
         if not self.has_room(patient=patient):
             self._context.lookups_shed += 1
             raise ResolveError(
@@ -86,6 +88,9 @@ class Flights(Generic[K]):
             raise error.copy()
         raise Pending(self.join(key, work, patient=patient))
 
+    def _port_changed(self) -> ResolveError:
+        return ResolveError(Status.ENODATA, self._step, "the port changed during the lookup; try again")
+
     async def _fly(self, key: K, work: Callable[[K], Awaitable[object]], flight: Flight) -> None:
         try:
             flight.result = await work(key)
@@ -93,7 +98,7 @@ class Flights(Generic[K]):
             flight.error = error.copy()
             self.failures.put(key, (trio.current_time() + FAILURE_MEMORY_S, flight.error))
         except BaseException:
-            flight.error = ResolveError(Status.ENODATA, self._step, "the port changed during the lookup; try again")
+            flight.error = self._port_changed()
             raise
         finally:
             del self.running[key]

@@ -20,8 +20,6 @@ class Lifetime:
     def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
         scope = trio.CancelScope()
         self._scopes.add(scope)
-        if self.ended:
-            scope.cancel()
         self._nursery.start_soon(self._run, scope, work)
 
     async def _run(self, scope: trio.CancelScope, work: Callable[[], Awaitable[object]]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import select
+
 import trio
 
 from acmd.config.options import RESTARTS_PORTS, changed_options
@@ -24,6 +26,9 @@ class Node:
         self.directory = Directory(context, [], [])
         self.changed = trio.Event()  # replaced each time that it is set
         self._addresses_known = trio.Event()
+        self._waiting_events = select.poll()
+        if context.host.event_fd is not None:
+            self._waiting_events.register(context.host.event_fd, select.POLLIN)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -47,6 +52,11 @@ class Node:
     def _neighbour_changed(self, ifindex: int, address: Address, no_longer_holds: bool) -> None:
         if endpoint := self.directory.by_ifindex.get(ifindex):
             endpoint.finder.neighbour_changed(ifindex, address, no_longer_holds)
+
+    async def catch_up(self) -> None:
+        """Return once every port event that is waiting has taken effect."""
+        while self._waiting_events.poll(0):
+            await trio.lowlevel.checkpoint()
 
     def listed_endpoints(self, port_number: int = 0) -> list[Endpoint]:
         """Those that have an address, numbered as ibacm does: devices and partitions last first."""

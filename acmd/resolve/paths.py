@@ -8,14 +8,14 @@ from collections.abc import Collection
 import trio
 
 from acmd.cache.budget import Budget
-from acmd.cache.freshness import max_age_s, rechecks_per_s, table_cost
+from acmd.cache.freshness import RESERVE, RESERVE_SHARE, max_age_s, rechecks_per_s
 from acmd.cache.keys import PathKey
 from acmd.cache.paths import CachedPath, PathCache
 from acmd.fabric.sa import SaClient, SaState, SaUnavailable
 from acmd.host.interfaces import PortInfo
 from acmd.resolve.context import Context
 from acmd.resolve.errors import ResolveError, Step
-from acmd.resolve.flights import Flights, Pending
+from acmd.resolve.flights import Flight, Flights, Pending
 from acmd.resolve.lifetime import Lifetime
 from acmd.resolve.rechecks import Rechecks
 from acmd.resolve.tables import Tables
@@ -39,19 +39,30 @@ class PathFinder:
         self.cache = PathCache()
         self.cache.highest_lid = subnet_size
         self.budget = Budget(1, rechecks_per_s(subnet_size))
+        self._reserve = Budget(RESERVE, RESERVE_SHARE * self.budget.per_s)
         self.tables = Tables(context, lifetime, port, sa, self.cache)
         self._flights: Flights[PathKey] = Flights(context, lifetime, Step.PATH)
         self._errands: Flights[SaMad | str] = Flights(context, lifetime, Step.PATH)
         self._rechecks = Rechecks(
-            self._flights, self.budget, self._recheck, self._confirmed_at, CONFIRM_WAIT_S, self._recheck_in_bulk
+            self._flights,
+            self.budget,
+            self._recheck,
+            self._confirmed_at,
+            CONFIRM_WAIT_S,
+            self._reserve,
+            self.tables.refresh,
         )
         lifetime.spawn(self._rechecks.run)
         sa.on_qos_change, sa.on_port_change = self._qos_changed, lambda gid: self.forget([gid])
 
-    def uses_qos(self) -> bool:
+    def uses_qos(self, *, patient: bool) -> bool:
         """No path can be looked up, even in the cache, before it is known what its key is."""
         if self._sa.state is SaState.UNKNOWN:
             raise Pending(self._errands.join("first probe", lambda _: self._sa.known()))
+        if self._sa.state is SaState.UP and (now := trio.current_time()) - self._sa.probed_at > _PROBE_AGE_S:
+            probe = self._start_probe()
+            if patient and now < probe.started_at + CONFIRM_WAIT_S:
+                raise Pending(probe, probe.started_at + CONFIRM_WAIT_S)
         return self._sa.qos
 
     def get(self, key: PathKey, *, patient: bool, not_before: float) -> CachedPath:
@@ -59,7 +70,9 @@ class PathFinder:
         if entry is None or entry.confirmed_at < max(not_before, now - self._max_age_s):
             if self._sa.state is SaState.SILENT:
                 raise ResolveError(Status.ETIMEDOUT, Step.PATH, self._sa.silence)
-            self._flights.miss(key, self._look_up, patient=patient)
+            # A client that merely insists on a fresh answer says nothing about the need for a table.
+            is_miss = entry is None or entry.confirmed_at < now - self._max_age_s
+            self._flights.miss(key, self._look_up if is_miss else self._query, patient=patient)
         if self._sa.state is SaState.UP:
             self._rechecks.hit(key, now - entry.confirmed_at, patient=patient)
         self.cache.uses[dlid_of(entry.path)] += 1
@@ -71,7 +84,10 @@ class PathFinder:
         return reply
 
     async def probe(self) -> bool:
-        return bool(await self._errands.join("probe", lambda _: self._sa.probe()).outcome())
+        return bool(await self._start_probe().outcome())
+
+    def _start_probe(self) -> Flight:
+        return self._errands.join("probe", lambda _: self._sa.probe())
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         self.cache.forget(gids, lids)
@@ -135,13 +151,5 @@ class PathFinder:
     async def _recheck(self, key: PathKey) -> None:
         self._sa.counters.rechecks += 1
         self.budget.per_s = rechecks_per_s(self.cache.highest_lid)
-        if trio.current_time() - self._sa.probed_at > _PROBE_AGE_S:
-            self.budget.adjust(-1)
-            await self.probe()
+        self._reserve.per_s = RESERVE_SHARE * self.budget.per_s
         await self._query(key)
-
-    def _recheck_in_bulk(self, due: list[PathKey]) -> bool:
-        if fetching := self.tables.refresh(due):
-            self.budget.per_s = rechecks_per_s(self.cache.highest_lid)
-            self.budget.adjust(1 - table_cost(self.cache.highest_lid))
-        return fetching

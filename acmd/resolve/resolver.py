@@ -123,7 +123,7 @@ class Resolver:
             ends = source.gid, info.gids[0] if dgid == NO_GID else dgid, slid, dlid or info.lid
             return CachedPath(port.loopback_path(*ends, endpoint.pkey, as_sa=not own), trio.current_time(), "loopback")
 
-        qos = port.paths.uses_qos()
+        qos = port.paths.uses_qos(patient=inquiry.patient)
         if qos and inquiry.librdmacm and options.qos_refuse_librdmacm and not is_local:
             raise ResolveError(Status.ENODATA, Step.PATH, "under QoS, librdmacm's requests are left to the kernel")
         if question.dest and not owner:

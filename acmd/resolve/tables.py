@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from operator import countOf
 
 import trio
 
+from acmd.cache.freshness import rechecks_per_s, table_cost
 from acmd.cache.keys import PathKey, TableKey
 from acmd.cache.paths import PathCache
 from acmd.cache.table import Table
@@ -36,6 +39,7 @@ class Tables:
         self._context, self._port, self._sa, self._cache = context, port, sa, cache
         self._flights: Flights[TableKey] = Flights(context, lifetime, Step.PATH)
         self._triggers: defaultdict[TableKey, TableTrigger] = defaultdict(TableTrigger)
+        self._next_refresh_at = -math.inf
         self._singles_in_flight: Counter[TableKey] = Counter()
         self._held: defaultdict[TableKey, trio.lowlevel.ParkingLot] = defaultdict(trio.lowlevel.ParkingLot)
 
@@ -85,13 +89,15 @@ class Tables:
             else:
                 self._held[name].unpark_all()
 
-    def refresh(self, due: list[PathKey]) -> bool:
-        """Fetch a table in place of rechecks, if enough of them are due."""
-        for name, count in Counter(filter(None, map(self._table_for, due))).most_common(1):
-            if count >= table_threshold(self._cache.highest_lid) and self._may_fetch(name):
-                self.fetch(name)
-                return True
-        return False
+    def refresh(self, key: PathKey, due: Iterable[PathKey]) -> bool:
+        """Whether enough rechecks are due to leave this one to its table, which is paced by what it costs the SA."""
+        name, now, size = self._table_for(key), trio.current_time(), self._cache.highest_lid
+        if not name or not self._may_fetch(name) or countOf(map(self._table_for, due), name) < table_threshold(size):
+            return False
+        if now >= self._next_refresh_at:
+            self._next_refresh_at = now + table_cost(size) / rechecks_per_s(size)
+            self.fetch(name)
+        return True
 
     def fetch(self, name: TableKey, expected: Collection[PathKey] = ()) -> Flight:
         """The flight's result is the number of paths loaded."""

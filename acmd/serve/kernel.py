@@ -37,6 +37,7 @@ class KernelClients:
                 try:
                     for _ in range(_DATAGRAMS_PER_TURN):
                         datagram, sender = self._socket.recvfrom(_DATAGRAM_SIZE)
+                        await self._resolver.node.catch_up()  # IPoIB asks again on the very events that we get
                         for message in filter(kernel.is_request, messages(datagram) if sender[0] == 0 else ()):
                             self._answer(message, nursery)
                 except (BlockingIOError, Malformed):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,8 +13,6 @@ from acmd.host.process import CannotStart
 from acmd.serve.connection import IB_ACME_SOCKET, LIBRDMACM_SOCKET
 from acmd.wire.control import CONTROL_SOCKET
 
-log = logging.getLogger(__name__)
-
 IB_ACME_PORT_FILE, LIBRDMACM_PORT_FILE = "ibacm-tcp.port", "ibacm.port"
 _BACKLOG = 16384  # the kernel lowers it to net.core.somaxconn
 
@@ -24,6 +21,7 @@ class Listeners(NamedTuple):
     clients: list[socket.socket]
     control: socket.socket
     metrics: socket.socket | None
+    failures: list[str]  # what could not be opened, and is done without
 
 
 def address_text(listener: socket.socket) -> str:
@@ -41,15 +39,12 @@ def _listen_unix(stack: ExitStack, path: Path) -> socket.socket:
     return listener
 
 
-def _listen_tcp(stack: ExitStack, host: str, port: int, *, essential: bool) -> socket.socket | None:
+def _listen_tcp(stack: ExitStack, host: str, port: int, failures: list[str]) -> socket.socket | None:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return stack.enter_context(socket.create_server((host, port), family=family, backlog=_BACKLOG))
     except OSError as error:
-        message = f"cannot listen on {host}:{port}: {error.strerror}; find its user with ss -ltnp"
-        if essential:
-            raise CannotStart(message) from None
-        log.warning("%s", message)
+        failures.append(f"cannot listen on {host}:{port}: {error.strerror}; find its user with ss -ltnp")
         return None
 
 
@@ -68,6 +63,7 @@ def open_listeners(
     """What systemd passed is always served. `private` keeps clear of the TCP port that real programs try."""
     mode = "unix" if systemd and options.server_mode else options.server_mode
     public = not options.hide_from_librdmacm
+    failures: list[str] = []
     with ExitStack() as stack:
         try:
             # librdmacm trusts a port file, and does not fall back to the unix socket.
@@ -83,16 +79,18 @@ def open_listeners(
             has_tcp = any(listener.family != socket.AF_UNIX for listener in inherited)
             if not has_tcp and (mode in ("loop", "open") or (mode is None and public)):
                 host = "0.0.0.0" if mode == "open" and not private else "127.0.0.1"
-                if tcp := _listen_tcp(stack, host, 0 if private else options.server_port, essential=mode is not None):
+                if tcp := _listen_tcp(stack, host, 0 if private else options.server_port, failures):
                     clients.append(tcp)
                     if mode or private:
                         _publish_port(stack, run_dir, tcp.getsockname()[1], to_librdmacm=public and not private)
+            if not clients:
+                raise CannotStart(failures[0])
             control = _listen_unix(stack, run_dir / CONTROL_SOCKET)
         except OSError as error:
             raise CannotStart(f"cannot listen in {run_dir}: {error.strerror or error}") from None
         metrics = None
         if options.metrics_port:
-            metrics = _listen_tcp(stack, options.metrics_address, options.metrics_port, essential=False)
+            metrics = _listen_tcp(stack, options.metrics_address, options.metrics_port, failures)
         for listener in clients:
             listener.setblocking(False)
-        yield Listeners(clients, control, metrics)
+        yield Listeners(clients, control, metrics, failures)

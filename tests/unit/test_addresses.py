@@ -1,6 +1,7 @@
 """From an address to a GID: neighbours, the hosts file, peers and ATS."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -158,3 +159,23 @@ async def test_ats_publishes_follows_a_move_and_withdraws(start, autojump_clock)
     await trio.sleep(10)
     assert isinstance(await asker.attempt(question), ResolveError)
     assert subnet.traffic["multicast"] == 0
+
+
+async def test_stop_while_ats_is_publishing(start, autojump_clock):
+    rig = await start("addr_prot sa")
+    network = rig.host.network
+    network.set_addresses([(node_ip(number), network.interfaces[0]) for number in range(100, 150)])
+    await trio.sleep(0.02)
+    rig.daemon.stop()
+    await rig.stopped.wait()
+    assert rig.sa.services == {}
+
+
+async def test_rechecks_make_few_route_lookups(start, monkeypatch, autojump_clock):
+    rig = await start(subnet=Subnet(500))
+    monkeypatch.setattr(rig.host.network, "is_on_link", lookups := Mock(return_value=True))
+    for _ in range(2):
+        for number in range(2, 500):
+            await rig.resolve(by_ip(number))
+        await trio.sleep(6)
+    assert lookups.call_count < 10 * 500

@@ -34,3 +34,11 @@ def test_journal_gets_priorities(log_file, capsys):
     log.info("detail")
     log.warning("fault")
     assert capsys.readouterr().err == "<6>detail\n<4>fault\n"
+
+
+def test_full_disk_costs_only_the_lines(log_file, capsys):
+    logs.configure("/dev/full", 0, journal=False)
+    log.warning("lost")
+    logs.configure(str(log_file), 0, journal=False)
+    log.warning("kept")
+    assert "kept" in log_file.read_text() and "Traceback" not in capsys.readouterr().err

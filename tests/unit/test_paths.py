@@ -193,3 +193,34 @@ async def test_reply_overtaken_by_a_trap_is_not_served(start, autojump_clock):
 
     found, _ = await gather(partial(rig.attempt, by_gid(5)), leave)
     assert isinstance(found, ResolveError)
+
+
+async def test_qos_is_noticed_by_a_node_that_only_misses(rig, autojump_clock):
+    rig.sa.sl_by_service = {1: 3}
+    await trio.sleep(7200)
+    assert (await rig.resolve(by_gid(5, qos=Qos(1)))).sl == 3
+
+
+async def test_next_job_finds_its_idle_entries_confirmed(rig, autojump_clock):
+    rig.sa.tables = "refuse"
+    for number in range(2, 30):
+        await rig.resolve(by_gid(number))
+    rig.subnet.set_lids({number: 100 + number for number in range(2, 30)})
+    await trio.sleep(200)
+    assert [(await rig.resolve(by_gid(number))).dlid for number in range(2, 30)] == list(range(102, 130))
+
+
+async def test_redirect_to_a_dead_address_is_not_followed_for_ever(rig, autojump_clock):
+    rig.sa.silent = True
+    await rig.attempt(by_gid(5))
+    rig.sa.silent, rig.sa.redirect_to, rig.sa.latency_s = False, 999, 1
+    before = rig.daemon.context.sa_counters["sim0", 1].redirects
+    while rig.daemon.context.sa_counters["sim0", 1].redirects == before:
+        rig.sa.redirect_to = 999
+        asked = rig.sa_requests
+        while rig.sa_requests == asked:
+            await trio.sleep(0.1)
+        rig.sa.redirect_to = 0  # while its redirect is on the way
+        await trio.sleep(1.5)
+    await trio.sleep(15)
+    assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)

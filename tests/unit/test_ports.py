@@ -1,12 +1,14 @@
 """Ports, partitions, adapters and own addresses, as they change."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import trio
 
-from acmd.host.interfaces import EventKind
+from acmd.host.interfaces import DeviceError, EventKind
 from acmd.resolve.errors import ResolveError
+from acmd.sim.host import SimChannel, SimDevice
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -135,3 +137,44 @@ async def test_reload_changes_names_and_keeps_the_cache(rig, autojump_clock):
     await rig.resolve(Question(Address.parse("other"), dgid=node_gid(5)))
     assert (await rig.attempt(Question(node_name(1), dgid=node_gid(5)))).status is Status.ESRCADDR
     assert rig.path_queries == 1
+
+
+async def test_full_membership_is_used_where_a_port_has_both(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.set_pkeys(1, 0x7FFF, 0xFFFF)
+    assert (await (await start(subnet=subnet)).resolve(by_gid(5, pkey=0xFFFF))).pkey == 0xFFFF
+
+
+async def test_failed_multicast_attach_blocks_no_other_lookup(start, monkeypatch, autojump_clock):
+    monkeypatch.setattr(SimChannel, "attach", Mock(side_effect=[DeviceError("no room"), None]))
+    rig = await start()
+    assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
+    assert "no room" in rig.daemon.reporter.problems()[0][1]
+    await trio.sleep(60)
+    assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 3)
+
+
+async def test_port_without_umad_is_not_restarted_by_every_scan(start, monkeypatch, autojump_clock):
+    monkeypatch.setattr(SimDevice, "open_umad", Mock(side_effect=DeviceError("not loaded")))
+    rig = await start()
+    rig.host.set_present("sim0", present=True)
+    await trio.sleep(1)
+    assert rig.sa_requests == 2
+    monkeypatch.undo()
+    rig.host.set_present("sim0", present=True)
+    await trio.sleep(1)
+    assert rig.daemon.reporter.problems() == []
+
+
+@pytest.mark.parametrize("command", ["verify", "warm", "probe"])
+@pytest.mark.parametrize("after_s", [0.0005, 0.0015, 0.003, 0.0085])
+async def test_adapter_may_vanish_under_a_command(two_ports, command, after_s, autojump_clock):
+    await two_ports.control(command="warm")
+
+    async def remove():
+        await trio.sleep(after_s)
+        for name in two_ports.host.devices:
+            two_ports.host.set_present(name, present=False)
+
+    await gather(partial(two_ports.control, command=command), remove)
+    assert (await two_ports.control(command="status"))[-1]["result"]["ports"] == []

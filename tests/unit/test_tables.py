@@ -117,3 +117,23 @@ async def test_many_entries_in_use_are_refreshed_by_table(rig, autojump_clock):
             await rig.resolve(by_gid(number))
     await launch(rig, range(2, 65))
     assert rig.tables == 2
+
+
+async def test_refresh_by_table_does_not_hold_up_the_next_small_job(start, autojump_clock):
+    rig = await start(subnet=Subnet(2000))
+    for _ in range(3):
+        await launch(rig, range(2000, 1, -1))
+        await trio.sleep(6)
+    assert rig.tables == 2
+    await trio.sleep(15)
+    rig.subnet.set_lids({5: 3000})
+    await rig.resolve(by_gid(5))
+    await trio.sleep(2)
+    assert (await rig.resolve(by_gid(5))).dlid == 3000
+
+
+async def test_lookups_past_the_cache_fetch_no_further_table(rig, autojump_clock):
+    await launch(rig, range(2, 65))
+    for number in range(2, 65):
+        await rig.resolve(by_gid(number), not_before=trio.current_time() + 1e-9)
+    assert rig.tables == 1
