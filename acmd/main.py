@@ -34,6 +34,7 @@ from acmd.wire.text import printable
 log = logging.getLogger(__name__)
 
 CANNOT_START = 255  # as ibacm
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def main() -> int:
@@ -50,7 +51,8 @@ def main() -> int:
         return check_config(files.read())
     os.umask(0o022)
     process.raise_descriptor_limit()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is there to reload
+    # Held until the daemon can act on them: to die while starting would close every inherited connection.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         (simulate if arguments.simulate else serve)(arguments, files)
     except CannotStart as error:
@@ -116,13 +118,15 @@ def simulate(arguments: argparse.Namespace, files: Files) -> None:
 async def run(
     make_host: Callable[[], Host], settings: Settings, around: Surroundings, on_ready: Callable[[], None]
 ) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*SIGNALS) as signals:
         daemon = Daemon(make_host(), settings, around)
         async with trio.open_nursery() as nursery:
             await nursery.start(daemon.run)
             on_ready()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             async for number in signals:
                 if number != signal.SIGHUP:
                     break
                 nursery.start_soon(daemon.reload)
+            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a second one must not cut the clean-up short
             daemon.stop()
