@@ -11,6 +11,7 @@ from pathlib import Path
 
 import trio
 
+from acmd.cache.bounded import Bounded
 from acmd.host.interfaces import Interface, Neighbour
 from acmd.host.rtnetlink import DATAGRAM_SIZE, Rtnetlink
 from acmd.wire import rtnetlink
@@ -25,6 +26,7 @@ _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
+_MOST_ROUTES = 16384
 
 
 def _pkey(folder: Path) -> int:
@@ -54,6 +56,7 @@ class KernelNetwork:
         self._events.bind((0, rtnetlink.GROUPS))
         self._addresses: dict[tuple[int, Address, int], None] = {}
         self._neighbours: dict[tuple[int, Address], Neighbour] = {}
+        self._on_link: Bounded[tuple[int, Address], bool] = Bounded(_MOST_ROUTES)  # asking costs five cached lookups
         self._on_neighbour: Callable[[int, Address, bool], None] = lambda *_: None
 
     def addresses(self) -> list[tuple[Address, Interface]]:
@@ -68,10 +71,13 @@ class KernelNetwork:
         return None
 
     def is_on_link(self, ifindex: int, dest: Address) -> bool:
-        with suppress(OSError):
-            routes = self._kernel.ask(rtnetlink.route_request(ifindex, dest))
-            return any(rtnetlink.is_direct_route(route, ifindex) for route in routes)
-        return False
+        if (ifindex, dest) not in self._on_link:
+            try:
+                routes = self._kernel.ask(rtnetlink.route_request(ifindex, dest))
+            except OSError:  # there is no route
+                routes = []
+            self._on_link.put((ifindex, dest), any(rtnetlink.is_direct_route(route, ifindex) for route in routes))
+        return self._on_link[ifindex, dest]
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))
@@ -130,6 +136,7 @@ class KernelNetwork:
             if neighbour := rtnetlink.decode_neighbour(message):
                 self._apply_neighbour(neighbour)
             return False
+        self._on_link.clear()
         if message.kind in (rtnetlink.NEW_ADDRESS, rtnetlink.DEL_ADDRESS) and (
             change := rtnetlink.decode_address(message)
         ):
@@ -137,7 +144,8 @@ class KernelNetwork:
                 self._addresses[change[:3]] = None
             else:
                 self._addresses.pop(change[:3], None)
-        return True
+            return True
+        return message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK)
 
     def _apply_neighbour(self, change: rtnetlink.NeighbourChange) -> None:
         key = change.ifindex, change.address

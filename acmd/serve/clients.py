@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import logging
 import os
-import resource
 import select
 import socket
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import compress
 from time import monotonic
 
 import trio
 
+from acmd.host.batches import MAX_BATCH, READ_SIZE, open_batches
 from acmd.resolve.context import Context
+from acmd.serve.admission import Admission
 from acmd.serve.connection import Connection, may_be_librdmacm
 from acmd.serve.requests import Deferred, Requests
 from acmd.wire import acm
@@ -26,28 +28,24 @@ from acmd.wire.format import Malformed
 
 log = logging.getLogger(__name__)
 
-MAX_CLIENTS = 16384
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
-_RESERVED_DESCRIPTORS = 192  # for adapters, files and acmctl, however many clients come
-_READ_SIZE = 479  # the most that CPython's small-object allocator holds, and above any stock client's request
-_TURN_S = 0.002  # then other tasks run
+_TURN_S = 0.003  # then other tasks run
 _SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
-_EVENTS_PER_POLL, _ACCEPTS_PER_TURN = 128, 64
 _GONE = select.EPOLLHUP | select.EPOLLERR
 
 
 class Clients:
     def __init__(self, context: Context, requests: Requests, listeners: Iterable[socket.socket]) -> None:
-        self._context, self._requests = context, requests
-        self._epoll = select.epoll()
+        self._context, self._requests, self._memo = context, requests, requests.memo
+        self._epoll, self._batches, self.admission = select.epoll(), open_batches(), Admission()
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self.connections: dict[int, Connection] = {}
-        self._idle: dict[int, Connection] = {}  # with nothing buffered and nothing waiting
+        self.requests_by_fd: Counter[int] = Counter()
+        self.dropped = 0
+        self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
         self._partial_since: dict[Connection, float] = {}
         self._some_partial = trio.Event()
-        self._spare = os.open(os.devnull, os.O_RDONLY)
-        self.counts: Counter[str] = Counter(accepted=0, refused=0, dropped=0)
         for fd in (*self._listeners, context.host.event_fd):
             if fd is not None:
                 self._epoll.register(fd, select.EPOLLIN)
@@ -65,40 +63,43 @@ class Clients:
                 self._take_turn()
 
     def _take_turn(self) -> None:
-        """The hit path. Measure any change to it with the benchmark."""
-        poll, idle, read, write = self._epoll.poll, self._idle.get, os.read, os.write
-        end = monotonic() + _TURN_S
-        while events := poll(0, _EVENTS_PER_POLL) or self._linger():
-            for fd, mask in events:
-                client = idle(fd)
-                if client is None:
-                    if not self._attend(fd, mask) or monotonic() > end:
-                        return
-                    continue
-                try:
-                    request = read(fd, _READ_SIZE)
-                except OSError:
-                    self._read(client)
-                    continue
-                memoized = client.replies.get(request)
-                if memoized is None:
-                    self._received(client, request)
-                    if monotonic() > end:
-                        return
-                    continue
-                reply, counters, uses, dlid = memoized
-                try:
-                    sent = write(fd, reply)
-                except OSError:
-                    sent = 0
-                counters.hits += 1
-                uses[dlid] += 1
-                client.requests += 1
-                if sent != len(reply):
-                    client.outbox = reply[sent:]
-                    self._advance(client)
+        poll, idle, end = self._epoll.poll, self._idle.keys(), monotonic() + _TURN_S
+        served: list[int] = []
+        while events := dict(poll(0, MAX_BATCH) or self._linger()):
+            if not events.keys() <= idle:
+                if self._context.host.event_fd in events:
+                    break  # a port event takes effect before any more is served
+                self.requests_by_fd.update(served)  # now, since a newcomer may get the number of one that has left
+                served.clear()
+                for fd in events.keys() - idle:
+                    self._attend(fd, events.pop(fd))
+            served += self._serve_idle(list(events))
             if monotonic() > end:
-                return
+                break
+        self.requests_by_fd.update(served)
+        self._memo.settle()
+
+    def _serve_idle(self, fds: list[int]) -> list[int]:
+        """The hit path, which returns the clients that it served. Measure any change with the benchmark."""
+        requests = self._batches.read(fds)
+        # `map` keeps the loop in C. A request of None is in no memo.
+        replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
+        others = []
+        if not all(replies):
+            others = [(fd, request) for fd, request, reply in zip(fds, requests, replies, strict=True) if not reply]
+            fds, replies = list(compress(fds, replies)), list(filter(None, replies))
+        sent = self._batches.write(fds, replies)
+        self._memo.served += replies
+        if sum(sent) != sum(map(len, replies)):
+            for fd, reply, size in zip(fds, replies, sent, strict=True):
+                self.connections[fd].outbox = reply[size:]
+                self._advance(self.connections[fd])
+        for fd, request in others:
+            if request is None:
+                self._read(self.connections[fd])
+            else:
+                self._received(self.connections[fd], request)
+        return fds
 
     def _linger(self) -> list[tuple[int, int]]:
         """Wait a moment for the next request, unless that would delay the SA's reply to a pending lookup."""
@@ -107,14 +108,16 @@ class Clients:
         poll, until = self._epoll.poll, monotonic() + _SPIN_S
         while monotonic() < until:
             os.sched_yield()  # the client may be waiting for this very core
-            if events := poll(0, _EVENTS_PER_POLL):
+            if events := poll(0, MAX_BATCH):
                 return events
-        return poll(_LINGER_S, _EVENTS_PER_POLL)
+        return poll(_LINGER_S, MAX_BATCH)
 
-    def _attend(self, fd: int, mask: int) -> bool:
-        """Handle anything but an idle client. Returns False if other tasks must run before any more is served."""
+    def _attend(self, fd: int, mask: int) -> None:
+        """Handle anything but an idle client."""
         if listener := self._listeners.get(fd):
-            self._accept(listener)
+            librdmacm = may_be_librdmacm(listener)
+            for newcomer in self.admission.accept(listener, len(self.connections)):
+                self._adopt(newcomer, librdmacm)
         elif client := self.connections.get(fd):
             if client.outbox:
                 self._advance(client)
@@ -124,46 +127,18 @@ class Clients:
                 self._close(client)
             else:
                 self._watch(client, 0)  # its next request can wait in the socket
-        return fd != self._context.host.event_fd
-
-    def _accept(self, listener: socket.socket) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        librdmacm, highest_fd = may_be_librdmacm(listener), limit - min(_RESERVED_DESCRIPTORS, limit // 4)
-        for _ in range(_ACCEPTS_PER_TURN):
-            try:
-                connected = listener.accept()[0]
-            except BlockingIOError:
-                return
-            except OSError:  # out of descriptors: a client left in the queue would wait for ever
-                os.close(self._spare)
-                with suppress(OSError):
-                    self._turn_away(listener.accept()[0])
-                self._spare = os.open(os.devnull, os.O_RDONLY)
-                return
-            if len(self.connections) >= MAX_CLIENTS or connected.fileno() >= highest_fd:
-                self._turn_away(connected)
-            else:
-                self.counts["accepted"] += 1
-                self._adopt(connected, librdmacm)
-
-    def _turn_away(self, connected: socket.socket) -> None:
-        connected.close()
-        self.counts["refused"] += 1
-        log.warning("a client was refused: %d are connected; check LimitNOFILE", len(self.connections))
 
     def _adopt(self, connected: socket.socket, librdmacm: bool) -> Connection:
         connected.setblocking(False)
-        if connected.family != socket.AF_UNIX:
-            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        client = Connection(connected, self._requests.memo.replies(librdmacm=librdmacm), librdmacm)
-        client.events = select.EPOLLIN
+        client = Connection(connected, librdmacm)
         self._epoll.register(client.fd, client.events)
-        self.connections[client.fd] = self._idle[client.fd] = client
+        self.connections[client.fd], self._idle[client.fd] = client, self._memo.replies(librdmacm=librdmacm)
+        self.requests_by_fd[client.fd] = 0
         return client
 
     def _read(self, client: Connection) -> None:
         try:
-            data = os.read(client.fd, _READ_SIZE)
+            data = os.read(client.fd, READ_SIZE)
         except BlockingIOError:
             return
         except OSError:
@@ -201,7 +176,7 @@ class Clients:
             return
 
         if not (client.waiting or client.outbox or client.inbox):
-            self._idle[client.fd] = client
+            self._idle[client.fd] = self._memo.replies(librdmacm=client.librdmacm)
         else:
             self._idle.pop(client.fd, None)
             if not (client.waiting or client.outbox):
@@ -210,7 +185,7 @@ class Clients:
         self._watch(client, select.EPOLLOUT if client.outbox else select.EPOLLIN)
 
     def _answer(self, client: Connection, request: bytes) -> None:
-        client.requests += 1
+        self.requests_by_fd[client.fd] += 1
         scope = trio.CancelScope()
         client.waiting = request, scope  # so that even a fault of ours leaves it with a reply
         reply = self._requests.answer(request, librdmacm=client.librdmacm)
@@ -235,7 +210,7 @@ class Clients:
         if answerable and len(client.inbox) >= acm.HEADER.size:
             with suppress(OSError):
                 os.write(client.fd, acm.error_reply(client.inbox, acm.Status.EINVAL))
-        self.counts["dropped"] += 1
+        self.dropped += 1
         log.info("dropped the client with pid %d: %s", client.pid, cause)
         self._close(client)
 
@@ -268,5 +243,6 @@ class Clients:
                 with suppress(OSError):
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]
         self._epoll.close()
-        os.close(self._spare)
+        self._batches.close()
+        self.admission.close()
         return list(self.connections.values())

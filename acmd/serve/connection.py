@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import struct
+from functools import cached_property
 from typing import NamedTuple
 
 import trio
-
-from acmd.serve.memo import Replies
 
 LIBRDMACM_SOCKET, IB_ACME_SOCKET = "ibacm.sock", "ibacm-unix.sock"
 _CREDENTIALS = struct.Struct("iII")
@@ -30,12 +30,12 @@ def may_be_librdmacm(ours: socket.socket) -> bool:
 
 
 class Connection:
-    __slots__ = ("events", "fd", "inbox", "librdmacm", "outbox", "pid", "replies", "requests", "socket", "waiting")
-
-    def __init__(self, connected: socket.socket, replies: Replies, librdmacm: bool) -> None:
-        self.socket, self.fd, self.replies, self.librdmacm = connected, connected.fileno(), replies, librdmacm
-        self.pid = credentials(connected).pid
+    def __init__(self, connected: socket.socket, librdmacm: bool) -> None:
+        self.socket, self.fd, self.librdmacm = connected, connected.fileno(), librdmacm
         self.inbox = self.outbox = b""
         self.waiting: tuple[bytes, trio.CancelScope] | None = None  # the request that is being looked up
-        self.events = 0  # what epoll watches it for
-        self.requests = 0
+        self.events = select.EPOLLIN  # what epoll watches it for
+
+    @cached_property
+    def pid(self) -> int:
+        return credentials(self.socket).pid

@@ -93,4 +93,6 @@ def open_listeners(
             metrics = _listen_tcp(stack, options.metrics_address, options.metrics_port, failures)
         for listener in clients:
             listener.setblocking(False)
+            if listener.family != socket.AF_UNIX:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # its connections inherit this
         yield Listeners(clients, control, metrics, failures)

@@ -6,8 +6,9 @@ next request reaches the cache again and shows that its entry is in use.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import MutableSequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import trio
 
@@ -16,26 +17,42 @@ from acmd.resolve.context import Counters
 MAX_REPLIES = 16384
 LIFE_S = 1.0
 
-# The reply, then what a hit adds one to: the endpoint's counters, and the port's use counts at that DLID.
-Memoized: TypeAlias = tuple[bytes, Counters, MutableSequence[int], int]
-Replies: TypeAlias = dict[bytes, Memoized]
+
+class Account(NamedTuple):
+    """What a hit adds one to."""
+
+    counters: Counters
+    uses: MutableSequence[int]
+    dlid: int
 
 
 class Memo:
     def __init__(self) -> None:
-        # librdmacm is refused some of what other clients get, so it has replies of its own.
-        self._replies: dict[bool, Replies] = {True: {}, False: {}}
+        # By request. librdmacm is refused some of what other clients get, so it has replies of its own.
+        self._replies: dict[bool, dict[bytes, bytes]] = {True: {}, False: {}}
+        self._accounts: dict[bytes, Account] = {}  # by reply
         self._filled = trio.Event()
+        self.served: list[bytes] = []  # replies sent since `settle`
 
-    def replies(self, *, librdmacm: bool) -> Replies:
+    def replies(self, *, librdmacm: bool) -> dict[bytes, bytes]:
         return self._replies[librdmacm]
 
-    def remember(self, request: bytes, memoized: Memoized, *, librdmacm: bool) -> None:
+    def remember(self, request: bytes, reply: bytes, account: Account, *, librdmacm: bool) -> None:
         if len(replies := self._replies[librdmacm]) < MAX_REPLIES:
-            replies[request] = memoized
+            replies[request], self._accounts[reply] = reply, account
             self._filled.set()
 
+    def settle(self) -> None:
+        """Bring the counters up to date. Whoever serves does this before any other task runs."""
+        for reply, hits in Counter(self.served).items():
+            counters, uses, dlid = self._accounts[reply]
+            counters.hits += hits
+            uses[dlid] += hits
+        self.served.clear()
+
     def clear(self) -> None:
+        self.settle()
+        self._accounts.clear()
         for replies in self._replies.values():
             replies.clear()
 

@@ -18,7 +18,8 @@ from acmd.resolve.active import ActivePort
 from acmd.resolve.endpoint import Endpoint
 from acmd.resolve.node import Node
 from acmd.resolve.port import Port
-from acmd.serve.clients import MAX_CLIENTS, Clients
+from acmd.serve.admission import MAX_CLIENTS
+from acmd.serve.clients import Clients
 from acmd.serve.kernel import KernelClients
 from acmd.wire.control import CRITICAL, WARNING
 from acmd.wire.ib import MTU_BYTES, RATE_GBPS, gid_text
@@ -136,7 +137,13 @@ class Reporter:
             "uptime_s": trio.current_time() - self.started_at,
             "log_level": logs.current_level(),
             "listeners": self.listeners,
-            "clients": {"connected": len(self.clients.connections), "limit": MAX_CLIENTS, **self.clients.counts},
+            "clients": {
+                "connected": len(self.clients.connections),
+                "limit": MAX_CLIENTS,
+                "accepted": self.clients.admission.accepted,
+                "refused": self.clients.admission.refused,
+                "dropped": self.clients.dropped,
+            },
             "kernel": dict(self.kernel.counts) if self.kernel else None,
             "requests": {
                 "total": totals.resolves,
@@ -155,6 +162,6 @@ class Reporter:
         """The connected processes that have asked most."""
         requests: Counter[int] = Counter()
         for client in self.clients.connections.values():
-            requests[client.pid] += client.requests
+            requests[client.pid] += self.clients.requests_by_fd[client.fd]
         busiest = requests.most_common(_MOST_PROCESSES_LISTED)
         return [{"pid": pid, "name": _process_name(pid), "requests": count} for pid, count in busiest]

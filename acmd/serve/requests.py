@@ -10,7 +10,7 @@ from acmd.resolve.context import perf_counters
 from acmd.resolve.errors import ResolveError, Step
 from acmd.resolve.flights import Pending
 from acmd.resolve.resolver import Inquiry, Resolver
-from acmd.serve.memo import Memo
+from acmd.serve.memo import Account, Memo
 from acmd.wire import acm
 from acmd.wire.acm import Status
 from acmd.wire.path import PathRecord, dlid_of
@@ -59,8 +59,8 @@ class Requests:
         reply = _success(message, inquiry, found)
         if inquiry.source:
             endpoint = inquiry.source.endpoint
-            memoized = reply, endpoint.counters, endpoint.port.paths.cache.uses, dlid_of(found.path)
-            self.memo.remember(message, memoized, librdmacm=librdmacm)
+            account = Account(endpoint.counters, endpoint.port.paths.cache.uses, dlid_of(found.path))
+            self.memo.remember(message, reply, account, librdmacm=librdmacm)
         return reply
 
     async def _finish(self, message: bytes, inquiry: Inquiry, pending: Pending) -> bytes:
@@ -76,6 +76,7 @@ class Requests:
             return acm.sa_query_reply(message, error.status)
 
     def _perf(self, message: bytes, query: acm.PerfQuery) -> bytes:
+        self.memo.settle()
         try:
             if query.endpoint:
                 endpoint = self._node.listed_endpoints()[query.endpoint - 1]

@@ -16,7 +16,7 @@ NEW_LINK, DEL_LINK = 16, 17
 NEW_ADDRESS, DEL_ADDRESS, GET_ADDRESS = 20, 21, 22
 NEW_ROUTE, GET_ROUTE = 24, 26
 NEW_NEIGHBOUR, DEL_NEIGHBOUR, GET_NEIGHBOUR = 28, 29, 30
-GROUPS = 0x1 | 0x4 | 0x10 | 0x100  # links, neighbours, IPv4 and IPv6 addresses
+GROUPS = 0x1 | 0x4 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000  # links, neighbours; addresses, routes and rules
 
 ADDRESS = Format("family" / Int8un, "prefix" / Int8un, "flags" / Int8un, "scope" / Int8un, "ifindex" / Int32un)
 NEIGHBOUR = Format(
