@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from tests.bench.contender import NODES, Contender, Launch, slow_sa, stock_and_ours
+from tests.bench.contender import NODES, Contender, slow_sa, stock_and_ours
 from tests.bench.report import SideBySide, Table, medians
 from tests.lab.daemons import ACMD, IBACM, cpu_seconds
 from tests.lab.fabric.subnet import Fabric
@@ -20,8 +20,9 @@ def growth() -> Table:
     for nodes in SIZES:
         with stock_and_ours(nodes) as (stock, ours):
             table.rows.append(("ibacm", nodes, *stock.cold_launch(1)))
-            table.rows.append(("acmd", nodes, *Launch(*medians(3, partial(ours.cold_launch, 1)))))
-    table.rows.sort(key=lambda row: row[0] == "acmd")
+            for label, worst in (("acmd", False), ("acmd, highest LID first", True)):
+                table.rows.append((label, nodes, *medians(5, partial(ours.cold_launch, 1, highest_lid_first=worst))))
+    table.rows.sort(key=lambda row: (row[0] != "ibacm", row[0]))
     return table
 
 
