@@ -86,7 +86,10 @@ class Clients:
         replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
         others = []
         if not all(replies):
-            others = [(fd, request) for fd, request, reply in zip(fds, requests, replies, strict=True) if not reply]
+            for fd, request, reply in zip(fds, requests, replies, strict=True):
+                if not reply:  # kept at once, so that it reaches the next process even after a fault of ours
+                    others.append(self.connections[fd])
+                    others[-1].inbox = request or b""
             fds, replies = list(compress(fds, replies)), list(filter(None, replies))
         sent = self._batches.write(fds, replies)
         self._memo.served += replies
@@ -94,11 +97,11 @@ class Clients:
             for fd, reply, size in zip(fds, replies, sent, strict=True):
                 self.connections[fd].outbox = reply[size:]
                 self._advance(self.connections[fd])
-        for fd, request in others:
-            if request is None:
-                self._read(self.connections[fd])
+        for client in others:
+            if client.inbox:
+                self._advance(client)
             else:
-                self._received(self.connections[fd], request)
+                self._read(client)
         return fds
 
     def _linger(self) -> list[tuple[int, int]]:
@@ -143,9 +146,6 @@ class Clients:
             return
         except OSError:
             data = b""
-        self._received(client, data)
-
-    def _received(self, client: Connection, data: bytes) -> None:
         if data:
             client.inbox += data
             self._advance(client)

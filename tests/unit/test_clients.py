@@ -1,16 +1,18 @@
 """The client door: framing, order, the memo, and clients that misbehave."""
 
 import socket
+from unittest.mock import Mock
 
 import pytest
 import trio
 
+from acmd import daemon
 from acmd.serve.clients import PARTIAL_REQUEST_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import acm
 from acmd.wire.acm import Status
-from tests.unit.rig import Stopwatch, ip_request, path_in, path_request
+from tests.unit.rig import Rig, Stopwatch, ip_request, path_in, path_request
 
 
 async def test_request_split_at_any_byte(rig, autojump_clock):
@@ -120,3 +122,20 @@ async def test_inherited_connection_goes_on_in_mid_request(start, autojump_clock
         await trio.sleep(1)
         received = ours.recv(999, socket.MSG_DONTWAIT)
     assert received[:6] == b"unsent" and path_in(received[6:]).dlid == rig.lid(5)
+
+
+async def test_internal_error_leaves_no_request_unaccounted_for(cleanup, short_dir, monkeypatch, autojump_clock):
+    """The one that struck it is refused, and those read with it go to the next process."""
+    subnet, handed_over = Subnet(8), []
+    rig = Rig(cleanup, short_dir, subnet, subnet.host(1), {})
+    clients = [await rig.connect() for _ in range(8)]
+    for client in clients:
+        await client.stream.send_all(ip_request(5))
+    monkeypatch.setattr(acm, "decode_request", Mock(side_effect=ZeroDivisionError))
+    monkeypatch.setattr(daemon, "hand_over", lambda notifier, connections: handed_over.extend(connections))
+    with pytest.RaisesGroup(ZeroDivisionError, flatten_subgroups=True):
+        await rig.daemon.run()
+    assert [connection.inbox for connection in handed_over] == [b""] + [ip_request(5)] * 7
+    assert (await clients[0].reply())[2] == Status.ENODATA
+    for connection in handed_over:
+        connection.socket.close()
