@@ -26,18 +26,25 @@ unit: .venv/installed
 bench: .venv/installed
 	python -m tests.bench
 
-packages: .venv/installed
-	python systemd/packaging/build.py dist
+# Not in .venv, whose Debian packages include a subnet manager: this may be run on a cluster node.
+packages: .venv-packages/installed
+	.venv-packages/bin/python systemd/packaging/build.py dist
 
 system-packages:
-	tests/install-packages
+	sed 's/#.*//' tests/packages.txt tests/*/packages.txt | xargs .ci/apt-install
 
 .venv/installed: pyproject.toml | system-packages
 	$(SYSTEM_PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,packages]'
 	touch $@
 
 .venv-demo/installed: pyproject.toml
 	python3 -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv-packages/installed: pyproject.toml
+	.ci/apt-install python3-venv rpm
+	$(SYSTEM_PYTHON) -m venv .venv-packages
+	.venv-packages/bin/pip install --quiet --editable '.[packages]'
 	touch $@

@@ -37,7 +37,7 @@ def missing_prerequisite() -> str | None:
         name for name in FILES if not Path(name).exists()
     ]
     if missing:
-        return f"{', '.join(missing)} not found; run tests/install-packages"
+        return f"{', '.join(missing)} not found; run make system-packages"
     return None if _release() else "apt knows no linux-image-amd64; run apt-get update"
 
 

@@ -14,7 +14,7 @@ UNITS = PROJECT / "systemd"
 
 def require(*commands: str) -> None:
     if missing := [command for command in commands if not shutil.which(command)]:
-        pytest.skip(f"{', '.join(missing)} not found; run tests/install-packages")
+        pytest.skip(f"{', '.join(missing)} not found; run make system-packages")
 
 
 def output_of(*command: str | Path) -> str:

@@ -22,7 +22,7 @@ def why_unavailable() -> str | None:
     missing = [program for program in PROGRAMS if not shutil.which(program)]
     missing += [header for header in HEADERS if not Path("/usr/include", header).exists()]
     missing += [name for name, found in (("libumad2sim", umad2sim()), ("pyverbs", PYVERBS.exists())) if not found]
-    return f"the lab lacks {', '.join(missing)}; run tests/install-packages" if missing else None
+    return f"the lab lacks {', '.join(missing)}; run make system-packages" if missing else None
 
 
 @functools.cache
