@@ -26,7 +26,7 @@ from acmd.wire.traps import changed_port
 log = logging.getLogger(__name__)
 
 _WELL_KNOWN_GUID = bytes.fromhex("0200000000000002")
-_FIRST_BUSY_PAUSE_S, _LONGEST_BUSY_PAUSE_S = 0.05, 1.0
+_FIRST_BUSY_PAUSE_S, _LONGEST_BUSY_PAUSE_S = 0.05, 0.25  # a request keeps its slot meanwhile
 _MOST_REDIRECTS = 4
 _PROBE_GAPS_S = (0.25, 0.25, 0.5, 0.5, 0.5)
 _SILENT_PROBE_EVERY_S = (3.0, 6.0)
