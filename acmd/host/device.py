@@ -14,7 +14,7 @@ from acmd.host.interfaces import Channel, DeviceError, EventKind, PortEvent, Por
 from acmd.host.libibverbs import CONTEXT_ASYNC_FD, PlainContext, int_at, read_event, was_renamed
 from acmd.host.pyverbs import PyverbsContext
 from acmd.host.queue_pair import UdQueuePair
-from acmd.host.umad import UmadChannel
+from acmd.host.umad import CM_REPLIES, SA_REPLIES, SA_REPORTS, UmadChannel
 from acmd.wire.ib import RATE_GBPS, Gid, parse_gid
 
 _PORT_ACTIVE, _LINK_LAYER_ETHERNET, _GRH_REQUIRED, _DEVICE_FATAL = 4, 2, 1, 8
@@ -98,7 +98,10 @@ class VerbsDevice:
         return UdQueuePair(self._context, port.number, pkey_index, depth)
 
     def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
-        return UmadChannel(port, reports=reports)
+        return UmadChannel(port, port.sa_pkey_index, SA_REPORTS if reports else SA_REPLIES)
+
+    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
+        return UmadChannel(port, pkey_index, CM_REPLIES)
 
     def close(self) -> None:
         self._waiting_events.unregister(self._event_fd)

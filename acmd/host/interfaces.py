@@ -119,6 +119,9 @@ class Device(Protocol):
     def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         """QP 1, through the kernel, which reassembles tables. With `reports` it also gets the SM's notices."""
 
+    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
+        """QP 1, through the kernel, for requests to other nodes' connection managers. Only their replies arrive."""
+
     def close(self) -> None: ...
 
 

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import math
 import os
+from typing import NamedTuple
 
 import trio
 
@@ -15,21 +16,37 @@ from acmd.wire.ib import NO_GID
 from acmd.wire.sa import MAD_SIZE, SA_CLASS, SA_VERSION, Method
 from acmd.wire.umad import UMAD_HEADER
 
-_RMPP_VERSION = 1
+
+class Agent(NamedTuple):
+    """The MADs that a channel gets: replies to its own requests in one class, and perhaps Reports."""
+
+    management_class: int
+    class_version: int
+    rmpp_version: int = 0
+    reports: bool = False
+
+
+SA_REPLIES = Agent(SA_CLASS, SA_VERSION, rmpp_version=1)
+SA_REPORTS = SA_REPLIES._replace(reports=True)
+CM_REPLIES = Agent(management_class=0x07, class_version=2)
 
 
 class UmadChannel:
-    def __init__(self, port: PortInfo, *, reports: bool) -> None:
+    def __init__(self, port: PortInfo, pkey_index: int, agent: Agent) -> None:
         self._library = load_library("libibumad.so.3")
-        self._pkey_index = port.sa_pkey_index
+        self._pkey_index = pkey_index
         self._fd = self._library.umad_open_port(port.device.encode(), port.number)
         if self._fd < 0:
             raise DeviceError(f"cannot open its umad device: {os.strerror(-self._fd)}; is ib_umad loaded?")
-        methods = (ctypes.c_long * 2)(1 << Method.REPORT) if reports else None
-        self._agent = self._library.umad_register(self._fd, SA_CLASS, SA_VERSION, _RMPP_VERSION, methods)
+        methods = (ctypes.c_long * 2)(1 << Method.REPORT) if agent.reports else None
+        self._agent = self._library.umad_register(
+            self._fd, agent.management_class, agent.class_version, agent.rmpp_version, methods
+        )
         if self._agent < 0:
             self._library.umad_close_port(self._fd)
-            raise DeviceError("another program receives its Reports" if reports else "cannot register a umad agent")
+            raise DeviceError(
+                "another program receives its Reports" if agent.reports else "cannot register a umad agent"
+            )
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
         header = UMAD_HEADER.build(**to._asdict(), has_grh=to.gid != NO_GID, pkey_index=self._pkey_index)

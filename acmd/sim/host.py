@@ -68,6 +68,9 @@ class SimDevice:
     def open_umad(self, port: PortInfo, *, reports: bool = False) -> SimChannel:
         return SimChannel(self._subnet, self.port, port.pkeys[port.sa_pkey_index], GSI_QPN, reports=reports)
 
+    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> SimChannel:
+        return SimChannel(self._subnet, self.port, port.pkeys[pkey_index], GSI_QPN)
+
     def close(self) -> None:
         self.is_open, self._events = False, Inbox()
 
