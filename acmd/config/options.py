@@ -128,6 +128,10 @@ class Options:
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
         "Turn this off only if the policy does not select by service ID, QoS class or traffic class.",
     )  # fmt: skip
+    echo_peers: bool = _option(
+        "echo_peers", SWITCH, "yes", RESTARTS_PORTS,
+        "Confirm cached paths by an echo from the peer's kernel. With no, only the SA confirms them.",
+    )  # fmt: skip
     subscribe_traps: bool = _option(
         "subscribe_traps", SWITCH, "no", RESTARTS_PORTS,
         "Have the SM report ports that come and go. Each such event then costs it one message for each subscriber.",
