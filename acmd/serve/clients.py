@@ -13,12 +13,11 @@ import socket
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, repeat
 from time import monotonic
 
 import trio
 
-from acmd.host.batches import MAX_BATCH, READ_SIZE, open_batches
 from acmd.resolve.context import Context
 from acmd.serve.admission import Admission
 from acmd.serve.connection import Connection, may_be_librdmacm
@@ -29,16 +28,45 @@ from acmd.wire.format import Malformed
 log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
+MAX_BATCH = 32  # with more, clients sit idle until the whole batch is answered
+READ_SIZE = 479  # the most that CPython's small-object allocator holds, and above any stock client's request
 _TURN_S = 0.003  # then other tasks run
 _SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
 _GONE = select.EPOLLHUP | select.EPOLLERR
 
 
+def _read_each(fds: list[int]) -> list[bytes | None]:
+    """What each socket has: empty at its end, and None after an error. `map` keeps the loop in C."""
+    found: list[bytes | None] = []
+    while len(found) < len(fds):
+        try:
+            found += map(os.read, fds[len(found) :], repeat(READ_SIZE))
+        except OSError:
+            found.append(None)
+    return found
+
+
+def _write_each(fds: list[int], replies: list[bytes]) -> list[int]:
+    """How many bytes each socket took."""
+    sent: list[int] = []
+    while len(sent) < len(fds):
+        try:
+            sent += map(os.write, fds[len(sent) :], replies[len(sent) :])
+        except OSError:
+            sent.append(0)
+    return sent
+
+
 class Clients:
+    """The door for ACM clients. It owns their connections and the epoll set that watches them."""
+
     def __init__(self, context: Context, requests: Requests, listeners: Iterable[socket.socket]) -> None:
-        self._context, self._requests, self._memo = context, requests, requests.memo
-        self._epoll, self._batches, self.admission = select.epoll(), open_batches(), Admission()
+        self._context = context
+        self._requests = requests
+        self._memo = requests.memo
+        self._epoll = select.epoll()
+        self.admission = Admission()
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self.connections: dict[int, Connection] = {}
         self.requests_by_fd: Counter[int] = Counter()
@@ -46,9 +74,13 @@ class Clients:
         self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
         self._partial_since: dict[Connection, float] = {}
         self._some_partial = trio.Event()
-        for fd in (*self._listeners, context.host.event_fd):
-            if fd is not None:
-                self._epoll.register(fd, select.EPOLLIN)
+        for fd in self._listeners:
+            self._epoll.register(fd, select.EPOLLIN)
+        self._event_fd = context.host.event_fd
+        self._port_events = select.poll()
+        if self._event_fd is not None:
+            self._epoll.register(self._event_fd, select.EPOLLIN)
+            self._port_events.register(self._event_fd, select.POLLIN)
 
     async def run(self, inherited: Iterable[tuple[socket.socket, bytes, bytes]] = ()) -> None:
         """`inherited` are the connections of the previous process, with what it had read and not yet sent."""
@@ -63,12 +95,17 @@ class Clients:
                 self._take_turn()
 
     def _take_turn(self) -> None:
-        poll, idle, end = self._epoll.poll, self._idle.keys(), monotonic() + _TURN_S
+        poll = self._epoll.poll
+        idle = self._idle.keys()
+        end = monotonic() + _TURN_S
         served: list[int] = []
         while events := dict(poll(0, MAX_BATCH) or self._linger()):
+            # A port event takes effect before any more is served. Only a full batch can have left it out.
+            if len(events) == MAX_BATCH and self._port_events.poll(0):
+                break
             if not events.keys() <= idle:
-                if self._context.host.event_fd in events:
-                    break  # a port event takes effect before any more is served
+                if self._event_fd in events:
+                    break
                 self.requests_by_fd.update(served)  # now, since a newcomer may get the number of one that has left
                 served.clear()
                 for fd in events.keys() - idle:
@@ -81,8 +118,8 @@ class Clients:
 
     def _serve_idle(self, fds: list[int]) -> list[int]:
         """The hit path, which returns the clients that it served. Measure any change with the benchmark."""
-        requests = self._batches.read(fds)
-        # `map` keeps the loop in C. A request of None is in no memo.
+        requests = _read_each(fds)
+        # A request of None is in no memo.
         replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
         others = []
         if not all(replies):
@@ -91,7 +128,7 @@ class Clients:
                     others.append(self.connections[fd])
                     others[-1].inbox = request or b""
             fds, replies = list(compress(fds, replies)), list(filter(None, replies))
-        sent = self._batches.write(fds, replies)
+        sent = _write_each(fds, replies)
         self._memo.served += replies
         if sum(sent) != sum(map(len, replies)):
             for fd, reply, size in zip(fds, replies, sent, strict=True):
@@ -243,6 +280,5 @@ class Clients:
                 with suppress(OSError):
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]
         self._epoll.close()
-        self._batches.close()
         self.admission.close()
         return list(self.connections.values())

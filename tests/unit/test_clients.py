@@ -1,5 +1,6 @@
 """The client door: framing, order, the memo, and clients that misbehave."""
 
+import os
 import socket
 from unittest.mock import Mock
 
@@ -7,7 +8,8 @@ import pytest
 import trio
 
 from acmd import daemon
-from acmd.serve.clients import PARTIAL_REQUEST_S
+from acmd.host.interfaces import EventKind, PortEvent
+from acmd.serve.clients import MAX_BATCH, PARTIAL_REQUEST_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import acm
@@ -47,6 +49,44 @@ async def test_memo_is_emptied_by_an_event(rig, autojump_clock):
     rig.subnet.set_lids({1: 400})
     await trio.sleep(0.001)
     assert path_in(await client.ask(ip_request(5))).slid == 400
+
+
+@pytest.mark.parametrize("count", [1, MAX_BATCH - 1, MAX_BATCH, 100])
+async def test_event_behind_waiting_requests_takes_effect_first(start, cleanup, count, autojump_clock):
+    subnet = Subnet(8)
+    host = subnet.host(1)
+    host.event_fd = os.eventfd(0)
+    cleanup.callback(os.close, host.event_fd)
+
+    async def events():
+        await trio.lowlevel.wait_readable(host.event_fd)
+        os.eventfd_read(host.event_fd)
+        return [PortEvent(1, EventKind.LID_CHANGE)]
+
+    host.devices["sim0"].events = events
+    rig = await start(subnet=subnet, host=host)
+    clients = [await rig.connect() for _ in range(count)]
+    for lid in range(400, 412):  # trio wakes its tasks in a random order
+        for client in clients * 2:
+            await client.ask(ip_request(5))
+        for client in clients:  # nothing is awaited, so the daemon is stalled
+            os.write(client.stream.socket.fileno(), ip_request(5))
+        subnet.set_lids({1: lid})
+        os.eventfd_write(host.event_fd, 1)
+        assert [path_in(await client.reply()).slid for client in clients] == [lid] * count
+
+
+async def test_trouble_on_one_socket_of_a_batch_touches_no_other(rig, autojump_clock):
+    clients = [await rig.connect() for _ in range(8)]
+    for client in clients:
+        expected = await client.ask(ip_request(5))
+    os.write(clients[0].stream.socket.fileno(), ip_request(5))
+    await trio.sleep(0.001)
+    clients[0].stream.socket.close()  # with a reply unread, so that the daemon's read fails
+    for client in clients[1:]:
+        os.write(client.stream.socket.fileno(), ip_request(5))
+    clients[1].stream.socket.close()  # so that its write fails
+    assert [await client.reply() for client in clients[2:]] == [expected] * 6
 
 
 async def test_librdmacm_never_gets_a_reply_memoized_for_ib_acme(start, autojump_clock):
