@@ -1,56 +1,100 @@
-"""The log: one line for each record whatever its text holds, and no more lines than a disk can bear."""
+"""The log: no text can forge a line, there are no more lines than a disk can bear, and the caller never waits."""
 
 from __future__ import annotations
 
 import logging
-import sys
+import os
+import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
-from typing import TextIO
+from functools import cache, partial
 
 from acmd.cache.budget import Budget
-from acmd.wire.text import printable
+from acmd.host.log_writer import LONGEST_LINE, Entry, LogWriter
+from acmd.host.log_writer import NOTICE as NOTICE
 
-NOTICE = 25
+log = logging.getLogger(__name__)
+
 LEVELS = (NOTICE, logging.INFO, logging.DEBUG)  # by log_level
 DEFAULT_FILE = "/var/log/ibacm.log"
-_JOURNAL_PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, NOTICE: 5, logging.WARNING: 4}
-_BURST, _LINES_PER_S = 20, 1 / 30  # of each kind of message
+MOST_WRITERS = 16  # each reopening of a file that hangs leaves a thread behind
+_CANNOT_OPEN = "cannot open the log %s: %s"
+_CONSOLES = {"stdout": 1, "stderr": 2}
+# Of each kind of message.
+_BURST = 20
+_LINES_PER_S = 1 / 30
+_HANDOVER_S = 0.5  # a file's new writer lets the last one finish, so that lines stay in order
 
 
-class _Output(logging.StreamHandler):  # type: ignore[type-arg]
-    def __init__(self, stream: TextIO, *, journal: bool = False, level: int = 0) -> None:
-        super().__init__(stream)
-        self.setLevel(level)
-        self._journal, self._is_file = journal, stream not in (sys.stdout, sys.stderr)
+class _Output(logging.Handler):
+    """Limits the rate of each kind of message, and passes the rest to a writer."""
+
+    def __init__(self, writer: LogWriter, *, journal: bool = False, level: int = 0) -> None:
+        super().__init__(level)
+        self.writer = writer
+        self._journal = journal
         self._budgets: defaultdict[object, Budget] = defaultdict(lambda: Budget(_BURST, _LINES_PER_S))
-        self._dropped: Counter[object] = Counter()
+        self._suppressed: Counter[object] = Counter()
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno == logging.DEBUG or hasattr(record, "bounded"):
-            return True
-        allowed = self._budgets[record.msg].take(time.monotonic())
-        self._dropped[record.msg] += not allowed
-        return allowed
+    def emit(self, record: logging.LogRecord) -> None:
+        error_type, error, trace = record.exc_info or (None, None, None)
+        kind = (record.msg, error_type)
+        limited = record.levelno != logging.DEBUG and not hasattr(record, "bounded")
+        if limited and not self._budgets[kind].take(time.monotonic()):
+            self._suppressed[kind] += 1
+            return
+        try:
+            text = record.getMessage()[:LONGEST_LINE]
+        except Exception as fault:  # a mistake in a log call must not cost the caller its work
+            text = f"cannot format {record.msg!r}: {fault!r}"
+        if suppressed := self._suppressed.pop(kind, 0):
+            text += f" ({suppressed} more like this were not logged)"
+        self.writer.put(Entry(record.created, record.levelno, text, self._journal, error, trace))
 
-    def format(self, record: logging.LogRecord) -> str:
-        text = printable(record.getMessage())
-        if dropped := self._dropped.pop(record.msg, 0):
-            text += f" ({dropped} more like this were not logged)"
-        if self._journal:
-            return f"<{_JOURNAL_PRIORITIES.get(record.levelno, 3)}>{text}"
-        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(record.created))
-        return f"{moment}.{int(record.msecs):03}: {record.levelname.lower()}: {text}"
+    def warn(self, text: str) -> None:
+        self.writer.put(Entry(time.time(), logging.WARNING, text, self._journal))
 
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk costs the line, not a traceback for each."""
+    def flush(self) -> None:
+        """The logging module calls this at exit, on the newest handler first."""
+        if self in logging.root.handlers:
+            self.writer.flush()
+
+
+class _FileOutput(_Output):
+    """Its writer's thread opens the file. If it cannot, the console gets what it would have missed."""
+
+    def __init__(self, path: str, console: _Output, previous: _FileOutput | None) -> None:
+        previous_thread = previous.writer.thread if previous else None
+        super().__init__(LogWriter(partial(_serve_file, path, console, previous_thread)))
 
     def close(self) -> None:
-        if self._is_file:
-            with suppress(OSError):  # a full disk
-                self.stream.close()
+        self.writer.retire()
         super().close()
+
+
+def _serve_file(path: str, console: _Output, previous: threading.Thread | None, writer: LogWriter) -> None:
+    def pass_on(batch: list[Entry]) -> None:
+        for entry in batch:
+            if entry.level < console.level:
+                console.writer.put(entry)
+
+    if previous:
+        previous.join(_HANDOVER_S)
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    except OSError as error:
+        console.warn(_CANNOT_OPEN % (path, error.strerror))
+        writer.drain(pass_on)
+        return
+    try:
+        writer.drain_to(fd)
+    finally:
+        os.close(fd)
+
+
+@cache
+def _console_writer(fd: int) -> LogWriter:
+    return LogWriter(lambda writer: writer.drain_to(fd))
 
 
 def set_level(level: int) -> None:
@@ -61,19 +105,30 @@ def current_level() -> int:
     return LEVELS.index(logging.getLogger("acmd").level)
 
 
+def lost_lines() -> int:
+    """Since the start, because the log could not be written or did not keep up."""
+    return LogWriter.dropped_by_all
+
+
+def flush() -> None:
+    """Wait until all is written, for at most a second a destination. Not for the serving thread while it serves."""
+    for handler in logging.root.handlers:
+        handler.flush()
+
+
 def configure(target: str | None, level: int, *, journal: bool) -> None:
     """Open the log, or open it again after rotation. Call it before pyverbs is loaded, which would set up its own."""
     logging.addLevelName(NOTICE, "NOTICE")
-    target = target or ("stderr" if journal else DEFAULT_FILE)
-    outputs, failure = [], None
-    if target not in ("stdout", "stderr"):
-        try:
-            outputs.append(_Output(open(target, "a", encoding="utf-8")))  # noqa: SIM115
-        except OSError as error:
-            failure = error
-    console = sys.stdout if target == "stdout" else sys.stderr
-    outputs.append(_Output(console, journal=journal, level=logging.WARNING if outputs and not journal else 0))
-    logging.basicConfig(handlers=outputs, force=True)
     set_level(level)
-    if failure:
-        logging.getLogger(__name__).warning("cannot open the log %s: %s", target, failure.strerror)
+    target = target or ("stderr" if journal else DEFAULT_FILE)
+    console = _Output(_console_writer(_CONSOLES.get(target, _CONSOLES["stderr"])), journal=journal)
+    outputs = [console]
+    if target not in _CONSOLES:
+        if not journal:
+            console.setLevel(logging.WARNING)
+        if sum(thread.name == "log" for thread in threading.enumerate()) >= MOST_WRITERS:
+            log.warning(_CANNOT_OPEN, target, "too many earlier attempts still hang")
+            return
+        previous = next((each for each in logging.root.handlers if isinstance(each, _FileOutput)), None)
+        outputs.insert(0, _FileOutput(target, console, previous))
+    logging.basicConfig(handlers=outputs, force=True)
