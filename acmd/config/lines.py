@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -9,6 +10,9 @@ from typing import TextIO
 MAX_LINE = 4096
 MAX_LINES = 2_000_000  # the hosts file of a full subnet has a few lines for each of 48,000 ports
 MAX_PROBLEMS_PER_FILE = 50
+
+# A # starts a comment anywhere but inside a path, where ibacm too takes it for part of the name.
+_BEFORE_COMMENT = re.compile(r"(?:(?<!\S)/\S*|[^#])*")
 
 
 class Problems:
@@ -32,10 +36,21 @@ def open_text(path: Path) -> TextIO:
 
 def words_of(line: str) -> list[str]:
     """The words before any comment."""
-    words = line.split("#", 1)[0].split()
-    if not "".join(words).isprintable() or any("\ufffd" in word for word in words):
+    if "#" in line and (code := _BEFORE_COMMENT.match(line)):
+        line = code[0]
+    words = line.split()
+    text = "".join(words)
+    if "\ufffd" in text or "\0" in text:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8")
+    if not text.isprintable():
+        hidden = next(character for character in text if not character.isprintable())
+        raise ValueError(f"this line holds the invisible character U+{ord(hidden):04X}; delete it")
     return words
+
+
+def surplus(words: list[str]) -> str:
+    """The cause for words after a whole entry. The entry still counts, as it does for ibacm."""
+    return f"{' '.join(words)[:80]!r} is left over and not used; put # before a comment, and one entry on a line"
 
 
 def read_words(path: Path, problems: Problems) -> Iterator[tuple[int, list[str]]]:

@@ -4,43 +4,77 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass, field, fields
-from ipaddress import ip_address
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from acmd.config.lines import Problems, read_words
-from acmd.config.values import FILE, MINUTES, SWITCH, TEXT, Kind, keyword, number, one_of
-from acmd.wire.ib import MTU_BYTES, RATE_GBPS
+from acmd.config.lines import Problems, read_words, surplus
+from acmd.config.values import (
+    FILE,
+    IP_ADDRESS,
+    LOG_TARGET,
+    MILLISECONDS,
+    MINUTES,
+    MTU,
+    PROVIDER,
+    RATE,
+    SWITCH,
+    Kind,
+    keyword,
+    number,
+    one_of,
+)
 
-# When a changed value takes effect.
-AT_RELOAD, RESTARTS_PORTS, AT_RESTART, NEVER = "reload", "ports", "restart", "never"
+
+class Effect(Enum):
+    """When a changed value takes effect."""
+
+    AT_RELOAD = auto()
+    RESTARTS_PORTS = auto()
+    AT_RESTART = auto()
+    NEVER = auto()
+
+
+AT_RELOAD = Effect.AT_RELOAD
+RESTARTS_PORTS = Effect.RESTARTS_PORTS
+AT_RESTART = Effect.AT_RESTART
+NEVER = Effect.NEVER
 
 
 @dataclass(frozen=True)
 class Option:
+    """The declaration of one option."""
+
     name: str
     kind: Kind
     default: str | None  # as it would stand in the file
-    effect: str
+    effect: Effect
     meaning: str
 
 
-def _option(name: str, kind: Kind, default: str | None, effect: str, meaning: str) -> Any:
+class OptionSource(NamedTuple):
+    """An option's value as it is written, and where. Without a file it is the default."""
+
+    text: str | None  # None: unset
+    file: Path | None = None
+    line: int | None = None
+
+
+def _option(name: str, kind: Kind, default: str | None, effect: Effect, meaning: str) -> Any:
     value = None if default is None else kind.read(default)
     return field(default=value, metadata={"option": Option(name, kind, default, effect, meaning)})
 
 
-_MTU = one_of({str(size): code for code, size in MTU_BYTES.items()})
-_RATE = one_of({str(int(gbps)): code for code, gbps in sorted(RATE_GBPS.items(), key=lambda item: item[1])}, ("2.5", 2))
-_LOG = Kind("a path, stdout, stderr", lambda t: t.lower() if t.lower() in ("stdout", "stderr") else str(FILE.read(t)))
 _PORT = number(1, 65535)
 _DEPTH = number(1, 16384)
 
 
 @dataclass(frozen=True)
 class Options:
+    """The value of each option, in the units that the daemon uses."""
+
     log_file: str | None = _option(
-        "log_file", _LOG, None, AT_RELOAD,
+        "log_file", LOG_TARGET, None, AT_RELOAD,
         "Where the log goes. Unset: the journal under systemd, otherwise /var/log/ibacm.log.",
     )  # fmt: skip
     log_level: int = _option(
@@ -51,7 +85,7 @@ class Options:
         "lock_file", FILE, "/run/ibacm.pid", AT_RESTART,
         "The lock and pid file. It is ibacm's, so that the two never run together.",
     )  # fmt: skip
-    server_mode: str | None = _option(
+    server_mode: Literal["unix", "loop", "open"] | None = _option(
         "server_mode", keyword("unix", "loop", "open"), None, AT_RESTART,
         "Listen only on the unix sockets, only on TCP at 127.0.0.1, or only on TCP at every address. "
         "Unset: the unix sockets and 127.0.0.1. Under systemd any value means unix, and the socket unit's listeners "
@@ -62,7 +96,7 @@ class Options:
         "acme_plus_kernel_only", SWITCH, "no", AT_RESTART, "Serve ib_acme and the kernel, but not librdmacm."
     )
     timeout_s: float = _option(
-        "timeout", number(1, 600_000, "ms", lambda ms: ms / 1000), "2000", RESTARTS_PORTS,
+        "timeout", MILLISECONDS, "2000", RESTARTS_PORTS,
         "The longest wait for one reply from the SA or a peer.",
     )  # fmt: skip
     retries: int = _option("retries", number(0, 100), "2", RESTARTS_PORTS, "Attempts after the first.")
@@ -70,14 +104,14 @@ class Options:
         "sa_depth", _DEPTH, "16", RESTARTS_PORTS,
         "The most SA requests in flight on a port. 1, which ibacm's generator writes, means the default.",
     )  # fmt: skip
-    sa_transport: str = _option(
+    sa_transport: Literal["auto", "verbs", "umad"] = _option(
         "sa_transport", keyword("auto", "verbs", "umad"), "auto", RESTARTS_PORTS,
         "How single requests reach the SA: a pyverbs queue pair, libibumad, or the first of these that the SA answers.",
     )  # fmt: skip
     recv_depth: int = _option(
         "recv_depth", _DEPTH, "1024", RESTARTS_PORTS, "Receive buffers for peers' messages, for each endpoint."
     )
-    addr_prot: str = _option(
+    addr_prot: Literal["acm", "sa"] = _option(
         "addr_prot", keyword("acm", "sa"), "acm", RESTARTS_PORTS,
         "Where to ask for an IP address that ARP does not find: the ACM multicast group, or the SA's service records "
         "(ATS), in which case this node publishes its own there.",
@@ -86,7 +120,7 @@ class Options:
         "addr_timeout", MINUTES, "1440", RESTARTS_PORTS,
         "The longest that a learned address is used unconfirmed. Only values under 15 change anything.",
     )  # fmt: skip
-    route_prot: str = _option(
+    route_prot: Literal["sa", "acm"] = _option(
         "route_prot", keyword("sa", "acm"), "sa", RESTARTS_PORTS,
         "Where the path to a peer found by multicast comes from: the SA, or the multicast group's parameters. "
         "acm is right only where all routes are reversible and the group's SL suits unicast.",
@@ -95,18 +129,18 @@ class Options:
         "route_timeout", MINUTES, "-1", RESTARTS_PORTS,
         "The longest that a path is used unconfirmed. Only values under 15 change anything.",
     )  # fmt: skip
-    loopback_prot: str = _option(
+    loopback_prot: Literal["local", "none"] = _option(
         "loopback_prot", keyword("local", "none"), "local", RESTARTS_PORTS,
         "Build a port's path to itself locally, or ask the SA for it.",
     )  # fmt: skip
     min_mtu_code: int = _option(
-        "min_mtu", _MTU, "2048", RESTARTS_PORTS, "The multicast group's MTU in bytes. All peers must agree."
+        "min_mtu", MTU, "2048", RESTARTS_PORTS, "The multicast group's MTU in bytes. All peers must agree."
     )
     min_rate_code: int = _option(
-        "min_rate", _RATE, "10", RESTARTS_PORTS, "The multicast group's rate in Gb/s. All peers must agree."
+        "min_rate", RATE, "10", RESTARTS_PORTS, "The multicast group's rate in Gb/s. All peers must agree."
     )
     route_preload: bool = _option(
-        "route_preload", one_of({"none": False, "opensm_full_v1": True}, ("no", False), ("full_opensm_v1", True)),
+        "route_preload", one_of({"none": False, "opensm_full_v1": True}, {"no": False, "full_opensm_v1": True}),
         "none", RESTARTS_PORTS,
         "Load the default partition's paths from route_data_file when a port first comes up.",
     )  # fmt: skip
@@ -114,7 +148,7 @@ class Options:
         "route_data_file", FILE, "/etc/rdma/ibacm_route.data", RESTARTS_PORTS, "The output of OpenSM's dump_pr plug-in."
     )
     addr_preload: bool = _option(
-        "addr_preload", one_of({"none": False, "acm_hosts": True}, ("no", False)), "none", AT_RELOAD,
+        "addr_preload", one_of({"none": False, "acm_hosts": True}, {"no": False}), "none", AT_RELOAD,
         "Take peers' GIDs from addr_data_file.",
     )  # fmt: skip
     addr_data_file: Path = _option(
@@ -140,7 +174,7 @@ class Options:
         "metrics_port", _PORT, None, AT_RESTART, "Serve Prometheus metrics over HTTP on this TCP port. Unset: do not."
     )
     metrics_address: str = _option(
-        "metrics_address", Kind("an IP address", lambda text: str(ip_address(text))), "127.0.0.1", AT_RESTART,
+        "metrics_address", IP_ADDRESS, "127.0.0.1", AT_RESTART,
         "The address on which metrics are served.",
     )  # fmt: skip
 
@@ -154,29 +188,39 @@ IGNORED_OPTIONS = [
     Option("resolve_depth", _DEPTH, None, NEVER, "Address lookups never queue behind one another."),
     Option("send_depth", _DEPTH, None, NEVER, "Replies to peers never queue behind one another."),
     Option("umad_debug_level", number(0, 2), None, NEVER, "Use log_level."),
-    Option("provider", TEXT, None, NEVER, "ibacm's C plug-ins are not loaded."),
+    Option("provider", PROVIDER, None, NEVER, "ibacm's C plug-ins are not loaded."),
     Option("provider_lib_path", FILE, None, NEVER, "ibacm's C plug-ins are not loaded."),
 ]
 _BY_NAME = {option.name: option for option in (*OPTIONS.values(), *IGNORED_OPTIONS)}
 _FIELD_BY_NAME = {option.name: name for name, option in OPTIONS.items()}
 
 
-def read_options(path: Path, problems: Problems) -> Options:
+def default_sources() -> dict[str, OptionSource]:
+    return {option.name: OptionSource(option.default) for option in OPTIONS.values()}
+
+
+def read_options(path: Path, problems: Problems) -> tuple[Options, dict[str, OptionSource]]:
+    """The options, and by its name in the file where each one's value came from."""
     values = {}
-    for line, (word, *rest) in read_words(path, problems):
-        option = _BY_NAME.get(word.lower())
+    sources = default_sources()
+    for line, (name, *words) in read_words(path, problems):
+        option = _BY_NAME.get(name.lower())
         if option is None:
-            problems.add(path, line, _unknown_option(word))
+            problems.add(path, line, _unknown_option(name))
             continue
+        text = " ".join(words[:1] if option.kind.is_keyword else words)
         try:
-            value = option.kind.read(rest[0])
-        except (IndexError, KeyError, ValueError):
-            given = f"cannot be {rest[0]!r}" if rest else "has no value"
+            value = option.kind.read(text)
+        except (KeyError, ValueError):
+            given = f"cannot be {text!r}" if text else "has no value"
             problems.add(path, line, f"{option.name} {given}; it takes {option.kind.valid}")
             continue
-        if option.effect != NEVER:
+        if option.kind.is_keyword and words[1:]:
+            problems.add(path, line, surplus(words[1:]))
+        if option.effect is not NEVER:
             values[_FIELD_BY_NAME[option.name]] = value
-    return Options(**values)
+            sources[option.name] = OptionSource(text, path, line)
+    return Options(**values), sources
 
 
 def _unknown_option(word: str) -> str:
@@ -186,6 +230,7 @@ def _unknown_option(word: str) -> str:
     return f"unknown option {word!r}" + (f"; did you mean {close[0]}?" if close else "")
 
 
-def changed_options(old: Options, new: Options, effect: str) -> list[str]:
+def changed_options(old: Options, new: Options, effect: Effect) -> list[str]:
     """The names of the options with that effect whose values differ."""
-    return [o.name for name, o in OPTIONS.items() if o.effect == effect and getattr(old, name) != getattr(new, name)]
+    changed = [option for name, option in OPTIONS.items() if getattr(old, name) != getattr(new, name)]
+    return [option.name for option in changed if option.effect is effect]

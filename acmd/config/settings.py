@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from acmd.config.addresses import Assignment, read_assignments, read_hosts
+from acmd.config.addresses import Assignment, read_assignments
+from acmd.config.hosts import TooManyHosts, read_hosts
 from acmd.config.lines import Problems
-from acmd.config.options import Options, read_options
+from acmd.config.options import Options, OptionSource, default_sources, read_options
 from acmd.wire.address import Address
 from acmd.wire.ib import Gid
 
@@ -17,10 +19,14 @@ CONFIG_DIR = Path("/etc/rdma")
 
 @dataclass(frozen=True)
 class Settings:
+    """The options, this node's names and the peers' GIDs, with what was wrong in their files."""
+
     options: Options = field(default_factory=Options)
     assignments: list[Assignment] | None = None  # None: there is no address file
     hosts: dict[Address, Gid] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    sources: dict[str, OptionSource] = field(default_factory=default_sources)  # by the option's name in the file
+    too_large: str | None = None  # the problem that left the hosts file unread; a reload should then change nothing
 
 
 def _is_absent(path: Path) -> bool:
@@ -41,15 +47,24 @@ class Files:
     directory: Path = CONFIG_DIR
 
     def _find(self, named: Path | None, name: str) -> Path | None:
-        return named or (None if _is_absent(self.directory / name) else self.directory / name)
+        if named:
+            return named
+        usual = self.directory / name
+        return None if _is_absent(usual) else usual
 
-    def read(self) -> Settings:
+    def read(self, room_bytes: float = math.inf) -> Settings:
+        """The settings, whose hosts take no more memory than `room_bytes`."""
         problems = Problems()
-        options_path = self._find(self.options, "ibacm_opts.cfg")
-        options = read_options(options_path, problems) if options_path else Options()
+        options = Options()
+        sources = default_sources()
+        if options_path := self._find(self.options, "ibacm_opts.cfg"):
+            options, sources = read_options(options_path, problems)
         assignments = None
         if address_path := self._find(self.addresses, "ibacm_addr.cfg"):
             found = read_assignments(address_path, problems, allow_ips=options.ips_in_address_file)
             assignments = found if os.path.exists(address_path) else None
-        hosts = read_hosts(options.addr_data_file, problems) if options.addr_preload else {}
-        return Settings(options, assignments, hosts, problems.messages)
+        try:
+            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if options.addr_preload else {}
+        except TooManyHosts as error:
+            return Settings(options, assignments, {}, [*problems.messages, str(error)], sources, too_large=str(error))
+        return Settings(options, assignments, hosts, problems.messages, sources)

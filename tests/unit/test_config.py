@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acmd.config.addresses import read_assignments, read_hosts
+from acmd.config.addresses import MAX_ASSIGNMENTS, read_assignments
+from acmd.config.hosts import BYTES_PER_HOST, read_hosts
 from acmd.config.lines import MAX_PROBLEMS_PER_FILE, Problems
-from acmd.config.options import Options, read_options
+from acmd.config.options import OPTIONS, Options, OptionSource, read_options
 from acmd.config.routes import Route, read_routes
 from acmd.config.settings import Files
 from acmd.wire.address import Address
@@ -29,7 +30,7 @@ Channel Adapter 0x0002c90300001a09, base LID 9, "node9", port 1
 0x0001 : 2 : 4 : 7
 """
 READERS = {
-    "options": (read_options, "timeout 400\nroute_prot acm\nmin_rate 100\n"),
+    "options": (lambda path, problems: read_options(path, problems)[0], "timeout 400\nroute_prot acm\nmin_rate 100\n"),
     "addresses": (
         lambda path, problems: [a._replace(spelling="") for a in read_assignments(path, problems, allow_ips=True)],
         "node7 mlx5_0 1 default\n2001:2::a mlx5_0 2 0x80ab\n",
@@ -97,14 +98,172 @@ def test_options_are_converted_once(read):
     [
         ("timout 5", "2: unknown option 'timout'; did you mean timeout?"),
         ("timeout=5", "2: 'timeout=5': put a space between name and value, not '='"),
-        ("timeout 10s", "2: timeout cannot be '10s'; it takes 1 to 600000 ms"),
+        ("timeout 2 weeks", "2: timeout cannot be '2 weeks'; it takes 1 to 600000 ms, or a time such as 2 s"),
+        ("retries\u200b 5", "2: this line holds the invisible character U+200B; delete it"),
         ("retries", "2: retries has no value; it takes 0 to 100"),
         ("server_mode tcp", "2: server_mode cannot be 'tcp'; it takes unix, loop, open"),
-        ("log_file = /tmp/x", "2: log_file cannot be '='; it takes a path, stdout, stderr"),
+        ("log_file = /tmp/x", "2: log_file cannot be '= /tmp/x'; it takes a path, stdout, stderr"),
     ],
 )
 def test_bad_option_is_reported_and_the_default_applies(read, line, message):
     assert read("options", f"# first\n{line}\n") == (Options(), [message])
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("timeout 3 s", {"timeout_s": 3}),
+        ("timeout 1.5s", {"timeout_s": 1.5}),
+        ("timeout 400 MS", {"timeout_s": 0.4}),
+        ("timeout 400#short", {"timeout_s": 0.4}),
+        ("route_timeout 10min", {"route_timeout_s": 600}),
+        ("route_timeout 30 seconds", {"route_timeout_s": 30}),
+        ("addr_timeout 2 h", {"addr_timeout_s": 7200}),
+        ("min_mtu 4096 bytes", {"min_mtu_code": 5}),
+        ("min_rate 2.5 Gb/s", {"min_rate_code": 2}),
+        ("log_file /var/log/acm#1.log # a note", {"log_file": "/var/log/acm#1.log"}),
+        ("provider ibssa 0xFE80000000000000", {}),
+    ],
+)
+def test_option_is_read_as_its_writer_meant(read, line, meant):
+    assert read("options", line) == (Options(**meant), [])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "timeout 3 000",
+        "timeout 3.000",
+        "timeout 3.000 ms",
+        "timeout 2.5",
+        "timeout 11 min",
+        "timeout 5 m",
+        "timeout 400 retries 3",
+        "route_timeout 1 h 30 min",
+        "min_mtu 4096 kB",
+        "min_rate 100 MB/s",
+        "server_port 7000 7001",
+        "log_file /var/log/my acm.log",
+        "log_file syslog",
+        "log_file ~/acm.log",
+        "lock_file $RUN/acm.pid",
+        "addr_data_file /etc/hosts.data;",
+        "metrics_address 10.1.0.7 9100",
+        "provider ibacmp default ibssa",
+    ],
+)
+def test_value_that_is_in_doubt_is_quoted_whole_and_not_used(read, line):
+    name, _, value = line.partition(" ")
+    options, (problem,) = read("options", line)
+    assert options == Options() and problem.startswith(f"1: {name} cannot be {value!r}; it takes ")
+
+
+@pytest.mark.parametrize("option", OPTIONS.values(), ids=lambda option: option.name)
+def test_no_option_drops_a_word(read, option):
+    value = option.default or {"log_file": "stdout", "server_mode": "unix"}.get(option.name, "9100")
+    assert read("options", f"{option.name} {value}")[1] == []
+    (problem,) = read("options", f"{option.name} {value} stray")[1]
+    assert "stray" in problem
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry", "rest"),
+    [
+        ("options", "server_mode unix", "; local only"),
+        ("addresses", "node7 mlx5_0 1 0x8001", "0x8002"),
+        ("hosts", "10.1.0.7 fe80::7", "node7"),
+        ("hosts", "10.1.0.7 fe80::7 0xaabbcc 0x80", "1"),
+    ],
+)
+def test_words_after_a_whole_entry_are_named_and_the_entry_counts(read, kind, entry, rest):
+    found, (problem,) = read(kind, f"{entry} {rest}")
+    assert (found, []) == read(kind, entry)
+    assert problem.startswith(f"1: {rest!r} is left over")
+
+
+@pytest.mark.parametrize(("kind", "rest"), [("hosts", "fe80::7"), ("addresses", "mlx5_0 1 default")])
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("10.1.0.7/24", "has a prefix length"),
+        ("fd00::7/64", "has a prefix length"),
+        ("fe80::7%ib0", "has a zone"),
+        ("10.1.0.7-9", "is not a valid IP address"),
+        ("1O.1.0.7", "is not a valid IP address"),
+        ("10.1.0.7,", "is not a valid IP address"),
+        ("10.1.0.7:7471", "is not a valid IP address"),
+        ("[fd00::7]", "is not a valid IP address"),
+        ("node[1-4]", "is not one name"),
+        ("node7,node7-ib", "is not one name"),
+        ('"node7"', "is not one name"),
+        (";node7", "is not one name"),
+    ],
+)
+def test_mistyped_address_does_not_become_a_name(read, kind, rest, address, cause):
+    found, (problem,) = read(kind, f"{address} {rest}")
+    assert not found and problem.startswith(f"1: {address!r} {cause}")
+
+
+@pytest.mark.parametrize(
+    "name", ["7node", "node_7-ib0.8001", "node7.rack1.example.org", "10.1.0.7.example.org", "nœud"]
+)
+def test_unusual_names_are_names(read, name):
+    assert read("hosts", f"{name} fe80::7") == ({Address.parse(name): parse_gid("fe80::7")}, [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [("addresses", "node7 mlx5_0, 1 default"), ("hosts", "node7 fe80::7%ib0"), ("hosts", "[pkey=8001] node7 fe80::7")],
+)
+def test_other_mistyped_fields_are_reported(read, kind, line):
+    found, problems = read(kind, line)
+    assert not found and len(problems) == 1
+
+
+def test_each_option_knows_its_source(tmp_path):
+    (path := tmp_path / "ibacm_opts.cfg").write_text("timeout 1\n\nTIMEOUT 3 s\nretries many\n")
+    sources = Files(directory=tmp_path).read().sources
+    assert sources["timeout"] == OptionSource("3 s", path, 3)
+    assert (sources["retries"], sources["log_file"]) == (OptionSource("2"), OptionSource(None))
+    assert list(sources) == [option.name for option in OPTIONS.values()]
+
+
+def test_hosts_file_stays_within_its_room_or_is_not_used(tmp_path):
+    count = 21846  # one more than a dictionary holds before it grows
+    (tmp_path / "ibacm_opts.cfg").write_text(f"addr_preload acm_hosts\naddr_data_file {tmp_path}/hosts")
+    (tmp_path / "hosts").write_text("".join(f"n{number:062} fe80::1:{number:x}\n" for number in range(count)))
+    for room_for, kept in ((count, count), (count // 10, 0)):
+        tracemalloc.start()
+        settings = Files(directory=tmp_path).read(room_for * BYTES_PER_HOST)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(settings.hosts) == kept and peak < room_for * BYTES_PER_HOST
+        assert settings.problems == ([] if kept else [settings.too_large])
+    assert "raise acmd's memory limit" in settings.too_large
+
+
+def test_address_file_is_bounded(read):
+    found, (problem,) = read("addresses", "a d 1 default\n" * (MAX_ASSIGNMENTS + 2))
+    assert len(found) == MAX_ASSIGNMENTS and "the rest is not read" in problem
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lids", "problem"),
+    [
+        ("0x0008 : 0 : 5 : 16", "0x0001 : 1 : 5 : 16", [7], "9: LID 1 has another row above"),
+        ("0x0008 : 0 : 5 : 16", "0x0009 : 0 : 5 : 16", [1, 7], "10: LID 9 has another row above"),
+        ("0x0001 : 0 : 5 : 16", "0001 : 0 : 5 : 16", [7], "7: expected LID : SL"),
+        ("0x0001 : 0 : 5 : 16", "0x0001 : 0 : 5 : 16 : 18", [7], "7: expected LID : SL"),
+        ("base LID 9,", "base LID 1,", [7], "12: another port has LID 1 above"),
+        ("base LID 9,", "base LID 9 1,", [1, 7], "12: expected a heading"),
+        (', base LID 9, "node9", port 1', " base LID 9", [1, 7], "12: expected a heading"),
+        ("Switch", "0x0007 : 0 : 5 : 16\nSwitch", [1, 7], "1: expected a heading"),
+    ],
+)
+def test_route_in_doubt_is_reported_and_not_used(read, old, new, lids, problem):
+    routes, problems = read("routes", DUMP.replace(old, new))
+    assert [route.lid for route in routes] == lids
+    assert len(problems) == 1 and problems[0].startswith(problem)
 
 
 def test_bad_address_lines_are_skipped(read):
