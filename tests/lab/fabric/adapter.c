@@ -217,7 +217,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 		return errno = is_present(context->device) ? EINVAL : EIO;
 	struct ibv_port_attr attr = {
 		.max_mtu = IBV_MTU_2048, .active_mtu = IBV_MTU_2048, .gid_tbl_len = 1,
-		.pkey_tbl_len = PKEYS, .subnet_timeout = 18, .active_width = 2, .active_speed = 1, .phys_state = 5,
+		.pkey_tbl_len = PKEYS, .subnet_timeout = 18, .phys_state = 5,
 		.link_layer = strcmp(layer, "Ethernet") ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
 	};
 	attr.state = as_number(sysfs_line(PORT "/state", name, port));
@@ -225,6 +225,8 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 	attr.sm_lid = as_number(sysfs_line(PORT "/sm_lid", name, port));
 	attr.sm_sl = as_number(sysfs_line(PORT "/sm_sl", name, port));
 	attr.lmc = as_number(sysfs_line(PORT "/lid_mask_count", name, port));
+	attr.active_width = as_number(sysfs_line(PORT "/lab_width", name, port));
+	attr.active_speed = as_number(sysfs_line(PORT "/lab_speed", name, port));
 	memcpy(out, &attr, offsetof(struct ibv_port_attr, port_cap_flags2));
 	return 0;
 }

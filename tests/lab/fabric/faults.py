@@ -1,4 +1,4 @@
-"""The ways in which the lab's SA can be made to misbehave. OpenSM itself does none of these."""
+"""The ways in which the lab's SA and peers can be made to misbehave. The wire does this to them."""
 
 import random
 import struct
@@ -6,9 +6,22 @@ from dataclasses import dataclass
 
 from tests.lab.fabric.frames import GSI_QKEY
 
-GET, SET, REPORT, GET_TABLE, DELETE, RESPONSE = 0x01, 0x02, 0x06, 0x12, 0x15, 0x80
-BUSY, REDIRECT, NO_RESOURCES = 0x0001, 0x0002, 0x0100
-SA_HEADER_SIZE, MAD_SIZE = 56, 256
+# Methods
+GET = 0x01
+SET = 0x02
+REPORT = 0x06
+GET_TABLE = 0x12
+DELETE = 0x15
+RESPONSE = 0x80
+
+# Statuses
+BUSY = 0x0001
+REDIRECT = 0x0002
+NO_RESOURCES = 0x0100
+
+SA_CLASS = 3
+SA_HEADER_SIZE = 56
+MAD_SIZE = 256
 REDIRECT_QPN = 0xFFFFFE  # above any that adapter.c hands out
 KINDS = {0x01: "probe", 0x02: "report", 0x03: "subscription", 0x31: "service", 0x35: "path", 0x38: "join"}
 
@@ -42,12 +55,19 @@ class Faults:
     refuse: str = ""  # a kind of request that is answered "no resources"
     truncate: str = ""  # a kind of reply that is cut short, in the middle of a record
     hold: str = ""  # a kind of reply that is kept back until the faults next change
+    always_redirect: bool = False  # every request is sent on, wherever it went
+    crowd: int = 0  # how many nodes send each request, all into the SA's one queue
+    echo_loss: float = 0  # the share of echoes that get no reply
+    echo_any_gid: bool = False  # a port answers, from its own GID, an echo that names another
 
     def drops(self, request: bytes, source_qpn: int) -> bool:
         return kind_of(request) == self.ignore or (self.only_qp1 and source_qpn != 1) or chance() < self.loss
 
+    def drops_echo(self) -> bool:
+        return chance() < self.echo_loss
+
     def reply_instead(self, request: bytes, lid: int, qpn: int) -> bytes | None:
-        if self.redirect and qpn == 1:
+        if self.always_redirect or (self.redirect and qpn == 1):
             return redirection(request, lid)
         if kind_of(request) == self.refuse:
             return refusal(request, NO_RESOURCES)

@@ -6,7 +6,14 @@ import struct
 HELLO, MAD, REGISTER, DATAGRAM, ATTACH, DETACH, EVENT, CONTROL, UNREGISTER = range(9)
 FRAME = struct.Struct("=II")  # length of the payload, kind
 DATAGRAM_HEADER = struct.Struct("=IIHHBB2x16s16s")  # QPN, Q_Key, LID, P_Key index, SL, has GRH, DGID, SGID
-GSI_QKEY, MULTICAST_QPN = 0x80010000, 0xFFFFFF
+GSI_QKEY = 0x80010000
+MULTICAST_QPN = 0xFFFFFF
+
+# The header of a umad file's packets, in three parts.
+UMAD_CONTROL = struct.Struct("=5I")  # agent, status, timeout_ms, retries, length
+UMAD_ADDRESS = struct.Struct(">IIH")  # QPN, Q_Key, LID
+UMAD_ROUTE = struct.Struct("=BxB3x16s4xH")  # SL, has GRH, GID, P_Key index
+UMAD_SIZE = 64
 
 
 def frame(kind: int, payload: bytes) -> bytes:

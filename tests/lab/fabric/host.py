@@ -1,7 +1,5 @@
 """A lab host: its own network, /run, /etc/rdma, /var/log and /sys/class, with adapters and IPoIB interfaces."""
 
-from __future__ import annotations
-
 import ctypes
 import ipaddress
 import os
@@ -10,17 +8,17 @@ import socket
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
-from tests.lab.fabric.nodes import node_gid, node_ip, node_ip6, node_name, port_guid
+from tests.lab.fabric.nodes import node_ip, node_ip6, node_name, port_guid
 from tests.lab.fabric.port import Event, Port
 from tests.lab.fabric.tools import preload_library
 
-if TYPE_CHECKING:
-    from tests.lab.fabric.subnet import Fabric
-
-CLONE_NEWNET, ARPHRD_ETHER, ARPHRD_INFINIBAND = 0x40000000, 1, 32
-NETLINK_KOBJECT_UEVENT, NLMSG_MIN_TYPE, NLM_F_REQUEST = 15, 16, 1
+CLONE_NEWNET = 0x40000000
+ARPHRD_ETHER = 1
+ARPHRD_INFINIBAND = 32
+NETLINK_KOBJECT_UEVENT = 15
+NLMSG_MIN_TYPE = 16
+NLM_F_REQUEST = 1
 SETUP = """
 mount -n --bind "$1/run" /run && mount -n --bind "$1/etc" /etc/rdma && mount -n --bind "$1/log" /var/log &&
 mount -n --bind "$1/sys" /sys/class && hostname "$2" && ip link set lo up && echo ready && exec sleep infinity
@@ -30,11 +28,18 @@ mount -n --bind "$1/sys" /sys/class && hostname "$2" && ip link set lo up && ech
 class Host:
     """It starts with the one-port adapter lab0, and with its own two addresses on ib0."""
 
-    def __init__(self, fabric: Fabric, number: int) -> None:
-        self.fabric, self.number, self.name = fabric, number, node_name(number)
-        self.ip, self.ip6, self.gid = node_ip(number), node_ip6(number), node_gid(number)
+    def __init__(self, fabric, number: int) -> None:
+        self.fabric = fabric
+        self.number = number
+        self.name = node_name(number)
+        self.ip = node_ip(number)
+        self.ip6 = node_ip6(number)
+        self.gid = fabric.gid(number)
         self.root = fabric.root / self.name
-        self.run_dir, self.etc, self.log_dir, self.sys = (self.root / name for name in ("run", "etc", "log", "sys"))
+        self.run_dir = self.root / "run"
+        self.etc = self.root / "etc"
+        self.log_dir = self.root / "log"
+        self.sys = self.root / "sys"
         for folder in (self.run_dir, self.etc, self.log_dir, self.sys / "infiniband"):
             folder.mkdir(parents=True)
         self.write_sysfs("infiniband_mad", {"abi_version": 5})
@@ -57,7 +62,12 @@ class Host:
     def command(self, *argv: object) -> list[str]:
         """A command line that becomes `argv` on this host, in the same process."""
         enter = ["nsenter", "-t", self._holder.pid, "--net", "--mount", "--uts", f"--wd={os.getcwd()}"]
-        lab = [f"LD_PRELOAD={preload_library('adapter')}", f"LAB_WIRE={self.fabric.wire_path}", f"LAB_HOST={self.name}"]
+        lab = [
+            f"LD_PRELOAD={preload_library('adapter')}:{preload_library('clock')}",
+            f"LAB_WIRE={self.fabric.wire_path}",
+            f"LAB_CLOCK={self.fabric.clock_path}",
+            f"LAB_HOST={self.name}",
+        ]
         return [str(word) for word in (*enter, "env", *lab, *argv)]
 
     def start(self, *argv: object, **popen) -> subprocess.Popen:

@@ -3,44 +3,87 @@
 from __future__ import annotations
 
 import dataclasses
+import ipaddress
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tests.lab.fabric import frames
-from tests.lab.fabric.faults import Faults
+from tests.lab.fabric.faults import SET, Faults
 from tests.lab.fabric.host import Host
-from tests.lab.fabric.nodes import DEFAULT_PARTITION, node_gid, node_name, port_guid, topology
+from tests.lab.fabric.kernels import Kernel
+from tests.lab.fabric.nodes import DEFAULT_PARTITION, node_gid, node_name, port_guid
+from tests.lab.fabric.observer import TRUSTED, Observer
 from tests.lab.fabric.port import Event, Port
 from tests.lab.fabric.tools import preload_library, umad2sim
+from tests.lab.fabric.topologies import fat_tree
 from tests.lab.waiting import wait_for
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 SWEEP_SECONDS = 300
+UNICAST_LIDS = 0xC000
+SKIPPED_SECONDS = struct.Struct("=q")
+NOT_REQUESTS = ("multicast", "echo", "overflow")
+
+GUID_INFO_RECORD = 0x30
+PKEY_TABLE_RECORD = 0x33
+PKEY_BLOCK = struct.Struct(">H6x32H")  # LID, P_Keys
+LID_FIELD = 1
+BLOCK_FIELD = 2
+FIRST_GUID_FIELD = 16
 
 
 class Fabric:
     """Nodes 1 to `nodes` exist for the subnet manager; `host(n)` makes one of them able to run programs."""
 
-    def __init__(self, nodes: int = 8, *, opensm_options: str = "", partitions: str = "", qos_policy: str = "") -> None:
-        """`partitions` are lines of partitions.conf beside the default partition, of which all are full members."""
-        self.nodes, self.root = nodes, Path(tempfile.mkdtemp(prefix="fabric-"))
-        self.wire_path, self._sm_log = self.root / "wire.sock", self.root / "opensm.log"
+    def __init__(
+        self,
+        nodes: int = 8,
+        *,
+        cabling: str = "",
+        opensm_options: str = "",
+        default_partition: str = DEFAULT_PARTITION,
+        partitions: str = "",
+        qos_policy: str = "",
+        files: Mapping[str, str] | None = None,
+    ) -> None:
+        """`cabling`, from topologies.py, replaces the fat tree of `nodes`. `files` go into OpenSM's directory.
+
+        `partitions` are the entries of partitions.conf that follow `default_partition`.
+        """
+        cabling = cabling or fat_tree(nodes)
+        self.nodes = cabling.count("\nHca ") - 1
+        self.root = Path(tempfile.mkdtemp(prefix="fabric-"))
+        self.wire_path = self.root / "wire.sock"
+        self.clock_path = self.root / "clock"
         self.processes: list[subprocess.Popen] = []
         self.hosts: dict[int, Host] = {}
+        self._default_partition = default_partition
+        self._sm_log = self.root / "opensm.log"
+        self._unlinked: set[str] = set()
+        self._aliases: defaultdict[int, list[int]] = defaultdict(list)
         self._wire = socket.socket(socket.AF_UNIX)
-        (self.root / "opensm.conf").write_text(opensm_options + "\n")
-        (self.root / "partitions.conf").write_text(DEFAULT_PARTITION + partitions)
-        (self.root / "qos.conf").write_text(qos_policy)
+        self.clock_path.write_bytes(SKIPPED_SECONDS.pack(0))
+        texts = {
+            "net": cabling,
+            "opensm.conf": opensm_options + "\n",
+            "partitions.conf": default_partition + partitions,
+            "qos.conf": qos_policy,
+            **(files or {}),
+        }
+        for name, text in texts.items():
+            (self.root / name).write_text(text)
 
     def __enter__(self) -> Fabric:
         try:
@@ -60,8 +103,8 @@ class Fabric:
     def _start(self) -> None:
         Path("/etc/rdma").mkdir(exist_ok=True)  # a mount point for the hosts
         self.spawn(sys.executable, "-m", "tests.lab.fabric.wire", self.wire_path, cwd=CHECKOUT)
-        (self.root / "net").write_text(topology(self.nodes))
-        ibsim = ["ibsim", "-s", "-N", self.nodes + 512, "-S", 300, "-P", 3 * self.nodes + 4096, self.root / "net"]
+        sizes = ["-N", self.nodes + 512, "-S", 300, "-P", 3 * self.nodes + 4096, "-L", UNICAST_LIDS]
+        ibsim = ["ibsim", "-s", *sizes, self.root / "net"]
         self._ibsim = self.spawn(*ibsim, env=self._sim_env("sm"), stdin=subprocess.PIPE, bufsize=0, **SILENT)
         wait_for(lambda: self._wire.connect_ex(str(self.wire_path)) == 0, "the wire")
         wait_for(lambda: f"@{self.root.name}:ctl" in Path("/proc/net/unix").read_text(), "ibsim")
@@ -101,11 +144,38 @@ class Fabric:
     def port_info(self, node: str) -> dict[str, str]:
         return dict(re.findall(r"^(\w+):\.*(.*)$", self.smpquery(node, "portinfo"), re.MULTILINE))
 
+    def gid(self, number: int) -> ipaddress.IPv6Address:
+        """`node_gid`, under this subnet's prefix."""
+        return node_gid(number, self.prefix)
+
     def lids(self) -> dict[int, int]:
         """Base LID by node number, as OpenSM recorded it."""
+        return {node: lids[0] for node, lids in self.lid_ranges().items()}
+
+    def lid_ranges(self) -> dict[int, range]:
         rows = (line.split() for line in (self.root / "guid2lid").read_text().splitlines() if line)
-        by_guid = {int(guid, 16): int(lid, 16) for guid, lid, _ in rows}
+        by_guid = {int(guid, 16): range(int(first, 16), int(last, 16) + 1) for guid, first, last in rows}
         return {n: by_guid[port_guid(n)] for n in range(self.nodes + 1) if port_guid(n) in by_guid}
+
+    def sm_errors(self) -> list[str]:
+        """The errors that the present OpenSM has logged."""
+        return [line for line in self._sm_log.read_text().splitlines() if " ERR " in line]
+
+    def observer(self, node: int, sm_key: int = 0) -> Observer:
+        """From a host, or from the subnet manager's node."""
+        return Observer(self.wire_path, node_name(node), self.sm_lid, sm_key)
+
+    def _tell_kernels(self) -> None:
+        """Each node answers echoes at the LIDs, and in the partitions, that the last sweep gave it."""
+        with self.observer(self._sm_node, TRUSTED) as sa:
+            blocks = sa.table(PKEY_TABLE_RECORD, PKEY_BLOCK.size, BLOCK_FIELD)
+        pkeys = {lid: [*filter(None, table)] for lid, *table in map(PKEY_BLOCK.unpack, blocks)}
+        kernels = []
+        for node, lids in self.lid_ranges().items():
+            if node_name(node) not in self._unlinked:
+                gids = [f"{self.prefix:016x}{guid:016x}" for guid in (port_guid(node), *self._aliases[node])]
+                kernels.append(Kernel(node_name(node), list(lids), gids, pkeys.get(lids[0], [])))
+        self.control(kernels=kernels)
 
     # ---- Changes. Each returns once OpenSM has applied it and the hosts have had their events. ----
 
@@ -117,8 +187,13 @@ class Fabric:
         env = self._sim_env(node, preload_library("smbridge"), *umad2sim())
         self.opensm = self.spawn(*argv, env=env, cwd=self.root, stdin=subprocess.DEVNULL, **SILENT)
         wait_for(lambda: "SUBNET UP" in self._sm_log.read_text(), "OpenSM's first sweep", SWEEP_SECONDS)
-        lid = int(self.port_info(node)["Lid"])
-        self.control(ports={node: {"lid": lid, "lmc": 0, "gid": node_gid(number).packed.hex(), "up": True}})
+        info = self.port_info(node)
+        self._sm_node = number
+        self.sm_lid = int(info["Lid"])
+        self.prefix = int(info["GidPrefix"], 16)
+        state = {"lid": self.sm_lid, "lmc": 0, "gid": self.gid(number).packed.hex(), "pkeys": [0xFFFF], "up": True}
+        self.control(ports={node: state})
+        self._tell_kernels()
 
     def stop_sm(self) -> None:
         self.opensm.kill()
@@ -144,27 +219,58 @@ class Fabric:
         self.restart_sm(lids={one: lids[other], other: lids[one]}, reregister=reregister)
 
     def set_partitions(self, partitions: str) -> None:
-        (self.root / "partitions.conf").write_text(DEFAULT_PARTITION + partitions)
+        (self.root / "partitions.conf").write_text(self._default_partition + partitions)
+        self.sweep()
+
+    def set_qos_policy(self, policy: str) -> None:
+        (self.root / "qos.conf").write_text(policy)
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Have OpenSM read its files again, and sweep."""
         sweeps = self._sm_log.read_text().count("SUBNET UP")
         self.opensm.send_signal(signal.SIGHUP)
         wait_for(lambda: self._sm_log.read_text().count("SUBNET UP") > sweeps, "a sweep", SWEEP_SECONDS)
+        self._tell_kernels()
         for port in self._ports():
             port.notice_changes()
 
+    def add_alias(self, node: int, index: int, guid: int) -> ipaddress.IPv6Address:
+        """Give a node's port a further GID, as a hypervisor does for a virtual function. `index` is from 1 to 7."""
+        record = struct.pack(f">H6x{8 * index}xQ", self.lids()[node], guid)
+        with self.observer(self._sm_node, TRUSTED) as sa:
+            if not sa.ask(SET, GUID_INFO_RECORD, LID_FIELD | BLOCK_FIELD | FIRST_GUID_FIELD << index, record):
+                raise RuntimeError("the SA refused an alias GUID")
+        self._aliases[node].append(guid)
+        self._tell_kernels()
+        return ipaddress.IPv6Address(self.prefix << 64 | guid)
+
     def unlink(self, number: int) -> None:
-        """Pull a node's cable."""
+        """Pull a node's cable. While there is no subnet manager, only echoes show it."""
+        self._unlinked.add(node_name(number))
         self._recable(number, "Unlink", "GID out of service")
 
     def relink(self, number: int) -> None:
+        self._unlinked.discard(node_name(number))
         self._recable(number, "ReLink", "GID in service")
 
     def _recable(self, number: int, verb: str, notice: str) -> None:
-        seen, line = len(self._sm_log.read_text()), f'"{notice}", GID:{node_gid(number)}\n'
+        seen = len(self._sm_log.read_text())
+        line = f'"{notice}", GID:{self.gid(number)}\n'
+        self.control(unlinked=list(self._unlinked))
         self._ibsim.stdin.write(f'{verb} "{node_name(number)}"\n'.encode())
-        wait_for(lambda: "SUBNET UP" in self._sm_log.read_text()[seen:].partition(line)[2], "a sweep")
+        if self.opensm.poll() is None:
+            wait_for(lambda: "SUBNET UP" in self._sm_log.read_text()[seen:].partition(line)[2], "a sweep")
+            self._tell_kernels()
         for port in self._ports():
             if port.node == number:
                 port.notice_changes(Event.CLIENT_REREGISTER)
+
+    def skip_time(self, seconds: int) -> None:
+        """Move the hosts' steady clocks forward. A sleeping process notices when it next wakes, as at a request."""
+        (skipped,) = SKIPPED_SECONDS.unpack(self.clock_path.read_bytes())
+        with self.clock_path.open("r+b") as clock:  # in place: the hosts have it mapped
+            clock.write(SKIPPED_SECONDS.pack(skipped + seconds))
 
     # ---- The wire ----
 
@@ -173,22 +279,36 @@ class Fabric:
         return json.loads(frames.receive_payload(self._wire))
 
     def set_faults(self, **faults: object) -> None:
-        """Make the SA misbehave in just these ways (the fields of `Faults`); with none, mend it."""
+        """Make the SA and the peers misbehave in just these ways (the fields of `Faults`); with none, mend them."""
         self.control(faults=dataclasses.asdict(Faults(**faults)))
 
     def held_replies(self) -> int:
         return self.control()["held"]
 
     def sent(self, node: int, *kinds: str, transport: str = "") -> int:
-        """How many requests a node has sent: all to the SA, or these kinds (see `kind_of`; also "multicast")."""
+        """How many requests a node has sent: all to the SA, or these kinds.
+
+        Beside those of `kind_of` there are "multicast", "echo", and "overflow": what the crowd's queue dropped.
+        """
         rows = ((*key.split(), count) for key, count in self.control()["counts"].items())
         return sum(
             count
             for sender, kind, over, count in rows
             if sender == node_name(node)
-            and (kind in kinds if kinds else kind != "multicast")
+            and (kind in kinds if kinds else kind not in NOT_REQUESTS)
             and transport in ("", over)
         )
+
+    def echoed_lids(self, node: int) -> list[int]:
+        return self.control(echoed_by=node_name(node))["echoed"]
+
+    def sa_seconds(self, node: int) -> float:
+        """What a node's requests have cost the SA, at the prices in crowd.py."""
+        return self.control()["sa_seconds"].get(node_name(node), 0)
+
+    def sa_queue_s(self) -> float:
+        """How long the crowd's queue is now."""
+        return self.control()["queue_s"]
 
     def has_joined(self, node: int) -> bool:
         """Whether a queue pair on the node would receive from some multicast group."""

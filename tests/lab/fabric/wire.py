@@ -1,7 +1,7 @@
 """The links of the lab fabric, and the kernel's MAD layer on each host. Usage: python -m tests.lab.fabric.wire SOCKET
 
-Routes MADs and datagrams by LID, stamps transaction ids, resends and times out requests, counts traffic and applies
-faults. An observer (the tests' own saquery) is neither counted nor faulted.
+Routes MADs and datagrams by LID, stamps transaction ids, resends and times out requests, answers echoes, counts
+traffic and applies faults. An observer (the tests' own query) is neither counted nor faulted.
 """
 
 from __future__ import annotations
@@ -11,17 +11,26 @@ import itertools
 import json
 import struct
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from errno import ETIMEDOUT
 
 from tests.lab.fabric import frames
-from tests.lab.fabric.faults import DELETE, MAD_SIZE, REDIRECT_QPN, REPORT, RESPONSE, SET, Faults, kind_of
-from tests.lab.fabric.frames import DATAGRAM_HEADER, FRAME, GSI_QKEY, MULTICAST_QPN
+from tests.lab.fabric.crowd import SaQueue, cost_s
+from tests.lab.fabric.faults import DELETE, MAD_SIZE, REDIRECT_QPN, REPORT, RESPONSE, SA_CLASS, SET, Faults, kind_of
+from tests.lab.fabric.frames import (
+    DATAGRAM_HEADER,
+    FRAME,
+    GSI_QKEY,
+    MULTICAST_QPN,
+    UMAD_ADDRESS,
+    UMAD_CONTROL,
+    UMAD_ROUTE,
+    UMAD_SIZE,
+)
+from tests.lab.fabric.kernels import Kernel, is_echo, reply_to
 
-UMAD_CONTROL = struct.Struct("=5I")  # agent, status, timeout_ms, retries, length
-UMAD_ADDRESS = struct.Struct(">IIH")  # qpn, qkey, lid
-UMAD_SIZE, SA_CLASS = 64, 3
+NO_ROUTE = UMAD_ROUTE.pack(0, 0, b"", 0)
 
 
 @dataclass(frozen=True)
@@ -39,15 +48,28 @@ def later(seconds: float, function, *args) -> asyncio.TimerHandle:
     return asyncio.get_running_loop().call_later(seconds, function, *args)
 
 
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
 class Wire:
+    """Every port's state, all that is open on the ports, and what has passed between them."""
+
     def __init__(self) -> None:
-        self.ports: dict[str, dict] = {}  # node -> lid, lmc, gid, up
+        self.ports: dict[str, dict] = {}  # node -> lid, lmc, gid, pkeys, up
+        self.kernels: dict[int, Kernel] = {}  # by LID
+        self.cabled_ports = 0
+        self.unlinked: set[str] = set()
         self.peers: set[Peer] = set()
-        self.joined: set[tuple[str, bytes]] = set()  # node, MGID: what the present SM has been asked to route
+        self.joined: set[tuple[str, bytes]] = set()  # node, MGID: what the present SM routes
+        self.joining: dict[bytes, Packet] = {}  # joins and leaves that the SA is working on, by transaction id
         self.awaiting: dict[bytes, tuple[Peer, int, asyncio.TimerHandle]] = {}  # by transaction id
         self.faults = Faults()
         self.held: list[Packet] = []
         self.counts: Counter[str] = Counter()  # by "node kind transport"
+        self.sa_seconds: Counter[str] = Counter()  # by node, at the costs in crowd.py
+        self.echoed: defaultdict[str, set[int]] = defaultdict(set)  # node -> LIDs
+        self.queue = SaQueue()
         self.agent_stamps = itertools.count(1)
 
     def is_up(self, node: str) -> bool:
@@ -64,7 +86,7 @@ class Wire:
         if sender.role == "sm":
             self._from_sa(packet)
         elif mad[1] == SA_CLASS and sender.role != "observer":
-            self.counts[f"{packet.source} {kind_of(mad)} {'umad' if sender.role == 'umad' else 'verbs'}"] += 1
+            self.counts[f"{packet.source} {kind_of(mad)} {sender.way}"] += 1
             self._to_sa(packet)
         else:
             self._deliver(packet)
@@ -76,12 +98,25 @@ class Wire:
         arriving = Packet(packet.source, packet.source_qpn, packet.lid, 1, packet.mad)
         if not packet.mad[3] & RESPONSE and (reply := self.faults.reply_instead(packet.mad, packet.lid, packet.qpn)):
             self._deliver(Packet(managers[0].node, 1, self.ports[packet.source]["lid"], packet.source_qpn, reply))
-        elif self.faults.delay_s:
-            later(self.faults.delay_s, self._deliver, arriving)
         else:
-            self._deliver(arriving)
+            self._enqueue(arriving)
+
+    def _enqueue(self, packet: Packet) -> None:
+        work_s = cost_s(packet.mad, self.cabled_ports)
+        self.sa_seconds[packet.source] += work_s
+        queued_s = self.queue.join(now(), work_s * self.faults.crowd)
+        if queued_s is None:
+            self.counts[f"{packet.source} overflow any"] += 1
+        elif wait_s := self.faults.delay_s + queued_s:
+            later(wait_s, self._deliver, packet)
+        else:
+            self._deliver(packet)
 
     def _from_sa(self, packet: Packet) -> None:
+        join = self.joining.pop(packet.mad[8:16], None)
+        if join and not any(packet.mad[4:6]):
+            change = self.joined.add if join.mad[3] == SET else self.joined.discard
+            change((join.source, join.mad[56:72]))
         waiter = self.awaiting.get(packet.mad[8:16])
         if packet.mad[3] == REPORT or (waiter and waiter[0].role == "observer"):
             self._deliver(packet)
@@ -108,14 +143,38 @@ class Wire:
             for peer in self.behind(packet.lid, "sm", "umad"):
                 if (agent := peer.agent_for(mad)) is not None:
                     if kind_of(mad) == "join" and mad[3] in (SET, DELETE):
-                        (self.joined.add if mad[3] == SET else self.joined.discard)((packet.source, mad[56:72]))
+                        self.joining[mad[8:16]] = packet
                     peer.send_mad(agent, 0, packet.source_qpn, port["lid"], mad)
                     return
 
+    def echo(self, sender: Peer, lid: int, dgid: bytes | None, pkey_index: int) -> bytes | None:
+        """The GID from which the kernel at `lid` replies, if it does. `dgid` is None without a GRH."""
+        if not self.is_up(sender.node):
+            return None
+        self.counts[f"{sender.node} echo {sender.way}"] += 1
+        self.echoed[sender.node].add(lid)
+        kernel = self.kernels.get(lid)
+        if not kernel or kernel.node in self.unlinked or self.faults.drops_echo():
+            return None
+        if kernel.node in self.ports and not self.is_up(kernel.node):
+            return None
+        if not kernel.admits(self.ports[sender.node]["pkeys"][pkey_index]):
+            return None
+        if dgid and dgid.hex() in kernel.gids:
+            return dgid
+        return bytes.fromhex(kernel.gids[0]) if dgid is None or self.faults.echo_any_gid else None
+
     def send_datagram(self, sender: Peer, payload: bytes) -> None:
-        qpn, qkey, lid, _, sl, has_grh, dgid, _ = DATAGRAM_HEADER.unpack_from(payload)
+        qpn, qkey, lid, pkey_index, sl, has_grh, dgid, _ = DATAGRAM_HEADER.unpack_from(payload)
         body = payload[DATAGRAM_HEADER.size :]
         if not self.is_up(sender.node):
+            return
+        port = self.ports[sender.node]
+        own_gid = bytes.fromhex(port["gid"])
+        if qpn == 1 and qkey == GSI_QKEY and is_echo(body):
+            if gid := self.echo(sender, lid, dgid if has_grh else None, pkey_index):
+                header = DATAGRAM_HEADER.pack(1, GSI_QKEY, lid, pkey_index, sl, has_grh, own_gid, gid)
+                sender.send(frames.DATAGRAM, header + reply_to(body))
             return
         if qpn in (1, REDIRECT_QPN):
             if qkey == GSI_QKEY:
@@ -126,18 +185,22 @@ class Wire:
             targets = [peer for peer in self.peers if peer.hears(dgid)]
         else:
             targets = [peer for peer in self.behind(lid, "qp", "tap") if peer.number == qpn]
-        port = self.ports[sender.node]
-        header = DATAGRAM_HEADER.pack(
-            sender.number, qkey, port["lid"], 0, sl, has_grh, dgid, bytes.fromhex(port["gid"])
-        )
+        header = DATAGRAM_HEADER.pack(sender.number, qkey, port["lid"], 0, sl, has_grh, dgid, own_gid)
         for peer in targets:
             peer.send(frames.DATAGRAM, header + body)
 
     def control(self, order: dict) -> dict:
         self.ports.update(order.get("ports", {}))
         self.joined = {member for member in self.joined if self.is_up(member[0])}
+        self.unlinked = set(order.get("unlinked", self.unlinked))
+        if "kernels" in order:
+            kernels = [Kernel(*fields) for fields in order["kernels"]]
+            self.kernels = {lid: kernel for kernel in kernels for lid in kernel.lids}
+            self.cabled_ports = len(kernels)
         if "faults" in order:
-            self.faults, released, self.held = Faults(**order["faults"]), self.held, []
+            self.faults = Faults(**order["faults"])
+            released = self.held
+            self.held = []
             for packet in released:
                 self._deliver(packet)
         for peer in self.peers:
@@ -148,6 +211,9 @@ class Wire:
                 peer.transport.close()
         return {
             "counts": self.counts,
+            "sa_seconds": self.sa_seconds,
+            "queue_s": self.queue.length_s(now()),
+            "echoed": sorted(self.echoed.get(order.get("echoed_by"), ())),
             "held": len(self.held),
             "open": [peer.node for peer in self.peers],
             "listening": [peer.node for peer in self.peers if any(map(peer.hears, peer.groups))],
@@ -158,11 +224,19 @@ class Peer(asyncio.Protocol):
     """One open umad file, queue pair, event queue, subnet manager, tap or controller."""
 
     def __init__(self, wire: Wire) -> None:
-        self.wire, self.buffer = wire, bytearray()
-        self.role, self.node, self.number = "", "", 0
+        self.wire = wire
+        self.buffer = bytearray()
+        self.role = ""
+        self.node = ""
+        self.number = 0
         self.agents: dict[int, tuple[int, int]] = {}  # id -> class, method mask
         self.stamps: dict[int, bytes] = {}
         self.groups: set[bytes] = set()
+
+    @property
+    def way(self) -> str:
+        """The transport, as `sa_transport` names it."""
+        return "umad" if self.role == "umad" else "verbs"
 
     def connection_made(self, transport) -> None:
         self.transport = transport
@@ -209,9 +283,9 @@ class Peer(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.write(frames.frame(kind, payload))
 
-    def send_mad(self, agent: int, status: int, qpn: int, lid: int, mad: bytes) -> None:
+    def send_mad(self, agent: int, status: int, qpn: int, lid: int, mad: bytes, route: bytes = NO_ROUTE) -> None:
         header = UMAD_CONTROL.pack(agent, status, 0, 0, UMAD_SIZE + len(mad)) + UMAD_ADDRESS.pack(qpn, 0, lid)
-        self.send(frames.MAD, header.ljust(UMAD_SIZE, b"\0") + mad)
+        self.send(frames.MAD, (header + route).ljust(UMAD_SIZE, b"\0") + mad)
 
     def hears(self, mgid: bytes) -> bool:
         return self.role == "tap" or (mgid in self.groups and (self.node, mgid) in self.wire.joined)
@@ -225,7 +299,9 @@ class Peer(asyncio.Protocol):
     def on_mad(self, payload: bytes) -> None:
         agent, _, timeout_ms, retries, _ = UMAD_CONTROL.unpack_from(payload)
         qpn, _, lid = UMAD_ADDRESS.unpack_from(payload, UMAD_CONTROL.size)
-        mad, awaiting = payload[UMAD_SIZE:], self.wire.awaiting
+        sl, has_grh, dgid, pkey_index = UMAD_ROUTE.unpack_from(payload, UMAD_CONTROL.size + UMAD_ADDRESS.size)
+        mad = payload[UMAD_SIZE:]
+        awaiting = self.wire.awaiting
         is_request = not mad[3] & RESPONSE
         if is_request:
             mad = mad.ljust(MAD_SIZE, b"\0")
@@ -243,7 +319,14 @@ class Peer(asyncio.Protocol):
                 if earlier := awaiting.get(tid):  # a reused transaction id takes over the wait
                     earlier[2].cancel()
                 awaiting[tid] = self, agent, later(timeout_ms / 1000, attempt, retries_left - 1)
-            self.wire.send_mad(self, Packet(self.node, 1, lid, qpn, mad))
+            if not is_echo(mad):
+                self.wire.send_mad(self, Packet(self.node, 1, lid, qpn, mad))
+                return
+            gid = self.wire.echo(self, lid, dgid if has_grh else None, pkey_index)
+            if gid and (waiter := awaiting.pop(tid, None)):  # a reply that nothing waits for is dropped
+                waiter[2].cancel()
+                route = UMAD_ROUTE.pack(sl, has_grh, gid if has_grh else b"", pkey_index)
+                self.send_mad(agent, 0, 1, lid, reply_to(mad), route)
 
         attempt(retries)
 
