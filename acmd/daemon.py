@@ -13,22 +13,27 @@ import trio
 from acmd import __version__
 from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
+from acmd.control.commands import Commands
+from acmd.control.door import ControlDoor
+from acmd.control.metrics import render_metrics
+from acmd.control.reports import Reporter
+from acmd.control.scrapes import MetricsDoor
 from acmd.host import logs
 from acmd.host.interfaces import Host
 from acmd.host.systemd import Notifier
 from acmd.resolve.context import Context
+from acmd.resolve.listing import Listing
 from acmd.resolve.node import Node
 from acmd.resolve.resolver import Resolver
+from acmd.resolve.statistics import Statistics
+from acmd.resolve.upkeep import Upkeep
 from acmd.serve.clients import Clients
-from acmd.serve.commands import Commands
-from acmd.serve.control import serve_control
 from acmd.serve.handover import hand_over
 from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
-from acmd.serve.metrics import serve_metrics
-from acmd.serve.reports import Reporter
 from acmd.serve.requests import Requests
+from acmd.serve.statistics import DoorStatistics
 from acmd.wire.text import printable
 
 log = logging.getLogger(__name__)
@@ -63,7 +68,11 @@ class Daemon:
         notes = around.notes + around.listeners.failures
         for note in notes:
             log.warning("%s", note)
-        self.reporter = Reporter(self.node, self._clients, self._kernel, addresses, notes, around.simulated)
+        doors = DoorStatistics(self._clients, self._kernel)
+        self.reporter = Reporter(Statistics(self.node), doors, addresses, notes, around.simulated)
+        commands = Commands(self.resolver, Listing(self.node), Upkeep(self.node), self.reporter, self.reload)
+        self._control = ControlDoor(commands, self.reporter.count_fault)
+        self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.reporter.count_fault)
         self._reloading = trio.Lock()
         self._doors = trio.CancelScope()
 
@@ -84,11 +93,11 @@ class Daemon:
         async with trio.open_nursery() as doors:
             doors.start_soon(self._memo.run)
             doors.start_soon(self._clients.run, self._around.connections)
-            doors.start_soon(serve_control, listeners.control, Commands(self.resolver, self.reporter, self.reload))
+            doors.start_soon(self._control.serve, listeners.control)
             if self._kernel:
                 doors.start_soon(self._kernel.run)
             if listeners.metrics:
-                doors.start_soon(serve_metrics, listeners.metrics, self.reporter)
+                doors.start_soon(self._metrics.serve, listeners.metrics)
             if self._notifier.listening:
                 doors.start_soon(self._keep_systemd_informed)
             gc.freeze()  # a collection that walked every module would stall clients for milliseconds
@@ -115,7 +124,7 @@ class Daemon:
     def _status_line(self) -> str:
         problems = self.reporter.problems()
         summary = f"{len(self.node.directory.active)} active port(s), {len(self._clients.connections)} client(s)"
-        return "STATUS=" + summary + (f"; {printable(problems[0][1])}" if problems else "")
+        return "STATUS=" + summary + (f"; {printable(problems[0].text)}" if problems else "")
 
     async def _keep_systemd_informed(self) -> None:
         """From the loop that serves clients, so that the watchdog notices when that hangs."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections import Counter
 
 from acmd.ctl import units
 from acmd.ctl.arguments import LOG_LEVELS
-from acmd.ctl.connection import Daemon
-from acmd.ctl.lookup import LOOKUP_PATIENCE_S, readings
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
+from acmd.ctl.lookup import readings
 from acmd.ctl.output import complain, progress, show, show_json
+from acmd.wire.commands import Flush, GetStatus, Reload, SetLogLevel, Warm
+from acmd.wire.entries import Flushed
 
 
 def _report(arguments: Namespace, result: object, *lines: str) -> None:
@@ -20,17 +21,17 @@ def _report(arguments: Namespace, result: object, *lines: str) -> None:
 
 
 def flush(daemon: Daemon, arguments: Namespace) -> int:
-    flushed: Counter[str] = Counter()
-    for dest in readings(arguments.dest) if arguments.dest is not None else [None]:
-        flushed.update(daemon.call("flush", dest=dest))
-    _report(arguments, flushed, f"Flushed {flushed['paths']} path(s) and {flushed['addresses']} address(es).")
+    dests = [None] if arguments.dest is None else list(readings(arguments.dest))
+    results = [daemon.call(Flush(dest)) for dest in dests]
+    flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
+    _report(arguments, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
     return 0
 
 
 def warm(daemon: Daemon, arguments: Namespace) -> int:
     with progress("Fetching tables") as advance:
-        tables = daemon.call("warm", on_progress=advance)
-    places = [(f"{units.port(table)} partition {units.pkey(table['pkey'])}", table["paths"]) for table in tables]
+        tables = daemon.call(Warm(), timeout_s=LOOKUP_TIMEOUT_S, on_progress=advance)
+    places = [(f"{units.port(table)} partition {units.pkey(table.pkey)}", table.paths) for table in tables]
     _report(arguments, tables, *(f"{place}: {count} paths loaded" for place, count in places if count))
     for place in (failed := [place for place, count in places if not count]):
         complain(f"{place}: the SA gave no table, so paths will be asked for singly; see acmctl status")
@@ -38,17 +39,17 @@ def warm(daemon: Daemon, arguments: Namespace) -> int:
 
 
 def reload(daemon: Daemon, arguments: Namespace) -> int:
-    result = daemon.call("reload", patience_s=LOOKUP_PATIENCE_S)
-    for problem in result["problems"]:
+    result = daemon.call(Reload(), timeout_s=LOOKUP_TIMEOUT_S)
+    for problem in result.problems:
         complain(problem)
-    _report(arguments, result, f"Reloaded, with {len(result['problems'])} problem(s).")
+    _report(arguments, result, f"Reloaded, with {len(result.problems)} problem(s).")
     return 0
 
 
 def log_level(daemon: Daemon, arguments: Namespace) -> int:
     if arguments.level is None:
-        level = daemon.call("status")["log_level"]
+        level = daemon.call(GetStatus()).log_level
     else:
-        level = daemon.call("log-level", level=LOG_LEVELS[arguments.level])["level"]
+        level = daemon.call(SetLogLevel(LOG_LEVELS[arguments.level])).level
     _report(arguments, {"level": level}, f"The log level is {level}.")
     return 0

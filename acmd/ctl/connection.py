@@ -8,9 +8,12 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from acmd.wire.control import CONTROL_SOCKET, FAILED, ControlError, encode_line
+from acmd.wire.codec import WrongShape, from_json
+from acmd.wire.commands import Command, Item, Result
+from acmd.wire.control import CONTROL_SOCKET, ControlError, Refusal, encode_line
 
-PATIENCE_S = 10.0
+TIMEOUT_S = 10.0
+LOOKUP_TIMEOUT_S = 300.0  # the daemon has its own, shorter, bound
 
 
 class Daemon(NamedTuple):
@@ -18,29 +21,30 @@ class Daemon(NamedTuple):
 
     def call(
         self,
-        command: str,
+        command: Command[Result, Item],
         *,
-        patience_s: float = PATIENCE_S,
-        on_item: Callable[[Any], object] = lambda item: None,
+        timeout_s: float = TIMEOUT_S,
+        on_item: Callable[[Item], object] = lambda item: None,
         on_progress: Callable[[int, int], object] = lambda done, total: None,
-        **arguments: object,
-    ) -> Any:
-        """`patience_s` bounds each silence, not the whole command."""
+    ) -> Result:
+        """`timeout_s` bounds each silence, not the whole command."""
+        result_type, item_type = command.reply_types()
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
-            connection.settimeout(patience_s)
+            connection.settimeout(timeout_s)
             self._attempt(connection.connect, self._path)
-            self._attempt(_send, connection, encode_line(command=command, **arguments))
+            self._attempt(_send, connection, encode_line(command=command.name, **vars(command)))
             while (line := self._attempt(replies.readline)).endswith(b"\n"):
                 reply = json.loads(line)
                 if "item" in reply:
-                    on_item(reply["item"])
+                    on_item(_read(item_type, reply["item"]))
                 elif "progress" in reply:
                     on_progress(*reply["progress"])
                 elif "error" in reply:
-                    raise ControlError(reply["kind"], reply["error"])
+                    raise ControlError(_read(Refusal, reply["kind"]), reply["error"])
                 else:
-                    return reply["result"]
-        raise ControlError(FAILED, "acmd closed the connection; if it is restarting, try again")
+                    result: Result = _read(result_type, reply["result"])
+                    return result
+        raise ControlError(Refusal.FAILED, "acmd closed the connection; if it is restarting, try again")
 
     @property
     def _path(self) -> str:
@@ -57,7 +61,7 @@ class Daemon(NamedTuple):
             cause = "acmd does not answer, and may be hung; see: systemctl status acmd"
         except OSError as error:
             cause = f"cannot talk to acmd at {self._path}: {error.strerror or error}; see: systemctl status acmd"
-        raise ControlError(FAILED, cause)
+        raise ControlError(Refusal.FAILED, cause)
 
 
 def _send(connection: socket.socket, line: bytes) -> None:
@@ -65,3 +69,11 @@ def _send(connection: socket.socket, line: bytes) -> None:
         connection.sendall(line)
     except BrokenPipeError:  # the daemon has turned us away already, and said why
         return
+
+
+def _read(kind: Any, value: object) -> Any:
+    try:
+        return from_json(kind, value)
+    except WrongShape as error:
+        cause = f"acmd's reply is of another release ({error}); run: systemctl restart acmd"
+        raise ControlError(Refusal.FAILED, cause) from None

@@ -11,7 +11,7 @@ from acmd.ctl import cache, changes, lookup, status, top
 from acmd.ctl.arguments import build_parser
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import complain
-from acmd.wire.control import USAGE, ControlError
+from acmd.wire.control import ControlError, Refusal
 
 COMMANDS = {
     "status": status.status,
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except ControlError as error:
         complain(str(error))
-        return 2 if error.kind == USAGE else 1
+        return 2 if error.kind is Refusal.USAGE else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except OSError as error:

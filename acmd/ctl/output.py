@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from acmd.wire.codec import to_json
 from acmd.wire.text import printable
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def show(*blocks: Block) -> None:
 
 
 def show_json(value: object, *, indent: int | None = 2) -> None:
-    print(json.dumps(value, indent=indent), flush=True)
+    print(json.dumps(value, indent=indent, default=to_json), flush=True)
 
 
 def complain(text: str) -> None:

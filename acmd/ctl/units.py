@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Protocol
 
-Json: TypeAlias = dict[str, Any]
+from acmd.wire.entries import PathReport
+
+
+class OfPort(Protocol):
+    @property
+    def device(self) -> str | None: ...
+    @property
+    def port(self) -> int | None: ...
 
 
 def duration(seconds: float | None) -> str | None:
@@ -28,9 +35,9 @@ def pkey(value: int | None) -> str | None:
     return f"{value:#06x}" if value else None
 
 
-def port(report: Json) -> str | None:
-    return f"{report['device']}/{report['port']}" if report["device"] else None
+def port(report: OfPort) -> str | None:
+    return f"{report.device}/{report.port}" if report.device else None
 
 
-def route(path: Json) -> str:
-    return f"LID {path['slid']} -> {path['dlid']}, SL {path['sl']}, MTU {path['mtu_bytes']}, {rate(path['rate_gbps'])}"
+def route(path: PathReport) -> str:
+    return f"LID {path.slid} -> {path.dlid}, SL {path.sl}, MTU {path.mtu_bytes}, {rate(path.rate_gbps)}"

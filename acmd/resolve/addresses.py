@@ -19,13 +19,14 @@ from acmd.cache.freshness import RECHECK_AGE_S, max_age_s
 from acmd.fabric.ats import find_registration
 from acmd.fabric.peers import PeerReply
 from acmd.fabric.sa import SaUnavailable
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.flights import Flights, Pending
 from acmd.resolve.paths import CONFIRM_WAIT_S
 from acmd.resolve.rechecks import Rechecks
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.ib import Gid
+from acmd.wire.origins import Step
 from acmd.wire.path import PathRecord
 
 if TYPE_CHECKING:

@@ -11,11 +11,12 @@ from acmd.host.interfaces import Interface
 from acmd.resolve.active import ActivePort
 from acmd.resolve.context import Context
 from acmd.resolve.endpoint import Endpoint, OwnAddress
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.port import Port
 from acmd.wire.acm import Status
 from acmd.wire.address import NAME, Address
 from acmd.wire.ib import NO_GID, Gid, partition
+from acmd.wire.origins import Step
 from acmd.wire.question import Question
 
 

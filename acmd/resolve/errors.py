@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-from enum import Enum
-
 from acmd.wire.acm import Status
-
-
-class Step(Enum):
-    ENDPOINT = "endpoint"
-    ADDRESS = "address"
-    PATH = "path"
+from acmd.wire.origins import Step
 
 
 class ResolveError(Exception):

@@ -15,9 +15,10 @@ import trio
 from acmd.cache.bounded import Bounded
 from acmd.cache.freshness import FAILURE_MEMORY_S
 from acmd.resolve.context import Context
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.lifetime import Lifetime
 from acmd.wire.acm import Status
+from acmd.wire.origins import Step
 
 K = TypeVar("K", bound=Hashable)
 

@@ -14,13 +14,14 @@ from acmd.cache.paths import CachedPath, PathCache
 from acmd.fabric.sa import SaClient, SaState, SaUnavailable
 from acmd.host.interfaces import PortInfo
 from acmd.resolve.context import Context
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.flights import Flight, Flights, Pending
 from acmd.resolve.lifetime import Lifetime
 from acmd.resolve.rechecks import Rechecks
 from acmd.resolve.tables import Tables
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, partition
+from acmd.wire.origins import Step
 from acmd.wire.path import RECORD, dlid_of
 from acmd.wire.question import port_text
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, SaMad, path_query, status_text

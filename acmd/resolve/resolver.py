@@ -14,12 +14,13 @@ from acmd.cache.paths import CachedPath
 from acmd.resolve.addresses import AddressKey
 from acmd.resolve.context import Counters
 from acmd.resolve.directory import Source
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.flights import Pending
 from acmd.resolve.node import Node
 from acmd.wire.acm import Status, question_of
 from acmd.wire.address import Address
 from acmd.wire.ib import NO_GID, Gid, partition
+from acmd.wire.origins import Step
 from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.question import NO_QOS, Question
 from acmd.wire.sa import INVALID_REQUEST, status_text, verbatim_path_query

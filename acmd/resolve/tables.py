@@ -21,10 +21,10 @@ from acmd.config.routes import read_routes
 from acmd.fabric.sa import SaClient
 from acmd.host.interfaces import PortInfo
 from acmd.resolve.context import Context
-from acmd.resolve.errors import Step
 from acmd.resolve.flights import Flight, Flights
 from acmd.resolve.lifetime import Lifetime
 from acmd.wire.ib import NO_GID
+from acmd.wire.origins import Step
 from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.sa import Method, path_query
 

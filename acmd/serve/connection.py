@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import select
 import socket
-import struct
 from functools import cached_property
-from typing import NamedTuple
 
 import trio
 
+from acmd.host.credentials import credentials
+
 LIBRDMACM_SOCKET, IB_ACME_SOCKET = "ibacm.sock", "ibacm-unix.sock"
-_CREDENTIALS = struct.Struct("iII")
-
-
-class Credentials(NamedTuple):
-    pid: int  # 0 over TCP
-    uid: int
-
-
-def credentials(connected: socket.socket | trio.socket.SocketType) -> Credentials:
-    pid, uid, _ = _CREDENTIALS.unpack(connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return Credentials(pid, uid)
 
 
 def may_be_librdmacm(ours: socket.socket) -> bool:

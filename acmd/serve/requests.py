@@ -7,12 +7,13 @@ from typing import TypeAlias
 
 from acmd.cache.paths import CachedPath
 from acmd.resolve.context import perf_counters
-from acmd.resolve.errors import ResolveError, Step
+from acmd.resolve.errors import ResolveError
 from acmd.resolve.flights import Pending
 from acmd.resolve.resolver import Inquiry, Resolver
 from acmd.serve.memo import Account, Memo
 from acmd.wire import acm
 from acmd.wire.acm import Status
+from acmd.wire.origins import Step
 from acmd.wire.path import PathRecord, dlid_of
 
 PROVIDER = "acmd"

@@ -155,7 +155,7 @@ def test_port_down(host):
 def test_no_sm(host):
     acmctl(host, "resolve", node_ip(2))
     host.fabric.stop_sm()
-    assert "no reply from the SA" in within(3, lambda: acmctl(host, "check", code=2))
+    assert "no reply from the SA" in within(3, lambda: acmctl(host, "check", code=1))
     assert "Next: check the subnet manager with sminfo" in acmctl(host, "explain", node_ip(3), code=1)
     assert "silent" in acmctl(host, "status")
     assert "sminfo" in acmctl(host, "verify", code=1)

@@ -143,7 +143,7 @@ async def test_without_pyverbs_only_the_peer_protocol_is_lost(start, autojump_cl
     rig = await start(subnet=subnet, host=host)
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
     assert "pyverbs" in (await rig.attempt(by_name(5))).reason
-    assert any("pyverbs" in text for _, text in rig.daemon.reporter.problems())
+    assert any("pyverbs" in each.text for each in rig.daemon.reporter.problems())
 
 
 async def test_ats_publishes_follows_a_move_and_withdraws(start, autojump_clock):

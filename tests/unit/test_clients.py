@@ -142,7 +142,7 @@ async def test_client_that_leaves_is_forgotten_at_once(rig, autojump_clock):
     await trio.sleep(0.01)
     await client.stream.aclose()
     await trio.sleep(0.01)
-    assert rig.daemon.reporter.status()["clients"]["connected"] == 0
+    assert rig.daemon.reporter.status().clients.connected == 0
 
 
 async def test_stop_refuses_what_is_waiting(rig, autojump_clock):

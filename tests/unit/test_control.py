@@ -1,21 +1,22 @@
 """The control socket and the metrics door, against what a careless or greedy user sends."""
 
+import select
 import socket
 from functools import partial
 
 import pytest
 import trio
 
-from acmd.serve import streams
-from acmd.serve.connection import Credentials
-from acmd.serve.inspection import VERIFY_PER_S
+from acmd.control import door, scrapes, streams
+from acmd.host.credentials import Credentials
+from acmd.resolve.upkeep import VERIFY_PER_S
 from acmd.sim.subnet import Subnet
 from tests.unit.rig import Stopwatch, by_gid, gather
 
 
 @pytest.fixture
 def unprivileged(monkeypatch):
-    monkeypatch.setattr(streams, "credentials", lambda connected: Credentials(1, 54321))
+    monkeypatch.setattr(door, "credentials", lambda connected: Credentials(1, 54321))
 
 
 @pytest.mark.parametrize(
@@ -51,10 +52,10 @@ async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, au
 
 
 async def test_unprivileged_user_holds_few_connections(rig, unprivileged, autojump_clock):
-    for _ in range(streams.MAX_PER_USER):
+    for _ in range(door.MAX_PER_USER):
         await rig.connect("acmd.sock")
     assert b"too many connections" in await (await rig.connect("acmd.sock")).stream.receive_some()
-    await trio.sleep(streams.IO_PATIENCE_S + 1)
+    await trio.sleep(streams.IO_TIMEOUT_S + 1)
     assert "result" in (await rig.control(command="status"))[-1]
 
 
@@ -71,18 +72,46 @@ async def test_verify_is_paced_and_runs_once_at_a_time(start, autojump_clock):
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
 
 
-async def test_metrics_are_served_over_http(start, autojump_clock):
+@pytest.fixture
+def port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+async def get(port, path):
+    async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
+        await stream.send_all(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+        return b"".join([data async for data in stream])
+
+
+async def test_metrics_are_served_over_http(start, port, autojump_clock):
     rig = await start(f"metrics_port {port}")
     await rig.resolve(by_gid(5))
     autojump_clock.autojump_threshold = 5
-
-    async def get(path):
-        async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
-            await stream.send_all(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
-            return b"".join([data async for data in stream])
-
     assert rig.listeners.metrics.getsockname()[0] == "127.0.0.1"
-    assert b'\nacmd_cached_paths{device="sim0",port="1"} 1.0\n' in await get("/metrics")
-    assert (await get("/other")).startswith(b"HTTP/1.1 404")
+    assert b'\nacmd_cached_paths{device="sim0",port="1"} 1.0\n' in await get(port, "/metrics")
+    assert (await get(port, "/other")).startswith(b"HTTP/1.1 404")
+
+
+@pytest.mark.parametrize("count", [16, 3 * scrapes.MAX_CONNECTIONS])
+async def test_idle_connections_do_not_take_the_metrics_port_away(start, port, cleanup, count, autojump_clock):
+    await start(f"metrics_port {port}")
+    autojump_clock.autojump_threshold = 5
+    idle = [cleanup.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(count)]
+    watch = Stopwatch()
+    assert (await get(port, "/metrics")).startswith(b"HTTP/1.1 200")
+    assert watch.seconds == 0
+    closed, _, _ = select.select(idle, [], [], 0)
+    assert count - len(closed) < scrapes.MAX_CONNECTIONS
+
+
+async def test_fault_costs_only_its_command(start, port, monkeypatch, caplog, autojump_clock):
+    rig = await start(f"metrics_port {port}")
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.daemon.reporter, "status", lambda: 1 / 0)
+        assert "internal error" in (await rig.control(command="status"))[-1]["error"]
+        assert (await rig.control(command="resolve", dest="lid:3"))[-1]["result"]["path"]["dlid"] == 3
+        autojump_clock.autojump_threshold = 5
+        assert (await get(port, "/metrics")).startswith(b"HTTP/1.1 500")
+    assert caplog.text.count("ZeroDivisionError") == 2
+    assert b"\nacmd_internal_errors_total 2.0\n" in await get(port, "/metrics")

@@ -82,7 +82,7 @@ async def test_sa_that_answers_only_qp1_is_reached_through_umad(start, autojump_
     subnet.sa.answers_queue_pairs = False
     rig = await start(subnet=subnet)
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
-    assert rig.daemon.reporter.status()["ports"][0]["sa"]["transport"] == "umad"
+    assert rig.daemon.reporter.status().ports[0].sa.transport == "umad"
 
 
 async def test_silent_sa(rig, autojump_clock):

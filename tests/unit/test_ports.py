@@ -149,7 +149,7 @@ async def test_failed_multicast_attach_blocks_no_other_lookup(start, monkeypatch
     monkeypatch.setattr(SimChannel, "attach", Mock(side_effect=[DeviceError("no room"), None]))
     rig = await start()
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
-    assert "no room" in rig.daemon.reporter.problems()[0][1]
+    assert "no room" in rig.daemon.reporter.problems()[0].text
     await trio.sleep(60)
     assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 3)
 

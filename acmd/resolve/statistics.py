@@ -1,0 +1,131 @@
+"""The node's ports, counters and problems, as frozen reports."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+
+from acmd.fabric.sa import SaState
+from acmd.resolve.active import ActivePort
+from acmd.resolve.endpoint import Endpoint
+from acmd.resolve.node import Node
+from acmd.resolve.port import Port
+from acmd.wire.ib import MTU_BYTES, RATE_GBPS, gid_text
+from acmd.wire.status import (
+    EndpointReport,
+    PortReport,
+    PortState,
+    Problem,
+    RequestCounts,
+    RequestTotals,
+    SaCounts,
+    SaReport,
+    Severity,
+)
+
+_MOST_ADDRESSES_LISTED = 64
+
+
+class Statistics:
+    """Reads the node, and changes nothing."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def requests(self) -> RequestTotals:
+        context = self._node.context
+        totals = context.totals
+        return RequestTotals(
+            total=totals.resolves,
+            hits=totals.route_cache_hits,
+            failed=totals.errors + totals.no_data,
+            unrouted=context.unrouted.others,
+            shed=context.lookups_shed,
+            pending=context.lookups_pending,
+        )
+
+    def hosts_file_entries(self) -> int:
+        return len(self._node.context.settings.hosts)
+
+    def subnet_prefixes(self) -> set[bytes]:
+        return {port.info.gids[0][:8] for port in self._node.directory.active}
+
+    def ports(self) -> tuple[PortReport, ...]:
+        return tuple(_port_report(port) for port in self._node.adapters.ports)
+
+    def problems(self) -> Iterator[Problem]:
+        """A port that was never active is taken to be unused, not broken."""
+        node = self._node
+        ports = [port for port in node.adapters.ports if port.info.infiniband]
+        for name, fault in node.adapters.faults.items():
+            yield Problem(Severity.CRITICAL, f"{name}: {fault}")
+        if not ports:
+            yield Problem(Severity.CRITICAL, "there is no InfiniBand port; check the adapter's driver with ibstat")
+        for port in ports:
+            if port.active:
+                yield from (Problem(Severity.WARNING, text) for text in _warnings(port.active))
+            elif port.fault or port.was_active or not node.directory.active:
+                yield Problem(Severity.CRITICAL, f"{port.info.label}: {port.trouble}")
+        for text in node.context.settings.problems:
+            yield Problem(Severity.WARNING, text)
+
+
+def _warnings(port: ActivePort) -> Iterator[str]:
+    if port.sa.state is SaState.SILENT:  # every node sees this at once, and none is at fault
+        yield f"{port.info.label}: {port.sa.silence}"
+    for trouble in port.troubles.values():
+        yield f"{port.info.label}: {trouble}"
+    for endpoint in port.endpoints.values():
+        if endpoint.addresses and (not endpoint.peers or endpoint.peers.refusal):
+            yield f"{endpoint.label}: no ACM multicast: {endpoint.peer_trouble}"
+
+
+def _state(port: Port) -> PortState:
+    if port.active:
+        return PortState.ACTIVE
+    if port.fault:
+        return PortState.FAILED
+    return PortState.DOWN if port.info.infiniband else PortState.ETHERNET
+
+
+def _port_report(port: Port) -> PortReport:
+    info = port.info
+    requests: Counter[str] = Counter()
+    for (device, number, _), counters in port.context.endpoint_counters.items():
+        if (device, number) == (info.device, info.number):
+            requests.update(asdict(counters))
+    report = PortReport(
+        device=info.device,
+        port=info.number,
+        state=_state(port),
+        gid=gid_text(info.gids[0]) if info.gids else None,
+        lid=info.lid,
+        lmc=info.lmc,
+        sm_lid=info.sm_lid,
+        rate_gbps=RATE_GBPS.get(info.rate_code),
+        mtu_bytes=MTU_BYTES.get(info.mtu_code),
+        requests=RequestCounts(**requests),
+        sa_counters=SaCounts(**asdict(port.context.sa_counters[info.device, info.number])),
+    )
+    if not (active := port.active):
+        return report
+    sa = active.sa
+    return replace(
+        report,
+        sa=SaReport(sa.state.value, sa.transport, sa.qos, sa.window.latency_s, sa.window.slots.total_tokens),
+        paths=len(active.paths.cache),
+        evictions=active.paths.cache.singles.evictions,
+        endpoints=tuple(_endpoint_report(endpoint) for endpoint in active.endpoints.values()),
+    )
+
+
+def _endpoint_report(endpoint: Endpoint) -> EndpointReport:
+    return EndpointReport(
+        pkey=endpoint.pkey,
+        addresses=tuple(own.spelling for own in islice(endpoint.addresses.values(), _MOST_ADDRESSES_LISTED)),
+        address_count=len(endpoint.addresses),
+        joined=bool(endpoint.peers and endpoint.peers.joined.is_set()),
+        learned_addresses=len(endpoint.finder.learned),
+    )

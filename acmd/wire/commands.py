@@ -1,0 +1,88 @@
+"""The requests of the control protocol. Each names the type of its result, and of the items that come before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+
+from acmd.wire.entries import CacheEntry, Difference, Flushed, Listed, LookupReport, Verified, Warmed
+from acmd.wire.origins import Origin
+from acmd.wire.status import Activity, LogLevel, Probed, Reloaded, StatusReport
+
+Result = TypeVar("Result")
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Command(Generic[Result, Item]):
+    name: ClassVar[str]
+    root_only: ClassVar[bool] = False
+
+    @classmethod
+    def reply_types(cls) -> tuple[Any, ...]:
+        """Those of the result and of an item."""
+        return get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
+
+
+class GetStatus(Command[StatusReport, None]):
+    name = "status"
+
+
+class GetActivity(Command[Activity, None]):
+    name = "activity"
+
+
+class GetMetrics(Command[str, None]):
+    name = "metrics"
+
+
+class Probe(Command[Probed, None]):
+    name = "probe"
+
+
+@dataclass(frozen=True)
+class Resolve(Command[LookupReport, None]):
+    name = "resolve"
+    dest: str
+    source: str | None = None
+    pkey: int | None = None
+    service_id: int | None = None
+    no_cache: bool = False
+
+
+@dataclass(frozen=True)
+class ListCache(Command[Listed, CacheEntry]):
+    name = "cache"
+    dest: str | None = None
+    kind: Literal["address", "path"] | None = None
+    device: str | None = None
+    pkey: int | None = None
+    origin: Origin | None = None
+
+
+class Verify(Command[Verified, Difference]):
+    name = "verify"
+
+
+@dataclass(frozen=True)
+class Flush(Command[Flushed, None]):
+    name = "flush"
+    root_only = True
+    dest: str | None = None
+
+
+class Warm(Command[tuple[Warmed, ...], None]):
+    name = "warm"
+    root_only = True
+
+
+class Reload(Command[Reloaded, None]):
+    name = "reload"
+    root_only = True
+
+
+@dataclass(frozen=True)
+class SetLogLevel(Command[LogLevel, None]):
+    name = "log-level"
+    root_only = True
+    level: int

@@ -1,0 +1,159 @@
+"""What the daemon reports of its own state. Field names are the keys of `acmctl --json`: add, but never rename."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Severity(Enum):
+    WARNING = "warning"
+    CRITICAL = "critical"  # only for a fault of this node: health checks drain it
+
+
+class PortState(Enum):
+    ACTIVE = "active"
+    FAILED = "failed"
+    DOWN = "down"
+    ETHERNET = "ethernet"
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Severity
+    text: str
+
+
+@dataclass(frozen=True)
+class ClientCounts:
+    connected: int
+    limit: int
+    accepted: int
+    refused: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class KernelCounts:
+    answered: int
+    refused: int
+    overflows: int
+
+
+@dataclass(frozen=True)
+class RequestTotals:
+    total: int
+    hits: int
+    failed: int
+    unrouted: int
+    shed: int
+    pending: int
+
+
+@dataclass(frozen=True)
+class RequestCounts:
+    hits: int = 0
+    others: int = 0  # all but the hits
+    no_data: int = 0
+    errors: int = 0
+    address_queries: int = 0
+    address_hits: int = 0
+    path_queries: int = 0
+
+
+@dataclass(frozen=True)
+class SaCounts:
+    requests: int
+    resends: int
+    timeouts: int
+    busy: int
+    redirects: int
+    tables: int
+    table_failures: int
+    rechecks: int
+    changes: int
+    reports: int
+
+
+@dataclass(frozen=True)
+class SaReport:
+    state: str  # unknown, up or silent
+    transport: str
+    qos: bool
+    latency_s: float | None
+    window: float
+
+
+@dataclass(frozen=True)
+class EndpointReport:
+    pkey: int
+    addresses: tuple[str, ...]  # the first of them
+    address_count: int
+    joined: bool
+    learned_addresses: int
+
+
+@dataclass(frozen=True)
+class PortReport:
+    device: str
+    port: int
+    state: PortState
+    gid: str | None
+    lid: int
+    lmc: int
+    sm_lid: int
+    rate_gbps: float | None
+    mtu_bytes: int | None
+    requests: RequestCounts
+    sa_counters: SaCounts
+    # Only while it is active:
+    sa: SaReport | None = None
+    paths: int = 0
+    evictions: int = 0
+    endpoints: tuple[EndpointReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class StatusReport:
+    version: str
+    pid: int
+    simulated: bool
+    uptime_s: float
+    log_level: int
+    listeners: tuple[str, ...]
+    clients: ClientCounts
+    kernel: KernelCounts | None
+    requests: RequestTotals
+    hosts_file_entries: int
+    ports: tuple[PortReport, ...]
+    problems: tuple[Problem, ...]
+    faults: int = 0  # errors of the daemon's own that it has outlived
+
+
+@dataclass(frozen=True)
+class ProcessRequests:
+    pid: int
+    name: str
+    requests: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    status: StatusReport
+    processes: tuple[ProcessRequests, ...]
+
+
+@dataclass(frozen=True)
+class Probed:
+    status: StatusReport
+    unanswered: tuple[str, ...]  # for each port whose SA did not answer just now
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    problems: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LogLevel:
+    level: int
