@@ -14,8 +14,10 @@ from acmd import __version__
 from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
 from acmd.control.commands import Commands
+from acmd.control.configuration import Configuration
 from acmd.control.door import ControlDoor
 from acmd.control.metrics import render_metrics
+from acmd.control.recorder import Recorder
 from acmd.control.reports import Reporter
 from acmd.control.scrapes import MetricsDoor
 from acmd.host import logs
@@ -70,7 +72,17 @@ class Daemon:
             log.warning("%s", note)
         doors = DoorStatistics(self._clients, self._kernel)
         self.reporter = Reporter(Statistics(self.node), doors, addresses, notes, around.simulated)
-        commands = Commands(self.resolver, Listing(self.node), Upkeep(self.node), self.reporter, self.reload)
+        self.recorder = Recorder()
+        configuration = Configuration(settings, lambda: self.context.settings)
+        commands = Commands(
+            self.resolver,
+            Listing(self.node),
+            Upkeep(self.node),
+            self.reporter,
+            self.recorder,
+            configuration,
+            self.reload,
+        )
         self._control = ControlDoor(commands, self.reporter.count_fault)
         self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.reporter.count_fault)
         self._reloading = trio.Lock()

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import trio
+
 from acmd.control.call import Call
+from acmd.control.configuration import Configuration
+from acmd.control.history import as_seen_by
 from acmd.control.metrics import render_metrics
+from acmd.control.recorder import Recorder
 from acmd.control.reports import Reporter
 from acmd.host import logs
 from acmd.resolve.explain import explain
@@ -15,8 +20,11 @@ from acmd.resolve.resolver import Resolver
 from acmd.resolve.upkeep import Upkeep
 from acmd.wire.commands import (
     Command,
+    Destinations,
     Flush,
     GetActivity,
+    GetConfig,
+    GetHistory,
     GetMetrics,
     GetStatus,
     Item,
@@ -31,9 +39,10 @@ from acmd.wire.commands import (
 )
 from acmd.wire.control import ControlError, Refusal
 from acmd.wire.entries import AddressEntry, CacheEntry, Difference, Flushed, Listed, LookupReport, Verified, Warmed
+from acmd.wire.history import HistoryEntry, HistoryExtent, PastEvent
 from acmd.wire.ib import gid_text, partition
 from acmd.wire.question import Qos, Question, port_text
-from acmd.wire.status import Activity, LogLevel, Probed, Reloaded, StatusReport
+from acmd.wire.status import Activity, LogLevel, Probed, Reloaded, RunningOption, StatusReport
 from acmd.wire.target import Target, parse_local_port, parse_target
 
 
@@ -46,17 +55,23 @@ class Commands:
         listing: Listing,
         upkeep: Upkeep,
         reporter: Reporter,
+        recorder: Recorder,
+        configuration: Configuration,
         reload: Callable[[], Awaitable[list[str]]],
     ) -> None:
         self._resolver = resolver
         self._listing = listing
         self._upkeep = upkeep
         self._reporter = reporter
+        self._recorder = recorder
+        self._configuration = configuration
         self._reload_files = reload
         self.handlers: dict[type[Command[Any, Any]], Callable[[Any, Call[Any]], Awaitable[object]]] = {}
         self._handle(GetStatus, self._status)
         self._handle(GetActivity, self._activity)
         self._handle(GetMetrics, self._metrics)
+        self._handle(GetConfig, self._config)
+        self._handle(GetHistory, self._history)
         self._handle(Probe, self._probe)
         self._handle(Resolve, self._resolve)
         self._handle(ListCache, self._cache)
@@ -78,6 +93,20 @@ class Commands:
         except ValueError as error:
             raise ControlError(Refusal.USAGE, str(error)) from None
 
+    def _targets(self, dest: str | tuple[str, ...]) -> list[Target]:
+        return [self._target(text) for text in ([dest] if isinstance(dest, str) else dest)]
+
+    async def _names_of(self, dest: Destinations) -> set[str] | None:
+        """All that the destinations are known as. None: no destination was given."""
+        if dest is None:
+            return None
+        names = set()
+        for target in self._targets(dest):
+            names.add(str(target.address) if target.address else port_text(target.gid, target.lid))
+            names.update(map(gid_text, self._listing.gids_of(target)))
+            await trio.lowlevel.checkpoint()
+        return names
+
     async def _status(self, command: GetStatus, call: Call[None]) -> StatusReport:
         return self._reporter.status()
 
@@ -86,6 +115,20 @@ class Commands:
 
     async def _metrics(self, command: GetMetrics, call: Call[None]) -> str:
         return render_metrics(self._reporter.status()).decode()
+
+    async def _config(self, command: GetConfig, call: Call[None]) -> tuple[RunningOption, ...]:
+        return tuple(self._configuration.options())
+
+    async def _history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
+        names = await self._names_of(command.dest)
+        history = self._recorder.history
+        for batch in batches(history.entries()):
+            await call.send_items(
+                entry if call.is_privileged else as_seen_by(call.caller.uid, entry)
+                for entry in batch
+                if names is None or isinstance(entry, PastEvent) or not names.isdisjoint((entry.dest, entry.gid))
+            )
+        return HistoryExtent(self._recorder.started, history.dropped)
 
     async def _probe(self, command: Probe, call: Call[None]) -> Probed:
         unanswered = await self._upkeep.probe()
@@ -110,7 +153,7 @@ class Commands:
 
     async def _cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
         pkey = _below(1 << 16, "pkey", command.pkey)
-        names = None if command.dest is None else self._names_of(self._target(command.dest))
+        names = await self._names_of(command.dest)
 
         def matches(entry: CacheEntry) -> bool:
             return (
@@ -128,21 +171,24 @@ class Commands:
             count += len(found)
         return Listed(count)
 
-    def _names_of(self, target: Target) -> set[str]:
-        given = str(target.address) if target.address else port_text(target.gid, target.lid)
-        return {given, *map(gid_text, self._listing.gids_of(target))}
-
     async def _verify(self, command: Verify, call: Call[Difference]) -> Verified:
         return await self._upkeep.verify(lambda difference: call.send_items([difference]), call.send_progress)
 
     async def _flush(self, command: Flush, call: Call[None]) -> Flushed:
-        return self._upkeep.flush(None if command.dest is None else self._target(command.dest))
+        if command.dest is None:
+            return self._upkeep.flush(None)
+        results = []
+        for target in self._targets(command.dest):
+            results.append(self._upkeep.flush(target))
+            await trio.lowlevel.checkpoint()
+        return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
 
     async def _warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
         return await self._upkeep.warm(call.send_progress)
 
     async def _reload(self, command: Reload, call: Call[None]) -> Reloaded:
-        return Reloaded(tuple(await self._reload_files()))
+        problems = await self._reload_files()
+        return Reloaded(tuple(problems), bad_lines=len(problems) - len(self._configuration.awaiting_restart()))
 
     async def _log_level(self, command: SetLogLevel, call: Call[None]) -> LogLevel:
         logs.set_level(_below(len(logs.LEVELS), "level", command.level))

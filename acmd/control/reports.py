@@ -68,6 +68,7 @@ class Reporter:
             ports=self.statistics.ports(),
             problems=tuple(self.problems()),
             faults=self.faults,
+            log_lines_lost=logs.lost_lines(),
         )
 
     def processes(self) -> tuple[ProcessRequests, ...]:

@@ -8,13 +8,20 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from acmd import __version__
+from acmd.ctl import values
 from acmd.ctl.ranges import expand
 from acmd.wire.control import RUN_DIR
 from acmd.wire.ib import parse_pkey
+from acmd.wire.origins import Origin
 from acmd.wire.text import printable
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
-_DEST = "an IP address, a host name, a GID or lid:N; ip:, gid: or name: before it settles any doubt"
+_RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
+_DEST = (
+    "an IP address, a host name, a GID or lid:N; ip:, gid: or name: before it settles any doubt. "
+    "Ranges expand: node[01-64,70]"
+)
+_NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,16 +39,11 @@ def _checked(read: Callable[[str], object]) -> Callable[[str], object]:
     return check
 
 
-def _service_id(text: str) -> int:
-    if not 0 <= (number := int(text, 0)) < 1 << 64:
-        raise ValueError(f"{text!r} is not a 64-bit number")
-    return number
-
-
-def _seconds(text: str) -> float:
-    if not 0.1 <= (seconds := float(text)) <= 30:
-        raise ValueError(f"{text!r} is not from 0.1 to 30 seconds")
-    return seconds
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    arguments = build_parser().parse_args(argv)
+    if "dest" in arguments:
+        arguments.dest = [name for names in arguments.dest for name in names]
+    return arguments
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -50,62 +52,83 @@ def build_parser() -> argparse.ArgumentParser:
         description="Inspect and control acmd, the InfiniBand address and path resolver.",
         epilog="The exit status is 0 on success, 1 if a lookup or a command failed, and 2 for bad usage.",
     )
-    run_dir = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
-    parser.add_argument("--run-dir", metavar="DIR", default=os.environ.get("ACMD_RUN_DIR", RUN_DIR), help=run_dir)
+    parser.add_argument("--run-dir", metavar="DIR", default=os.environ.get("ACMD_RUN_DIR", RUN_DIR), help=_RUN_DIR)
     parser.add_argument("--version", action="version", version=f"acmctl {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, details: str = "") -> Callable[..., object]:
-        sub = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}. {details}".strip()
-        )
+    def command(name: str, summary: str, details: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {details}".strip()
+        sub = commands.add_parser(name, help=summary, description=description)
         sub.add_argument("--json", action="store_true", help="print JSON")
-        sub.add_argument("--run-dir", metavar="DIR", default=argparse.SUPPRESS, help=run_dir)
-        return sub.add_argument
-
-    def lookup_options(add: Callable[..., object]) -> None:
-        add("--source", "-s", help="the local name, IP address, GID or lid:N to start from")
-        add("--pkey", type=_checked(parse_pkey), help="the partition, in hexadecimal")
-        add("--service-id", type=_checked(_service_id), help="the service ID, which counts where the SA has QoS on")
-        add("--no-cache", action="store_true", help="ask the SA for the path, even if it is cached")
+        sub.add_argument("--run-dir", metavar="DIR", default=argparse.SUPPRESS, help=_RUN_DIR)
+        return sub
 
     command("status", "show ports, the SA, clients and anything that is degraded")
+    _resolve_options(command("resolve", "look up paths"))
+    _lookup_options(command("explain", "show each step of a lookup, and what to check if one fails"))
+    _history_options(command("history", "list failed and slow lookups, and the events around them"))
+    _cache_options(command("cache", "list the cached addresses and paths"))
+    command("verify", "compare each cached path with the SA's", "Differences are put right, and the exit status is 1.")
+    nagios = "It probes the SA, and exits 0 (OK), 1 (warning) or 2 (critical: a fault of this node)."
+    _check_options(command("check", "print one line for NHC or Nagios", nagios))
+    _top_options(command("top", "watch rates, the SA's latency and who asks most", "q ends it."))
+    command("metrics", "print the Prometheus metrics")
+    command("config", "show each running option, and where its value came from")
+    _destinations(command("flush", "forget some destinations, or everything (root only)"), "*")
+    command("warm", "fetch each port's table of paths, as before a job (root only)")
+    command("reload", "read the configuration files again (root only)", "The exit status is 1 if a line is bad.")
+    log_level = command("log-level", "show the log level, or set it until the next reload (root only)")
+    log_level.add_argument("level", nargs="?", choices=LOG_LEVELS, help="as log_level in ibacm_opts.cfg")
+    return parser
 
-    add = command("resolve", "look up paths")
-    add("dest", nargs="+", metavar="DEST", type=_checked(expand), help=f"{_DEST}. Ranges expand: node[01-64,70]")
-    lookup_options(add)
+
+def _destinations(parser: argparse.ArgumentParser, how_many: str, purpose: str = "") -> None:
+    parser.add_argument("dest", nargs=how_many, metavar="DEST", type=_checked(expand), help=purpose + _DEST)
+
+
+def _lookup_options(parser: argparse.ArgumentParser) -> None:
+    _destinations(parser, "+")
+    add = parser.add_argument
+    add("--source", "-s", help="the local port (mlx5_0/1), name, IP address, GID or lid:N to start from")
+    add("--pkey", type=_checked(parse_pkey), help="the partition, in hexadecimal")
+    add("--service-id", type=_checked(values.service_id), help="the service ID, which counts where the SA has QoS on")
+    add("--no-cache", action="store_true", help="ask the SA for the path, even if it is cached")
+
+
+def _resolve_options(parser: argparse.ArgumentParser) -> None:
+    _lookup_options(parser)
     formats = "route writes, for each path, the ibv_path_data that rsetsockopt(RDMA_ROUTE) and rdma_set_option take"
-    add("--format", choices=("table", "json", "route"), default="table", help=formats)
+    parser.add_argument("--format", choices=("table", "json", "route"), default="table", help=formats)
 
-    add = command("explain", "show each step of one lookup, and what to check if one fails")
-    add("dest", metavar="DEST", help=_DEST)
-    lookup_options(add)
 
-    add = command("cache", "list the cached addresses and paths")
-    add("dest", nargs="?", metavar="DEST", help="only the entries for this destination")
+def _history_options(parser: argparse.ArgumentParser) -> None:
+    _destinations(parser, "*", "only the lookups of these: ")
+    add = parser.add_argument
+    since = "nothing earlier: an age (90s, 15m, 2h, 1d) or a local time (14:30, 2025-06-01, 2025-06-01T14:30)"
+    add("--since", type=_checked(values.moment), default=0.0, metavar="WHEN", help=since)
+    add("--job", metavar="ID", help="only this Slurm job's lookups")
+    add("--user", metavar="USER", help="only this user's lookups, by name or uid")
+
+
+def _cache_options(parser: argparse.ArgumentParser) -> None:
+    _destinations(parser, "*", "only the entries for these: ")
+    add = parser.add_argument
     add("--kind", choices=("address", "path"), help="only addresses, or only paths")
     add("--device", help="only this adapter's entries")
     add("--pkey", type=_checked(parse_pkey), help="only this partition's entries")
-    origins = ("sa", "table", "preload", "neighbour", "multicast", "ats", "hosts")
+    origins = [origin.value for origin in Origin if origin not in _NEVER_CACHED]
     add("--origin", choices=origins, help="only the entries that came from there")
 
-    command("verify", "compare each cached path with the SA's", "Differences are put right, and the exit status is 1.")
-    command(
-        "check", "print one line for NHC or Nagios", "It probes the SA, and exits 0 (OK), 1 (warning) or 2 (critical)."
-    )
 
-    add = command("top", "watch rates, the SA's latency and the busiest clients")
-    add(
-        "--interval", "-d", type=_checked(_seconds), default=1.0, metavar="SECONDS", help="between updates (default: 1)"
-    )
+def _check_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    ports = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
+    add("--ports", type=_checked(values.ports), action="extend", default=[], help=ports)
+    add("--critical-only", action="store_true", help="exit 0 on a warning; NHC drains a node for any other status")
+
+
+def _top_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    between = "between updates (default: 1)"
+    add("--interval", "-d", type=_checked(values.interval), default=1.0, metavar="SECONDS", help=between)
     add("--count", "-n", type=int, metavar="N", help="stop after N updates (default: never; 1 in a pipe)")
-
-    command("metrics", "print the Prometheus metrics")
-
-    add = command("flush", "forget one destination, or everything (root only)")
-    add("dest", nargs="?", metavar="DEST", help=_DEST)
-    command("warm", "fetch each port's table of paths, as before a job (root only)")
-    command("reload", "read the configuration files again (root only)")
-    add = command("log-level", "show the log level, or set it until the next reload (root only)")
-    add("level", nargs="?", choices=LOG_LEVELS, help="as log_level in ibacm_opts.cfg")
-    return parser

@@ -6,8 +6,9 @@ from argparse import Namespace
 
 from acmd.ctl import units
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
-from acmd.ctl.lookup import readings
-from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, progress, show, show_json
+from acmd.ctl.destinations import in_batches
+from acmd.ctl.layout import BAD, GOOD, Block, Styled, Table
+from acmd.ctl.output import progress, show, show_json
 from acmd.wire.commands import ListCache, Verify
 from acmd.wire.entries import AddressEntry, CacheEntry, Difference, PathEntry
 from acmd.wire.origins import Origin
@@ -28,14 +29,18 @@ def _path_row(entry: PathEntry) -> list[object]:
     return [*_where(entry), *route, entry.origin.value, units.duration(entry.age_s), entry.uses]
 
 
+def _identity(entry: CacheEntry) -> tuple[object, ...]:
+    """Two batches of destinations may name the same entry."""
+    found = entry.path if isinstance(entry, PathEntry) else entry.gid
+    return *_where(entry), entry.origin, found
+
+
 def cache(daemon: Daemon, arguments: Namespace) -> int:
-    entries: list[CacheEntry] = []
+    received: list[CacheEntry] = []
     origin = Origin(arguments.origin) if arguments.origin else None
-    for dest in readings(arguments.dest) if arguments.dest else [None]:
-        if not entries:
-            daemon.call(
-                ListCache(dest, arguments.kind, arguments.device, arguments.pkey, origin), on_item=entries.append
-            )
+    for dests in in_batches(arguments.dest):
+        daemon.call(ListCache(dests, arguments.kind, arguments.device, arguments.pkey, origin), on_item=received.append)
+    entries = list({_identity(entry): entry for entry in received}.values())
     if arguments.json:
         show_json(entries)
         return 0

@@ -7,7 +7,7 @@ from argparse import Namespace
 from acmd.ctl import units
 from acmd.ctl.arguments import LOG_LEVELS
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
-from acmd.ctl.lookup import readings
+from acmd.ctl.destinations import in_batches
 from acmd.ctl.output import complain, progress, show, show_json
 from acmd.wire.commands import Flush, GetStatus, Reload, SetLogLevel, Warm
 from acmd.wire.entries import Flushed
@@ -21,8 +21,7 @@ def _report(arguments: Namespace, result: object, *lines: str) -> None:
 
 
 def flush(daemon: Daemon, arguments: Namespace) -> int:
-    dests = [None] if arguments.dest is None else list(readings(arguments.dest))
-    results = [daemon.call(Flush(dest)) for dest in dests]
+    results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in in_batches(arguments.dest)]
     flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
     _report(arguments, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
     return 0
@@ -43,7 +42,7 @@ def reload(daemon: Daemon, arguments: Namespace) -> int:
     for problem in result.problems:
         complain(problem)
     _report(arguments, result, f"Reloaded, with {len(result.problems)} problem(s).")
-    return 0
+    return result.bad_lines > 0
 
 
 def log_level(daemon: Daemon, arguments: Namespace) -> int:

@@ -16,7 +16,16 @@ TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 300.0  # the daemon has its own, shorter, bound
 
 
+class Unreachable(ControlError):
+    """No answer came from the daemon, not even a refusal."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Refusal.FAILED, message)
+
+
 class Daemon(NamedTuple):
+    """The daemon that listens in a directory. Each call is a connection of its own."""
+
     run_dir: str
 
     def call(
@@ -44,7 +53,7 @@ class Daemon(NamedTuple):
                 else:
                     result: Result = _read(result_type, reply["result"])
                     return result
-        raise ControlError(Refusal.FAILED, "acmd closed the connection; if it is restarting, try again")
+        raise Unreachable("acmd closed the connection; if it is restarting, try again")
 
     @property
     def _path(self) -> str:
@@ -61,7 +70,7 @@ class Daemon(NamedTuple):
             cause = "acmd does not answer, and may be hung; see: systemctl status acmd"
         except OSError as error:
             cause = f"cannot talk to acmd at {self._path}: {error.strerror or error}; see: systemctl status acmd"
-        raise ControlError(Refusal.FAILED, cause)
+        raise Unreachable(cause)
 
 
 def _send(connection: socket.socket, line: bytes) -> None:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import socket
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from acmd.ctl import units
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
-from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, complain, progress, show, show_json
+from acmd.ctl.destinations import for_each, readings
+from acmd.ctl.layout import BAD, GOOD, STRONG, Block, Styled, Table
+from acmd.ctl.output import complain, show, show_json
 from acmd.wire.commands import Resolve
 from acmd.wire.control import ControlError, Refusal
 from acmd.wire.entries import ChosenEndpoint, FoundAddress, FoundPath, LookupReport
 from acmd.wire.origins import Origin
 
-_AT_ONCE = 8
 _ORIGINS = {
     Origin.OWN: "this node's own address",
     Origin.HOSTS_FILE: "hosts file",
@@ -31,14 +29,6 @@ _ORIGINS = {
 }
 
 
-def readings(dest: str) -> Iterator[str]:
-    """A host name stands for its IP addresses, and is an ACM name too."""
-    if ":" not in dest and not dest.replace(".", "").isdigit():
-        with suppress(OSError, ValueError):
-            yield from [f"ip:{info[4][0]}" for info in socket.getaddrinfo(dest, None, type=socket.SOCK_DGRAM)]
-    yield dest
-
-
 def _look_up(daemon: Daemon, arguments: Namespace, dest: str) -> LookupReport:
     for reading in readings(dest):
         command = Resolve(reading, arguments.source, arguments.pkey, arguments.service_id, arguments.no_cache)
@@ -48,17 +38,8 @@ def _look_up(daemon: Daemon, arguments: Namespace, dest: str) -> LookupReport:
     return replace(report, dest=dest, resolved_as=reading)
 
 
-def _look_up_all(daemon: Daemon, arguments: Namespace, dests: list[str]) -> list[LookupReport]:
-    if len(dests) == 1:
-        return [_look_up(daemon, arguments, dests[0])]
-    from concurrent.futures import ThreadPoolExecutor
-
-    reports = []
-    with ThreadPoolExecutor(_AT_ONCE) as pool, progress("Resolving") as advance:
-        for report in pool.map(lambda dest: _look_up(daemon, arguments, dest), dests):
-            reports.append(report)
-            advance(len(reports), len(dests))
-    return reports
+def _look_up_all(daemon: Daemon, arguments: Namespace) -> list[LookupReport]:
+    return for_each(arguments.dest, lambda dest: _look_up(daemon, arguments, dest), "Resolving")
 
 
 def _path_row(report: LookupReport, endpoint: ChosenEndpoint, path: FoundPath) -> list[object]:
@@ -70,7 +51,7 @@ def resolve(daemon: Daemon, arguments: Namespace) -> int:
     form = "json" if arguments.json else arguments.format
     if form == "route" and sys.stdout.isatty():
         raise ControlError(Refusal.USAGE, "--format route writes binary data; send it to a file or a pipe")
-    reports = _look_up_all(daemon, arguments, [dest for names in arguments.dest for dest in names])
+    reports = _look_up_all(daemon, arguments)
     found = [(each, each.endpoint, each.path) for each in reports if each.endpoint and each.path]
     failed = [f"{each.dest}: {each.error.reason}" for each in reports if each.error]
     if form == "json":
@@ -97,31 +78,38 @@ def _step(name: str, result: str, found: FoundAddress | FoundPath) -> list[objec
     return [Styled(name, GOOD), result, origin, units.duration(found.age_s), units.duration(found.took_s)]
 
 
-def explain(daemon: Daemon, arguments: Namespace) -> int:
-    report = _look_up(daemon, arguments, arguments.dest)
-    error = report.error
-    if arguments.json:
-        show_json(report)
-        return bool(error)
+def _explanation(report: LookupReport, *, source_given: bool) -> list[Block]:
     rows: list[list[object]] = []
     if endpoint := report.endpoint:
         place = f"{units.port(endpoint)}, partition {units.pkey(endpoint.pkey)}, LID {endpoint.lid}"
-        chosen_by = f"source {endpoint.source}" if endpoint.source else "given" if arguments.source else "first fit"
+        chosen_by = "given" if source_given else "first fit"
+        if endpoint.source:
+            chosen_by = f"source {endpoint.source}"
         rows.append([Styled("endpoint", GOOD), place, chosen_by, None, None])
-    if address := report.address:
-        rows.append(_step("address", f"GID {address.gid}", address))
-    if path := report.path:
-        rows.append(_step("path", units.route(path), path))
+    if report.address:
+        rows.append(_step("address", f"GID {report.address.gid}", report.address))
+    if report.path:
+        rows.append(_step("path", units.route(report.path), report.path))
     verdict: list[Block] = []
-    if error:
+    if error := report.error:
         cause, _, advice = error.reason.partition("; ")
         rows.append([Styled(error.step.value, BAD), Styled("failed", BAD), None, None, units.duration(error.took_s)])
-        verdict = [
-            "",
-            Styled(f"The {error.step.value} step failed: {cause}.", BAD),
-            *[f"Next: {advice}."] * bool(advice),
-        ]
-    reading = report.resolved_as.removeprefix("ip:")
-    title = Styled(report.dest + (f" ({reading})" if report.resolved_as != report.dest else ""), "bold")
-    show(title, Table(["STEP", "RESULT", "FROM", "AGE", "TOOK"], rows), *verdict)
-    return bool(error)
+        verdict = ["", Styled(f"The {error.step.value} step failed: {cause}.", BAD)]
+        if advice:
+            verdict.append(f"Next: {advice}.")
+    title = report.dest
+    if report.resolved_as != report.dest:
+        title += f" ({report.resolved_as.removeprefix('ip:')})"
+    return [Styled(title, STRONG), Table(["STEP", "RESULT", "FROM", "AGE", "TOOK"], rows), *verdict]
+
+
+def explain(daemon: Daemon, arguments: Namespace) -> int:
+    reports = _look_up_all(daemon, arguments)
+    if arguments.json:
+        show_json(reports if len(reports) > 1 else reports[0])
+    else:
+        blocks: list[Block] = []
+        for report in reports:
+            blocks += ["", *_explanation(report, source_given=bool(arguments.source))]
+        show(*blocks[1:])
+    return any(report.error for report in reports)

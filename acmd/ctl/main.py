@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Sequence
 
-from acmd.ctl import cache, changes, lookup, status, top
-from acmd.ctl.arguments import build_parser
+from acmd.ctl import cache, changes, check, config, history, lookup, status, top
+from acmd.ctl.arguments import parse
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import complain
 from acmd.wire.control import ControlError, Refusal
@@ -17,11 +16,13 @@ COMMANDS = {
     "status": status.status,
     "resolve": lookup.resolve,
     "explain": lookup.explain,
+    "history": history.history,
     "cache": cache.cache,
     "verify": cache.verify,
-    "check": status.check,
+    "check": check.check,
     "top": top.top,
     "metrics": status.metrics,
+    "config": config.config,
     "flush": changes.flush,
     "warm": changes.warm,
     "reload": changes.reload,
@@ -29,8 +30,8 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse(argv)
     try:
         code = int(COMMANDS[arguments.command](Daemon(arguments.run_dir), arguments))
         sys.stdout.flush()

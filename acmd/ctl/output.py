@@ -1,74 +1,52 @@
-"""Tables and colour on a terminal, plain columns in a pipe. No text from the daemon is ever taken for markup."""
+"""Colour and fitted lines on a terminal, plain whole ones in a pipe. No text from the daemon is taken for markup."""
 
 from __future__ import annotations
 
 import json
+import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TextIO
 
+from acmd.ctl.layout import Block, Line, lay_out, wrap
 from acmd.wire.codec import to_json
 from acmd.wire.text import printable
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-GOOD, DOUBTFUL, BAD, QUIET = "green", "yellow", "bold red", "dim"
-
-
-class Styled(NamedTuple):
-    text: str
-    style: str = ""
-
-
-class Table(NamedTuple):
-    headings: Sequence[str]
-    rows: Sequence[Sequence[object]]
-
-
-Block: TypeAlias = Table | Styled | str
-
-
-def _styled(cell: object) -> Styled:
-    text, style = cell if isinstance(cell, Styled) else ("-", QUIET) if cell is None else (str(cell), "")
-    return Styled(printable(text), style)
-
-
-def plain_lines(block: Block) -> list[str]:
-    if not isinstance(block, Table):
-        return [_styled(block).text]
-    rows = [[_styled(cell).text for cell in row] for row in (block.headings, *block.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def renderable(*blocks: Block) -> RenderableType:
-    from rich.console import Group
-    from rich.table import Column
-    from rich.table import Table as RichTable
     from rich.text import Text
 
-    def render(block: Block) -> RenderableType:
-        if not isinstance(block, Table):
-            return Text(*_styled(block))
-        columns = [Column(heading, overflow="fold") for heading in block.headings]  # a GID cut short is of no use
-        table = RichTable(*columns, box=None, pad_edge=False, header_style="bold underline")
-        for row in block.rows:
-            table.add_row(*(Text(*_styled(cell)) for cell in row))
-        return table
+_MOST_LINES_IN_COLOUR = 1000  # rich is too slow for a large cache
 
-    return Group(*map(render, blocks))
+
+def _width(stream: TextIO) -> int:
+    return shutil.get_terminal_size().columns if stream.isatty() else sys.maxsize
+
+
+def fitted(*blocks: Block) -> list[Line]:
+    width = _width(sys.stdout)
+    return [line for block in blocks for line in lay_out(block, width)]
+
+
+def plain(lines: list[Line]) -> list[str]:
+    return ["".join(part.text for part in line).rstrip() for line in lines]
+
+
+def coloured(lines: list[Line]) -> Text:
+    from rich.text import Text
+
+    return Text("\n").join(Text.assemble(*line) for line in lines)
 
 
 def show(*blocks: Block) -> None:
-    # rich lays out about 2,000 rows a second, too few for a large cache.
-    if sys.stdout.isatty() and all(not isinstance(block, Table) or len(block.rows) < 500 for block in blocks):
+    if not (lines := fitted(*blocks)):
+        return
+    if sys.stdout.isatty() and len(lines) <= _MOST_LINES_IN_COLOUR:
         from rich.console import Console
 
-        Console().print(renderable(*blocks))
-    elif blocks:
-        print("\n".join(line for block in blocks for line in plain_lines(block)), flush=True)
+        Console().print(coloured(lines), soft_wrap=True)
+    else:
+        print("\n".join(plain(lines)), flush=True)
 
 
 def show_json(value: object, *, indent: int | None = 2) -> None:
@@ -76,7 +54,7 @@ def show_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def complain(text: str) -> None:
-    print(f"acmctl: {printable(text)}", file=sys.stderr)
+    print(*wrap(f"acmctl: {printable(text)}", _width(sys.stderr)), sep="\n", file=sys.stderr)
 
 
 @contextmanager

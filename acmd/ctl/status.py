@@ -1,4 +1,4 @@
-"""status, check and metrics: how the daemon is."""
+"""status and metrics: how the daemon is."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ from argparse import Namespace
 
 from acmd.ctl import units
 from acmd.ctl.connection import Daemon
-from acmd.ctl.output import BAD, DOUBTFUL, GOOD, QUIET, Block, Styled, Table, show, show_json
+from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Block, Styled, Table
+from acmd.ctl.output import show, show_json
 from acmd.ctl.rates import Rates
-from acmd.wire.commands import GetMetrics, GetStatus, Probe
-from acmd.wire.control import ControlError
-from acmd.wire.status import EndpointReport, PortReport, Severity, StatusReport
-from acmd.wire.text import printable
+from acmd.wire.commands import GetMetrics, GetStatus
+from acmd.wire.status import EndpointReport, PortReport, StatusReport
 
-CHECK_TIMEOUT_S = 2.3  # so that the whole command takes under 3 s
 _STYLES = {"active": GOOD, "up": GOOD, "ethernet": QUIET, "unknown": DOUBTFUL, "warning": DOUBTFUL}
 
 
@@ -23,7 +21,7 @@ def state(word: str) -> Styled:
 
 def headline(status: StatusReport | Rates) -> Styled:
     simulated = ", simulated subnet" if status.simulated else ""
-    return Styled(f"acmd {status.version}, pid {status.pid}, up {units.duration(status.uptime_s)}{simulated}", "bold")
+    return Styled(f"acmd {status.version}, pid {status.pid}, up {units.duration(status.uptime_s)}{simulated}", STRONG)
 
 
 def problem_lines(status: StatusReport | Rates) -> list[Block]:
@@ -69,31 +67,6 @@ def status(daemon: Daemon, arguments: Namespace) -> int:
         blocks += ["", Table(["PORT", "PKEY", "MULTICAST", "ADDRESSES"], rows)]
     show(*blocks, "", *problem_lines(report) or [Styled("Nothing is degraded.", GOOD)])
     return 0
-
-
-def _verdict(daemon: Daemon) -> tuple[int, str]:
-    try:
-        probed = daemon.call(Probe(), timeout_s=CHECK_TIMEOUT_S)
-    except ControlError as error:
-        return 2, str(error)
-    report = probed.status
-    critical = [each.text for each in report.problems if each.severity is Severity.CRITICAL]
-    warnings = [each.text for each in report.problems if each.severity is Severity.WARNING]
-    for code, found in ((2, critical), (1, list(dict.fromkeys([*probed.unanswered, *warnings])))):
-        if found:
-            return code, found[0] + (f" (and {len(found) - 1} more; see acmctl status)" if found[1:] else "")
-    latencies = [port.sa.latency_s or 0 for port in report.ports if port.sa]
-    return 0, f"{len(latencies)} port(s) active, and the SA answers in {units.duration(max(latencies, default=0))}"
-
-
-def check(daemon: Daemon, arguments: Namespace) -> int:
-    code, text = _verdict(daemon)
-    word = ("OK", "WARNING", "CRITICAL")[code]
-    if arguments.json:
-        show_json({"state": word, "text": text}, indent=None)
-    else:
-        print(f"ACMD {word}: {printable(text).replace('|', '/')}")  # Nagios takes what follows a bar for figures
-    return code
 
 
 def metrics(daemon: Daemon, arguments: Namespace) -> int:

@@ -1,16 +1,17 @@
-"""top: rates, from the difference between one status and the next."""
+"""top: rates, shown afresh until q is pressed."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from acmd.ctl import units
 from acmd.ctl.connection import Daemon
-from acmd.ctl.output import Block, Table, renderable, show, show_json
+from acmd.ctl.keys import pauses
+from acmd.ctl.layout import Block, Table
+from acmd.ctl.output import coloured, fitted, show, show_json
 from acmd.ctl.rates import PortRates, Rates, rates
 from acmd.ctl.status import headline, problem_lines, state
 from acmd.wire.commands import GetActivity
@@ -39,30 +40,34 @@ def _blocks(view: Rates) -> list[Block]:
     ]
 
 
-def _views(daemon: Daemon, old: Activity, interval_s: float) -> Iterator[Rates]:
-    while True:
-        time.sleep(interval_s)
+def _views(daemon: Daemon, old: Activity, pause: Callable[[], bool]) -> Iterator[Rates]:
+    while pause():
         new = daemon.call(GetActivity())
         yield rates(old, new)
         old = new
 
 
-def top(daemon: Daemon, arguments: Namespace) -> int:
-    live = sys.stdout.isatty()
-    first = daemon.call(GetActivity())
-    count = max(1, arguments.count) if arguments.count is not None else None if live else 1
-    views = itertools.islice(_views(daemon, first, arguments.interval), count)
-    if live and not arguments.json:
-        from rich.live import Live
+def _show_live(views: Iterator[Rates], first: Rates, *, whole_screen: bool) -> None:
+    from rich.live import Live
 
-        with Live(renderable(*_blocks(rates(first, first))), screen=count is None, auto_refresh=False) as screen:
-            screen.refresh()
-            for view in views:
-                screen.update(renderable(*_blocks(view)), refresh=True)
-        return 0
-    for view in views:
+    with Live(screen=whole_screen, auto_refresh=False) as screen:
+        for view in itertools.chain([first], views):
+            screen.update(coloured(fitted(*_blocks(view))), refresh=True)
+
+
+def top(daemon: Daemon, arguments: Namespace) -> int:
+    first = daemon.call(GetActivity())
+    count = None if sys.stdout.isatty() else 1
+    if arguments.count is not None:
+        count = max(1, arguments.count)
+    with pauses() as pause:
+        views = itertools.islice(_views(daemon, first, lambda: pause(arguments.interval)), count)
         if arguments.json:
-            show_json(view, indent=None)
+            for view in views:
+                show_json(view, indent=None)
+        elif sys.stdout.isatty():
+            _show_live(views, rates(first, first), whole_screen=count is None)
         else:
-            show(*_blocks(view), "")
+            for view in views:
+                show(*_blocks(view), "")
     return 0

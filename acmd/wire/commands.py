@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from acmd.wire.entries import CacheEntry, Difference, Flushed, Listed, LookupReport, Verified, Warmed
+from acmd.wire.history import HistoryEntry, HistoryExtent
 from acmd.wire.origins import Origin
-from acmd.wire.status import Activity, LogLevel, Probed, Reloaded, StatusReport
+from acmd.wire.status import Activity, LogLevel, Probed, Reloaded, RunningOption, StatusReport
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
+Destinations: TypeAlias = str | tuple[str, ...] | None  # None: all
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class GetMetrics(Command[str, None]):
     name = "metrics"
 
 
+class GetConfig(Command[tuple[RunningOption, ...], None]):
+    name = "config"
+
+
+@dataclass(frozen=True)
+class GetHistory(Command[HistoryExtent, HistoryEntry]):
+    name = "history"
+    dest: Destinations = None
+
+
 class Probe(Command[Probed, None]):
     name = "probe"
 
@@ -53,7 +65,7 @@ class Resolve(Command[LookupReport, None]):
 @dataclass(frozen=True)
 class ListCache(Command[Listed, CacheEntry]):
     name = "cache"
-    dest: str | None = None
+    dest: Destinations = None
     kind: Literal["address", "path"] | None = None
     device: str | None = None
     pkey: int | None = None
@@ -68,7 +80,7 @@ class Verify(Command[Verified, Difference]):
 class Flush(Command[Flushed, None]):
     name = "flush"
     root_only = True
-    dest: str | None = None
+    dest: Destinations = None
 
 
 class Warm(Command[tuple[Warmed, ...], None]):

@@ -13,7 +13,7 @@ from acmd.wire.codec import to_json
 
 RUN_DIR = "/run"
 CONTROL_SOCKET = "acmd.sock"
-MAX_REQUEST_LINE = 4096
+MAX_REQUEST_LINE = 16384
 
 
 class Refusal(Enum):

@@ -128,6 +128,7 @@ class StatusReport:
     ports: tuple[PortReport, ...]
     problems: tuple[Problem, ...]
     faults: int = 0  # errors of the daemon's own that it has outlived
+    log_lines_lost: int = 0
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,15 @@ class Probed:
 @dataclass(frozen=True)
 class Reloaded:
     problems: tuple[str, ...]
+    bad_lines: int = 0  # those problems that are not just a change which awaits a restart
+
+
+@dataclass(frozen=True)
+class RunningOption:
+    name: str
+    value: str | None  # as it was written; None if it is unset
+    source: str
+    after_restart: str | None = None  # what the file says now, if that is not in force yet
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ def test_reload_and_log_level(daemon, host):
     acmctl(host, "resolve", node_gid(999), code=1)
     assert f"no path to {node_gid(999)}" in daemon.log()
     (host.etc / "ibacm_opts.cfg").write_text(OPTIONS + "retrys 3\n")
-    assert "ibacm_opts.cfg:3: unknown option 'retrys'" in acmctl(host, "reload")
+    assert "ibacm_opts.cfg:3: unknown option 'retrys'" in acmctl(host, "reload", code=1)
     assert acmctl(host, "check", code=1).startswith("ACMD WARNING: /etc/rdma/ibacm_opts.cfg:3")
     assert "is 0" in acmctl(host, "log-level")
 

@@ -3,18 +3,27 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
+import termios
+import time
 from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from acmd.client import AcmError, Client, PathRecord, Status
-from acmd.ctl.output import Table, plain_lines
+from acmd.ctl.layout import Table, lay_out
+from acmd.ctl.output import plain
 from acmd.ctl.ranges import expand
+from acmd.ctl.values import moment
 from tests import demo
 from tests.demo import BIN, simulated_daemon
+
+WORDS = ["x", "mlx5_0/1", "200 Gb/s", "fe80::b859:9f03:1d4:1a07", "fec0:1234:5678:9abc:b859:9f03:11d4:1a07"]
 
 
 def run(*argv):
@@ -30,11 +39,11 @@ def daemon(short_dir, monkeypatch):
     assert [path.name for path in short_dir.iterdir()] == ["acmd.pid"]
 
 
-def on_terminal(*argv):
+def on_terminal(*argv, columns=80):
     ours, theirs = pty.openpty()
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | {
         "TERM": "xterm",
-        "COLUMNS": "100",
+        "COLUMNS": str(columns),
     }
     with (
         subprocess.Popen([BIN / "acmctl", *argv], stdout=theirs, stderr=theirs, env=env),
@@ -99,7 +108,19 @@ def test_python_client_does_not_reuse_a_connection_that_timed_out(daemon, short_
 
 @pytest.mark.parametrize(
     "command",
-    ["status", "resolve lid:3", "explain lid:3", "cache", "verify", "check", "top -d 0.1", "metrics", "log-level"],
+    [
+        "status",
+        "config",
+        "history",
+        "resolve lid:3",
+        "explain lid:3",
+        "cache",
+        "verify",
+        "check",
+        "top -d 0.1",
+        "metrics",
+        "log-level",
+    ],
 )
 def test_reading_commands_take_json(daemon, command):
     run("acmctl", "resolve", "lid:3")
@@ -114,6 +135,10 @@ def test_reading_commands_take_json(daemon, command):
         ("resolve lid:x", 2, "not a LID"),
         ("resolve n[3-1]", 2, "rising ranges"),
         ("resolve lid:3 --pkey xyz", 2, "not a P_Key"),
+        ("flush n[3-1]", 2, "rising ranges"),
+        ("history --since yesterday", 2, "neither an age"),
+        ("check --ports mlx5_0", 2, "such as mlx5_0/1"),
+        ("resolve lid:3 --source sim9/1", 1, "no active InfiniBand port fits"),
         ("frobnicate", 2, "see acmctl --help"),
         ("resolve lid:999", 1, "the SA has no path to lid:999"),
         ("resolve lid:3 lid:999 --format route", 1, "the SA has no path to lid:999"),
@@ -142,6 +167,88 @@ def test_colour_on_a_terminal_only(daemon):
     assert "\x1b" not in run("acmctl", "status").stdout
 
 
+def test_q_ends_top_and_the_terminal_is_as_before(daemon):
+    ours, theirs = pty.openpty()
+    before = termios.tcgetattr(ours)
+    argv = ["setsid", "--ctty", BIN / "acmctl", "top", "-d", "30"]
+    with subprocess.Popen(argv, stdin=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as top:
+        shown = b""
+        while b"HITS/S" not in shown:
+            shown += os.read(ours, 4096)
+        os.write(ours, b"xq")
+        assert top.wait(20) == 0
+    assert termios.tcgetattr(ours) == before
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_nothing_wraps_a_gid_at_80_columns(daemon):
+    unknown = "fec0:1234:5678:9abc:b859:9f03:1d4:1a07"
+    for argv, gid in [
+        (["resolve", "198.18.0.[40-41]", "fe80::2:c903:0:51"], "fe80::2:c903:0:51"),
+        (["explain", "198.18.0.40"], "fe80::2:c903:0:51"),
+        (["cache"], "fe80::2:c903:0:51"),
+        (["resolve", "fe80::b859:9f03:1d4:1a07"], "fe80::b859:9f03:1d4:1a07"),
+        (["explain", f"gid:{unknown}", "--source", "sim0/1"], unknown),
+    ]:
+        shown = re.sub(r"\x1b\[[\d;?]*\w", "", on_terminal(*argv))
+        lines = [line for line in re.split(r"[\r\n]", shown) if "Resolving" not in line]
+        assert max(map(len, lines)) <= 80 and gid in shown, shown
+
+
+@given(st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=6), max_size=4), st.integers(48, 120))
+def test_table_keeps_every_word_whole_and_within_the_width(rows, width):
+    lines = plain(lay_out(Table(["DEST", "PORT", "GID", "PKEY", "MTU", "CAUSE"], rows), width))
+    assert max(map(len, lines)) <= width
+    assert set(" ".join(lines).replace(",", "").split()) >= {word for row in rows for word in " ".join(row).split()}
+
+
+def test_every_command_with_a_destination_takes_a_range(daemon):
+    def as_json(*argv):
+        return json.loads(run("acmctl", *argv, "--json").stdout)
+
+    assert [each["path"]["dlid"] for each in as_json("explain", "198.18.0.[4-6]")] == [5, 6, 7]
+    assert as_json("explain", "198.18.0.7", "--source", "sim0/1")["endpoint"]["device"] == "sim0"
+    assert as_json("flush", "198.18.0.[5-6]")["paths"] == 2
+    many = ["198.18.0.[4-5]", "198.19.[0-7].[0-255]", "lid:5"]  # more than one request holds
+    assert [each["path"]["dlid"] for each in as_json("cache", "--kind", "path", *many)] == [5]
+
+
+def test_config_and_reload(daemon, short_dir):
+    path = short_dir / "ibacm_opts.cfg"
+    path.write_text("# note\nretries 5\nserver_port 7000\n")
+    assert run("acmctl", "reload").returncode == 0  # to await a restart is no fault
+    run("acmctl", "log-level", "info")
+    shown = run("acmctl", "config").stdout
+    assert re.search(rf"\nretries +5 +{path}:2\n", shown) and re.search(r"\ntimeout +2000 +default\n", shown)
+    assert re.search(r"\nserver_port +6125 +default; 7000 after a restart\n", shown)
+    assert re.search(r"\nlog_level +1 +acmctl log-level\n", shown)
+
+    path.write_text("retries many\nserver_port 7000\n")
+    done = run("acmctl", "reload")
+    assert done.returncode == 1 and f"{path}:1: retries" in done.stderr
+    assert run("acmctl", "check").returncode == 1
+    lenient = run("acmctl", "check", "--critical-only")
+    assert lenient.returncode == 0 and lenient.stdout.startswith("ACMD WARNING")
+    path.unlink()
+
+
+def test_check_names_a_missing_rail(daemon):
+    assert run("acmctl", "check", "--ports", "sim0/1").returncode == 0
+    done = run("acmctl", "check", "--critical-only", "--ports", "sim[0-1]/1")
+    assert done.returncode == 2 and done.stdout.startswith("ACMD CRITICAL: sim1/1 must be active, but is missing")
+
+
+def test_moments():
+    assert time.time() - moment("1.5h") == pytest.approx(5400, abs=60)
+    assert time.localtime(moment("2031-06-01 14:30"))[:5] == (2031, 6, 1, 14, 30)
+    for text in ("0:00", "23:59:59"):
+        assert 0 <= time.time() - moment(text) <= 25 * 3600
+    for bad in ("", ":", "15", "-1h", "25:00", "1w"):
+        with pytest.raises(ValueError):
+            moment(bad)
+
+
 def test_closed_pipe_is_no_error_message(daemon):
     run("acmctl", "warm")
     reader, writer = os.pipe()
@@ -157,7 +264,7 @@ def test_acmctl_starts_without_the_heavy_imports():
 
 
 def test_process_name_stays_text():
-    assert plain_lines(Table(["NAME"], [["\x1b[2J\nx"]])) == ["NAME", "\\x1b[2J\\nx"]
+    assert plain(lay_out(Table(["NAME"], [["\x1b[2J\nx"]]), 80)) == ["NAME", "\\x1b[2J\\nx"]
 
 
 def test_ranges():

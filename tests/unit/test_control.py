@@ -26,7 +26,7 @@ def unprivileged(monkeypatch):
         b"[]\n",
         b"\xff\n",
         b"[" * 4000 + b"\n",
-        b"x" * 5000,
+        b"x" * 20000,
         b'{"command": 1}\n',
         b'{"command": "nothing"}\n',
         b'{"command": "resolve"}\n',
