@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from acmd.wire.address import Address
 from acmd.wire.ib import GSI_QKEY, NO_GID, Gid, partition
+from acmd.wire.rtnetlink import NeighbourTable, Route, table_setting
 
 
 class DeviceError(Exception):
@@ -137,10 +138,22 @@ class Neighbour(NamedTuple):
     confirmed_at: float | None  # None: an administrator set it
 
 
+class NotSolicited(Exception):
+    """The kernel will not look for a neighbour, which says nothing about the neighbour."""
+
+
+class TableFull(NotSolicited):
+    def __init__(self, kind: int) -> None:
+        super().__init__(f"the kernel's neighbour table is full; raise {table_setting(kind)}")
+
+
 class Network(Protocol):
     """The IP side: IPoIB interfaces, routes and the neighbour table."""
 
     def addresses(self) -> list[tuple[Address, Interface]]: ...
+
+    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
+        """The route that rdma_resolve_addr takes, for a program that is bound to this source and interface, or not."""
 
     def source_for(self, dest: Address) -> Address | None:
         """The source address that the kernel's routing chooses."""
@@ -151,11 +164,21 @@ class Network(Protocol):
 
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]: ...
 
+    def has_failed(self, ifindex: int, address: Address) -> bool:
+        """Whether the kernel's last search for the neighbour went unanswered."""
+
+    def neighbour_table(self, kind: int) -> NeighbourTable | None:
+        """The table for IPV4 or IPV6, if the kernel has one."""
+
     def solicit(self, ifindex: int, address: Address) -> bool:
         """Have the kernel find the neighbour, or confirm it if it is known. Returns whether it will try."""
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
-        """Follow changes for ever. `on_neighbour` also says whether a GID that was known no longer holds."""
+        """Follow changes for ever.
+
+        `on_addresses` is also called for links, routes and rules. `on_neighbour` says whether a GID that was known
+        no longer holds.
+        """
 
 
 class Host(Protocol):

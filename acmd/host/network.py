@@ -1,9 +1,10 @@
-"""A mirror of the kernel's IPoIB addresses and neighbours, kept current over rtnetlink."""
+"""The kernel's IPoIB addresses, routes and neighbours, kept current over rtnetlink."""
 
 from __future__ import annotations
 
 import errno
 import logging
+import math
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +13,13 @@ from pathlib import Path
 import trio
 
 from acmd.cache.bounded import Bounded
-from acmd.host.interfaces import Interface, Neighbour
+from acmd.host.interfaces import Interface, Neighbour, NotSolicited
+from acmd.host.neighbours import Neighbours
 from acmd.host.rtnetlink import DATAGRAM_SIZE, Rtnetlink
 from acmd.wire import rtnetlink
-from acmd.wire.address import IPV4, Address
+from acmd.wire.address import IPV6, Address
 from acmd.wire.netlink import Message, messages
+from acmd.wire.rtnetlink import NeighbourChange, NeighbourState, NeighbourTable, Reach, Route
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,10 @@ _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
+_PROMPT_S = 0.25
 _MOST_ROUTES = 16384
+_EVENT_BUFFER_BYTES = 2 << 20  # a launch makes thousands of neighbour events at once
+_SO_RCVBUFFORCE = 33
 
 
 def _pkey(folder: Path) -> int:
@@ -49,53 +55,93 @@ def _ipoib_interface(ifindex: int) -> Interface | None:
     return None
 
 
+def _neighbour_change(message: Message) -> NeighbourChange | None:
+    change = rtnetlink.decode_neighbour(message)
+    if change and change.gid and change.state is NeighbourState.NOARP:
+        # On an interface with ARP off, the kernel gives every unknown neighbour the interface's own address.
+        interface = _ipoib_interface(change.ifindex)
+        if interface and interface.gid == change.gid:
+            return change._replace(gid=None)
+    return change
+
+
+def _ipv6_source(dest: Address) -> Address | None:
+    with suppress(OSError), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+        probe.connect((str(dest), _DISCARD_PORT))  # routes, and sends nothing
+        return Address(IPV6, socket.inet_pton(socket.AF_INET6, probe.getsockname()[0].partition("%")[0]))
+    return None
+
+
 class KernelNetwork:
+    """The real machine's `Network`. It owns the rtnetlink sockets, and what it has read from them."""
+
     def __init__(self) -> None:
         self._kernel = Rtnetlink()
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
+        with suppress(PermissionError):  # then more events are lost, which `watch` makes up for
+            self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
         self._events.bind((0, rtnetlink.GROUPS))
+        self._events_empty_at = -math.inf
         self._addresses: dict[tuple[int, Address, int], None] = {}
-        self._neighbours: dict[tuple[int, Address], Neighbour] = {}
-        self._on_link: Bounded[tuple[int, Address], bool] = Bounded(_MOST_ROUTES)  # asking costs five cached lookups
-        self._on_neighbour: Callable[[int, Address, bool], None] = lambda *_: None
+        self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
+        self._neighbours = Neighbours(self._kernel)
+        # Asking the kernel costs as much as five cached lookups.
+        self._routes: Bounded[tuple[Address, Address | None, int], Route | None] = Bounded(_MOST_ROUTES)
 
     def addresses(self) -> list[tuple[Address, Interface]]:
-        interfaces = {ifindex: _ipoib_interface(ifindex) for ifindex in {key[0] for key in self._addresses}}
-        return [(address, found) for ifindex, address, _ in self._addresses if (found := interfaces[ifindex])]
+        if self._ipoib_addresses is None:
+            interfaces = {ifindex: _ipoib_interface(ifindex) for ifindex in {key[0] for key in self._addresses}}
+            self._ipoib_addresses = [
+                (address, found) for ifindex, address, _ in self._addresses if (found := interfaces[ifindex])
+            ]
+        return self._ipoib_addresses
 
-    def source_for(self, dest: Address) -> Address | None:
-        family = socket.AF_INET if dest.kind == IPV4 else socket.AF_INET6
-        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((socket.inet_ntop(family, dest.value), _DISCARD_PORT))  # routes, and sends nothing
-            return Address(dest.kind, socket.inet_pton(family, probe.getsockname()[0].partition("%")[0]))
+    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
+        key = (dest, source, ifindex)
+        if key not in self._routes:
+            self._routes.put(key, self._find_route(dest, source, ifindex))
+        return self._routes[key]
+
+    def _find_route(self, dest: Address, source: Address | None, ifindex: int) -> Route | None:
+        if dest.is_link_local and not ifindex:
+            return None
+        with suppress(OSError):  # there is no route, or one that rejects
+            return rtnetlink.decode_route(self._kernel.ask(rtnetlink.route_request(dest, source, ifindex))[0], source)
+        # IPv6 then chooses a source all the same, and looks again: a rule or a route may be for that source alone.
+        if dest.kind == IPV6 and source is None and (chosen := _ipv6_source(dest)):
+            return self._find_route(dest, chosen, ifindex)
         return None
 
+    def source_for(self, dest: Address) -> Address | None:
+        route = self.route(dest)
+        return route.source if route else None
+
     def is_on_link(self, ifindex: int, dest: Address) -> bool:
-        if (ifindex, dest) not in self._on_link:
-            try:
-                routes = self._kernel.ask(rtnetlink.route_request(ifindex, dest))
-            except OSError:  # there is no route
-                routes = []
-            self._on_link.put((ifindex, dest), any(rtnetlink.is_direct_route(route, ifindex) for route in routes))
-        return self._on_link[ifindex, dest]
+        route = self.route(dest, None, ifindex)
+        return route is not None and route.reach is Reach.ON_LINK
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))
 
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
-        return [(address, found) for (index, address), found in self._neighbours.items() if index == ifindex]
+        return self._neighbours.on_interface(ifindex)
+
+    def has_failed(self, ifindex: int, address: Address) -> bool:
+        return self._neighbours.has_failed((ifindex, address))
+
+    def neighbour_table(self, kind: int) -> NeighbourTable | None:
+        return self._neighbours.table(kind)
 
     def solicit(self, ifindex: int, address: Address) -> bool:
-        request = rtnetlink.probe_request if (ifindex, address) in self._neighbours else rtnetlink.solicit_request
         try:
-            self._kernel.ask(request(ifindex, address))
-        except OSError as error:
-            log.warning("cannot have the kernel look for neighbour %s: %s", address, error.strerror)
+            self._neighbours.solicit((ifindex, address))
+        except NotSolicited as error:
+            log.warning("%s", error)
             return False
         return True
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
-        self._on_neighbour = on_neighbour
+        self._neighbours.on_change = on_neighbour
         while True:
             try:
                 self._resynchronise()
@@ -114,44 +160,55 @@ class KernelNetwork:
         with suppress(BlockingIOError):  # what is queued is older than the dumps below
             while True:
                 self._events.recv(DATAGRAM_SIZE)
-        dumps = self._kernel.ask(rtnetlink.DUMP_ADDRESSES) + self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
-        known_before, self._addresses, self._neighbours = self._neighbours, {}, {}
-        for message in dumps:
+        addresses = self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
+        neighbours = self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
+        self._routes.clear()
+        self._addresses.clear()
+        self._ipoib_addresses = None
+        for message in addresses:
             self._apply(message)
-        for ifindex, address in known_before:
-            self._on_neighbour(ifindex, address, True)
+        self._neighbours.replace([change for message in neighbours if (change := _neighbour_change(message))])
 
     def _read_events(self) -> bool:
-        """Returns whether links or addresses changed."""
+        """Returns whether anything but neighbours changed."""
         changed = False
-        with suppress(BlockingIOError):
-            for _ in range(_EVENTS_PER_TURN):
+        for _ in range(_EVENTS_PER_TURN):
+            now = trio.current_time()
+            try:
                 datagram, (sender, _) = self._events.recvfrom(DATAGRAM_SIZE)
-                for message in messages(datagram) if sender == 0 else ():
-                    changed |= self._apply(message)
+            except BlockingIOError:
+                self._events_empty_at = now
+                break
+            for message in messages(datagram) if sender == 0 else ():
+                changed |= self._apply(message)
         return changed
+
+    def _with_true_age(self, change: NeighbourChange) -> NeighbourChange:
+        """An event tells the age at the time when it was queued, and the daemon may have been stalled since."""
+        if change.gid is None:
+            return change
+        queued_s = trio.current_time() - self._events_empty_at
+        if queued_s > _PROMPT_S:
+            with suppress(OSError):  # it has gone, or Linux is older than 5.0
+                (reply,) = self._kernel.ask(rtnetlink.neighbour_request(change.ifindex, change.address))
+                return _neighbour_change(reply) or change
+            return change
+        return change._replace(age_s=change.age_s + queued_s)
 
     def _apply(self, message: Message) -> bool:
         if message.kind in (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR):
-            if neighbour := rtnetlink.decode_neighbour(message):
-                self._apply_neighbour(neighbour)
+            if neighbour := _neighbour_change(message):
+                self._neighbours.apply(self._with_true_age(neighbour))
             return False
-        self._on_link.clear()
-        if message.kind in (rtnetlink.NEW_ADDRESS, rtnetlink.DEL_ADDRESS) and (
-            change := rtnetlink.decode_address(message)
-        ):
-            if change.present:
-                self._addresses[change[:3]] = None
-            else:
-                self._addresses.pop(change[:3], None)
-            return True
-        return message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK)
-
-    def _apply_neighbour(self, change: rtnetlink.NeighbourChange) -> None:
-        key = change.ifindex, change.address
-        old = self._neighbours.pop(key, None)
-        if change.gid:
-            confirmed_at = None if change.permanent else trio.current_time() - change.age_s
-            self._neighbours[key] = Neighbour(change.gid, confirmed_at)
-        if old or change.gid:
-            self._on_neighbour(*key, old is not None and old.gid != change.gid)
+        self._routes.clear()
+        if message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK):
+            self._ipoib_addresses = None
+        elif message.kind in (rtnetlink.NEW_ADDRESS, rtnetlink.DEL_ADDRESS):
+            self._ipoib_addresses = None
+            if change := rtnetlink.decode_address(message):
+                key = (change.ifindex, change.address, change.prefix)
+                if change.present:
+                    self._addresses[key] = None
+                else:
+                    self._addresses.pop(key, None)
+        return True

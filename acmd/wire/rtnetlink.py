@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import sys
+from enum import Enum, auto
 from typing import NamedTuple
 
-from construct import Int8un, Int16un, Int32un
+from construct import Bytes, Int8un, Int16un, Int32un, Int64un
 
 from acmd.wire.address import IPV4, IPV6, Address
 from acmd.wire.format import Format
 from acmd.wire.ib import Gid
-from acmd.wire.netlink import CREATE, DUMP, REPLACE, REQUEST, Message, attribute, attributes
+from acmd.wire.netlink import CREATE, DUMP, REQUEST, Message, attribute, attributes
 
-NEW_LINK, DEL_LINK = 16, 17
-NEW_ADDRESS, DEL_ADDRESS, GET_ADDRESS = 20, 21, 22
-NEW_ROUTE, GET_ROUTE = 24, 26
-NEW_NEIGHBOUR, DEL_NEIGHBOUR, GET_NEIGHBOUR = 28, 29, 30
-GROUPS = 0x1 | 0x4 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 0x40000  # links, neighbours; addresses, routes and rules
+NEW_LINK = 16
+DEL_LINK = 17
+NEW_ADDRESS = 20
+DEL_ADDRESS = 21
+GET_ADDRESS = 22
+GET_ROUTE = 26
+NEW_NEIGHBOUR = 28
+DEL_NEIGHBOUR = 29
+GET_NEIGHBOUR = 30
+GET_NEIGHBOUR_TABLE = 66
+
+_GROUP_NUMBERS = {
+    "links": 1,
+    "neighbours": 3,
+    "IPv4 addresses": 5,
+    "IPv4 routes": 7,
+    "IPv4 rules": 8,
+    "IPv6 addresses": 9,
+    "IPv6 routes": 11,
+    "IPv6 rules": 19,
+    "nexthop objects": 32,
+}
+GROUPS = sum(1 << (number - 1) for number in _GROUP_NUMBERS.values())
 
 ADDRESS = Format("family" / Int8un, "prefix" / Int8un, "flags" / Int8un, "scope" / Int8un, "ifindex" / Int32un)
 NEIGHBOUR = Format(
@@ -29,21 +48,44 @@ NEIGHBOUR = Format(
     "type" / Int8un,
 )
 NEIGHBOUR_AGES = Format("confirmed_cs" / Int32un)
+TABLE = Format("family" / Int8un, "pad1" / Int8un, "pad2" / Int16un)
+TABLE_CONFIG = Format("key_size" / Int16un, "entry_size" / Int16un, "entries" / Int32un)
+TABLE_STATISTICS = Format("other_counts" / Bytes(10 * 8), "overflows" / Int64un)
 ROUTE = Format(
     *(name / Int8un for name in ("family", "dest_bits", "source_bits", "tos", "table", "protocol", "scope", "type")),
     "flags" / Int32un,
 )
 
 _FAMILY = {IPV4: 2, IPV6: 10}
-_IFA_ADDRESS, _IFA_LOCAL, _IFA_F_DADFAILED = 1, 2, 0x08
-_NDA_DST, _NDA_LLADDR, _NDA_CACHEINFO = 1, 2, 3
-_NUD_PROBE, _NUD_PERMANENT = 0x10, 0x80
-_NUD_USABLE = 0x02 | 0x04 | 0x08 | _NUD_PROBE | _NUD_PERMANENT  # also reachable, stale and delay
-_NTF_USE, _NTF_PROXY = 0x01, 0x08
-_RTA_DST, _RTA_OIF = 1, 4
-_RTA_INDIRECT = {5, 9, 18}  # gateway, multipath, via
-_RTN_UNICAST, _RTM_F_FIB_MATCH = 1, 0x2000
+
+_IFA_ADDRESS = 1
+_IFA_LOCAL = 2
+_IFA_F_DADFAILED = 0x08
+
+_NDA_DST = 1
+_NDA_LLADDR = 2
+_NDA_CACHEINFO = 3
+_NDA_FLAGS_EXT = 15
+_NTF_USE = 0x01
+_NTF_PROXY = 0x08
+_NTF_EXT_LEARNED = 0x10
+_NTF_EXT_MANAGED = 0x01
 _IPOIB_ADDRESS_SIZE = 20
+_MULTICAST_GID = 0xFF
+
+_NDTA_THRESH3 = 4
+_NDTA_CONFIG = 5
+_NDTA_STATS = 7
+
+_RTA_DST = 1
+_RTA_SRC = 2
+_RTA_OIF = 4
+_RTA_GATEWAY = 5
+_RTA_PREFSRC = 7
+_RTA_VIA = 18
+_RTA_UID = 25
+_RTN_UNICAST = 1
+_RTN_LOCAL = 2
 
 DUMP_ADDRESSES = Message(GET_ADDRESS, REQUEST | DUMP, 0, ADDRESS.build())
 DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, NEIGHBOUR.build())
@@ -56,16 +98,65 @@ class AddressChange(NamedTuple):
     present: bool
 
 
+class NeighbourState(Enum):
+    """The kernel's states, with its numbers."""
+
+    NONE = 0x00
+    INCOMPLETE = 0x01
+    REACHABLE = 0x02
+    STALE = 0x04
+    DELAY = 0x08
+    PROBE = 0x10
+    FAILED = 0x20
+    NOARP = 0x40
+    PERMANENT = 0x80
+
+
+_WITHOUT_ADDRESS = (NeighbourState.NONE, NeighbourState.INCOMPLETE, NeighbourState.FAILED)
+
+
 class NeighbourChange(NamedTuple):
     ifindex: int
     address: Address
     gid: Gid | None  # None unless this is a usable IPoIB neighbour
+    state: NeighbourState | None  # None: the entry is gone
     age_s: float  # since the neighbour last answered
-    permanent: bool
+    static: bool  # an administrator or a program set it, and the kernel does not confirm it
+    managed: bool  # an administrator has the kernel keep it resolved
+
+
+class NeighbourTable(NamedTuple):
+    """The kernel has one for IPv4 and one for IPv6, which all interfaces and network namespaces share."""
+
+    entries: int
+    limit: int
+    overflows: int
+    setting: str  # the sysctl that holds the limit
+
+
+class Reach(Enum):
+    LOCAL = auto()
+    ON_LINK = auto()
+    GATEWAY = auto()
+
+
+class Route(NamedTuple):
+    reach: Reach
+    ifindex: int
+    source: Address | None
+
+
+def _number(value: bytes) -> int:
+    return int.from_bytes(value, sys.byteorder)
+
+
+def _number_attribute(kind: int, value: int) -> bytes:
+    return attribute(kind, value.to_bytes(4, sys.byteorder))
 
 
 def decode_address(message: Message) -> AddressChange | None:
-    raw, found = ADDRESS.parse(message.payload), attributes(message.payload, ADDRESS.size)
+    raw = ADDRESS.parse(message.payload)
+    found = attributes(message.payload, ADDRESS.size)
     # Where there are both, IFA_ADDRESS is the far end's.
     packed = found.get(_IFA_LOCAL) or found.get(_IFA_ADDRESS)
     if raw.family not in _FAMILY.values() or not packed:
@@ -74,42 +165,100 @@ def decode_address(message: Message) -> AddressChange | None:
     return AddressChange(raw.ifindex, Address.of_ip(packed), raw.prefix, present)
 
 
+def _state(bits: int) -> NeighbourState:
+    """A program may set several bits. The highest decides how the kernel treats the entry."""
+    return NeighbourState(1 << (bits & 0xFF).bit_length() >> 1)
+
+
 def decode_neighbour(message: Message) -> NeighbourChange | None:
     raw = NEIGHBOUR.parse(message.payload)
     if raw.family not in _FAMILY.values() or raw.flags & _NTF_PROXY:
         return None
     found = attributes(message.payload, NEIGHBOUR.size)
+    state = _state(raw.state) if message.kind == NEW_NEIGHBOUR else None
     hardware = found.get(_NDA_LLADDR, b"")
-    usable = message.kind == NEW_NEIGHBOUR and raw.state & _NUD_USABLE and len(hardware) == _IPOIB_ADDRESS_SIZE
-    age_s = NEIGHBOUR_AGES.parse(found[_NDA_CACHEINFO]).confirmed_cs / 100 if _NDA_CACHEINFO in found else 0
-    address = Address.of_ip(found[_NDA_DST])
-    return NeighbourChange(raw.ifindex, address, hardware[4:] if usable else None, age_s, raw.state == _NUD_PERMANENT)
+    is_port = len(hardware) == _IPOIB_ADDRESS_SIZE and hardware[4] != _MULTICAST_GID
+    usable = is_port and state is not None and state not in _WITHOUT_ADDRESS
+    return NeighbourChange(
+        raw.ifindex,
+        Address.of_ip(found[_NDA_DST]),
+        gid=hardware[4:] if usable else None,
+        state=state,
+        age_s=NEIGHBOUR_AGES.parse(found[_NDA_CACHEINFO]).confirmed_cs / 100 if _NDA_CACHEINFO in found else 0,
+        static=state in (NeighbourState.PERMANENT, NeighbourState.NOARP) or bool(raw.flags & _NTF_EXT_LEARNED),
+        managed=bool(_number(found.get(_NDA_FLAGS_EXT, b"")) & _NTF_EXT_MANAGED),
+    )
 
 
-def _neighbour_request(ifindex: int, address: Address, message_flags: int, **fields: int) -> Message:
-    payload = NEIGHBOUR.build(family=_FAMILY[address.kind], ifindex=ifindex, **fields)
-    return Message(NEW_NEIGHBOUR, REQUEST | message_flags, 0, payload + attribute(_NDA_DST, address.value))
+def _neighbour_payload(ifindex: int, address: Address, **fields: int) -> bytes:
+    return NEIGHBOUR.build(family=_FAMILY[address.kind], ifindex=ifindex, **fields) + attribute(_NDA_DST, address.value)
 
 
-def solicit_request(ifindex: int, address: Address) -> Message:
-    """Start ARP or neighbour discovery, as traffic to the address would."""
-    return _neighbour_request(ifindex, address, CREATE | REPLACE, flags=_NTF_USE)
+def solicit_request(ifindex: int, address: Address, *, managed: bool = False) -> Message:
+    """Start ARP or neighbour discovery, as traffic to the address would. Any request sets or clears `managed`."""
+    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE)
+    if managed:
+        payload += _number_attribute(_NDA_FLAGS_EXT, _NTF_EXT_MANAGED)
+    return Message(NEW_NEIGHBOUR, REQUEST | CREATE, 0, payload)
 
 
 def probe_request(ifindex: int, address: Address) -> Message:
     """Have a known neighbour confirm itself by unicast; the entry fails if it does not."""
-    return _neighbour_request(ifindex, address, REPLACE, state=_NUD_PROBE)
+    # With REPLACE, the kernel would also forget that the neighbour is a router.
+    return Message(NEW_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address, state=NeighbourState.PROBE.value))
 
 
-def route_request(ifindex: int, dest: Address) -> Message:
-    # Without FIB_MATCH, IPv4 takes any destination to be on the link of a given interface.
-    payload = ROUTE.build(family=_FAMILY[dest.kind], dest_bits=8 * len(dest.value), flags=_RTM_F_FIB_MATCH)
-    payload += attribute(_RTA_DST, dest.value) + attribute(_RTA_OIF, ifindex.to_bytes(4, sys.byteorder))
+def neighbour_request(ifindex: int, address: Address) -> Message:
+    return Message(GET_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address))
+
+
+def delete_request(ifindex: int, address: Address) -> Message:
+    return Message(DEL_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address))
+
+
+def table_request(kind: int) -> Message:
+    return Message(GET_NEIGHBOUR_TABLE, REQUEST | DUMP, 0, TABLE.build(family=_FAMILY[kind]))
+
+
+def decode_table(kind: int, message: Message) -> NeighbourTable:
+    """The first reply to `table_request`. The others are about single interfaces."""
+    found = attributes(message.payload, TABLE.size)
+    return NeighbourTable(
+        entries=TABLE_CONFIG.parse(found[_NDTA_CONFIG]).entries,
+        limit=_number(found[_NDTA_THRESH3]),
+        overflows=TABLE_STATISTICS.parse(found[_NDTA_STATS]).overflows,
+        setting=table_setting(kind),
+    )
+
+
+def table_setting(kind: int) -> str:
+    return f"net.{'ipv4' if kind == IPV4 else 'ipv6'}.neigh.default.gc_thresh3"
+
+
+def route_request(dest: Address, source: Address | None, ifindex: int) -> Message:
+    """The lookup that rdma_resolve_addr makes: from the bound address and its interface, if any, and as user 0."""
+    bits = 8 * len(dest.value)
+    payload = ROUTE.build(family=_FAMILY[dest.kind], dest_bits=bits, source_bits=bits if source else 0)
+    payload += attribute(_RTA_DST, dest.value) + _number_attribute(_RTA_UID, 0)
+    if source:
+        payload += attribute(_RTA_SRC, source.value)
+    if ifindex:
+        payload += _number_attribute(_RTA_OIF, ifindex)
     return Message(GET_ROUTE, REQUEST, 0, payload)
 
 
-def is_direct_route(message: Message, ifindex: int) -> bool:
-    if message.kind != NEW_ROUTE or ROUTE.parse(message.payload).type != _RTN_UNICAST:
-        return False
+def decode_route(message: Message, source: Address | None) -> Route | None:
+    """The one next hop that the kernel chose, however the route is written. None for broadcast and multicast."""
+    kind = ROUTE.parse(message.payload).type
     found = attributes(message.payload, ROUTE.size)
-    return found.get(_RTA_OIF) == ifindex.to_bytes(4, sys.byteorder) and not _RTA_INDIRECT & found.keys()
+    if kind == _RTN_LOCAL:
+        reach = Reach.LOCAL
+    elif kind != _RTN_UNICAST:
+        return None
+    elif _RTA_GATEWAY in found or _RTA_VIA in found:
+        reach = Reach.GATEWAY
+    else:
+        reach = Reach.ON_LINK
+    if source is None and _RTA_PREFSRC in found:
+        source = Address.of_ip(found[_RTA_PREFSRC])
+    return Route(reach, _number(found.get(_RTA_OIF, b"")), source)
