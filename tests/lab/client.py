@@ -124,7 +124,9 @@ class Client:
 
     def __init__(self, host: Host, door: str | int = ACME_SOCKET, timeout_s: float = 15) -> None:
         is_tcp = isinstance(door, int)
-        self.socket = host.open_socket() if is_tcp else socket.socket(socket.AF_UNIX)
+        family = socket.AF_INET if is_tcp else socket.AF_UNIX
+        # librdmacm's socket serves only the host's own network. Entering that takes a thread, so ib_acme's does not.
+        self.socket = socket.socket(socket.AF_UNIX) if door == ACME_SOCKET else host.open_socket(family)
         try:
             self.socket.connect(("127.0.0.1", door) if is_tcp else str(host.run_dir / door))
         except OSError:

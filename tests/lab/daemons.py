@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tests.lab.client import Client, dst, lookup, src
+from tests.lab.clock import pass_time
 from tests.lab.fabric.host import Host
 from tests.lab.fabric.tools import PYVERBS
 from tests.lab.waiting import wait_for
@@ -104,12 +105,14 @@ class Daemon:
 
     def assert_idle(self) -> None:
         """Once it has settled, it uses under 1% of a core and sends nothing."""
-        fabric, node = self.host.fabric, self.host.number
+        fabric = self.host.fabric
+        node = self.host.number
         time.sleep(1)
-        cpu_s, sent = self.cpu_seconds(), (fabric.sent(node), fabric.sent(node, "multicast"))
-        time.sleep(2)
+        cpu_s = self.cpu_seconds()
+        sent = fabric.sent(node), fabric.sent(node, "multicast", "echo")
+        pass_time(2)
         assert self.cpu_seconds() - cpu_s < 0.02, f"used {self.cpu_seconds() - cpu_s:.3f} s of CPU in 2 s"
-        assert (fabric.sent(node), fabric.sent(node, "multicast")) == sent, "sent requests while idle"
+        assert (fabric.sent(node), fabric.sent(node, "multicast", "echo")) == sent, "sent requests while idle"
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -35,8 +35,8 @@ def test_the_source_selects_the_port_and_a_fault_on_one_leaves_the_others_servin
 
 
 @with_and_without_pyverbs
-def test_ethernet_ports_are_skipped_and_their_addresses_refused_at_once(fabric, command):
-    host = fabric.host(1)
+def test_ethernet_ports_are_skipped_and_their_addresses_refused_at_once(shared_fabric, command):
+    host = shared_fabric.host(1)
     host.unplug(0)
     ethernet, _ = host.plug(0, None, 1)
     host.add_interface("eth0", ethernet, "198.19.0.1/24")
@@ -45,7 +45,7 @@ def test_ethernet_ports_are_skipped_and_their_addresses_refused_at_once(fabric, 
     assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
     for request in ([dst("198.19.0.2")], [src("198.19.0.1"), dst(node_ip(2))], [dst("127.0.0.1")]):
         assert within(1, lambda request=request: lookup(host, *request)) is None
-    assert fabric.sent(1, "multicast") == 0
+    assert shared_fabric.sent(1, "multicast") == 0
 
 
 def test_each_lid_under_lmc_has_its_own_path(make_fabric):
@@ -87,8 +87,8 @@ def test_a_request_with_no_pkey_gets_the_default_partition(make_fabric):
     assert librdmacm_path(host, node_gid(2), **AS_AF_IB) is None
 
 
-def test_on_a_machine_with_no_rdma_at_all_it_stays_up_and_refuses(fabric):
-    host = fabric.host(1)
+def test_on_a_machine_with_no_rdma_at_all_it_stays_up_and_refuses(shared_fabric):
+    host = shared_fabric.host(1)
     host.unplug(0)
     daemon = start_acmd(host, hosts=hosts_file([2]), command=("env", "--unset=LD_PRELOAD", *ACMD), ready=listens)
     for request in (dst(node_ip(2)), dst(host.ip), path(dgid=2), path(dlid=3)):
@@ -116,12 +116,12 @@ def test_an_adapter_may_appear_vanish_and_return(fabric, command):
     becomes(lambda: lookup(host, dst(node_ip(2))), true_path(host, 2))
 
 
-def test_a_second_adapter_comes_and_goes_while_the_first_serves(fabric):
-    host = start_acmd(fabric.host(1), ready=has_joined).host
+def test_a_second_adapter_comes_and_goes_while_the_first_serves(shared_fabric):
+    host = start_acmd(shared_fabric.host(1), ready=has_joined).host
     (port,) = host.plug(1, 8)
     host.add_interface("ib1", port, "198.19.0.1/24")
     becomes(lambda: lookup(host, path(sgid=8, dgid=2)), true_path(host, 2, sgid=port.gid))
     host.unplug(1)
-    becomes(lambda: fabric.open_handles(port), 0, 3)
+    becomes(lambda: shared_fabric.open_handles(port), 0, 3)
     assert lookup(host, path(sgid=8, dgid=2)) is None
     assert lookup(host, path(dgid=2)) == true_path(host, 2)

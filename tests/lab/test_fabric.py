@@ -2,17 +2,20 @@
 
 import socket
 import struct
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.lab.clock import skip_time
 from tests.lab.fabric import frames
 from tests.lab.fabric.crowd import launch_limit_s
 from tests.lab.fabric.frames import DATAGRAM_HEADER, GSI_QKEY, UMAD_ADDRESS, UMAD_CONTROL, UMAD_ROUTE, UMAD_SIZE
 from tests.lab.fabric.nodes import node_gid, partition
 from tests.lab.fabric.topologies import fat_tree
 from tests.lab.programs import sa_paths
-from tests.lab.waiting import timed
+from tests.lab.waiting import timed, wait_for
 
 BLUE = 0x8123
 ECHO = struct.pack(">4B4xQH238x", 1, 7, 2, 1, 99, 1)
@@ -62,11 +65,13 @@ def test_an_echo_is_answered_only_at_the_right_lid_and_gid_in_a_shared_partition
     assert fabric.sent(1) == 0
 
 
-def test_the_clock_moves_and_sleeps_keep_their_length(fabric):
-    program = "import time; time.sleep(0.01); print(time.monotonic())"
-    before = float(fabric.host(1).run(sys.executable, "-c", program).stdout)
-    fabric.skip_time(3600)
-    assert 3600 < float(fabric.host(1).run(sys.executable, "-c", program).stdout) - before < 3660
+def test_a_skip_wakes_a_sleeper_and_later_sleeps_keep_their_length(fabric):
+    program = "import select, time; print(flush=True); select.epoll().poll(3000); time.sleep(0.01)"
+    sleeper = fabric.host(1).start(sys.executable, "-c", program, stdout=subprocess.PIPE)
+    sleeper.stdout.readline()
+    wait_for(lambda: Path(f"/proc/{sleeper.pid}/stat").read_text().split()[2] == "S", "its sleep")
+    skip_time(3600)
+    assert sleeper.wait(30) == 0
 
 
 def test_a_table_waits_for_the_crowds_and_rates_are_mixed(make_fabric):

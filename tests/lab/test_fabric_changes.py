@@ -6,11 +6,12 @@ import time
 import pytest
 
 from tests.lab.client import Client, dst, lookup, lookups_in_turn, path, resolve, src
+from tests.lab.clock import skip_time
 from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, has_joined, listens, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.fabric.port import Event
 from tests.lab.programs import sa_path, true_path
-from tests.lab.waiting import becomes, stays, wait_for, within
+from tests.lab.waiting import becomes, becomes_in_a_hurry, stays, wait_for, within
 
 BLUE = 0x8123
 HOSTS = hosts_file(range(2, 9))
@@ -38,10 +39,10 @@ class Watch:
         assert self.answers() == self.before
 
     def assert_follows(self, seconds=10):
-        now = self.truth()
-        assert now != self.before, "the test changed nothing"
-        becomes(self.answers, now, seconds)
-        self.before = now
+        truth = self.truth()
+        assert truth != self.before, "the test changed nothing"
+        becomes_in_a_hurry(self.answers, truth, seconds)
+        self.before = truth
 
 
 def watching(fabric, *nodes, lids=(), command=ACMD):
@@ -85,7 +86,7 @@ def test_two_peers_swap_lids(fabric):
 def test_the_first_lookup_10_s_after_a_change_is_right_though_nobody_asked_meanwhile(fabric):
     watch = watching(fabric, 2, 3)
     fabric.swap_lids(2, 3, reregister=False)
-    time.sleep(10)
+    skip_time(10)
     watch.assert_right()
 
 
@@ -102,7 +103,7 @@ def test_a_peer_is_dropped_from_a_partition(make_fabric):
     assert [lookup(host, *request) for request in requests] == [true_path(host, 2, pkey=BLUE)] * 3
     fabric.set_partitions(partition(BLUE, [1]))
     assert sa_path(host, 2, pkey=BLUE) is None
-    becomes(lambda: [lookup(host, *request) for request in requests], [None] * 3)
+    becomes_in_a_hurry(lambda: [lookup(host, *request) for request in requests], [None] * 3)
     assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
 
 
@@ -111,7 +112,7 @@ def test_a_path_from_the_multicast_group_follows_a_peers_lid(fabric):
     host = start_acmd(fabric.host(1), "route_prot acm", ready=has_joined).host
     assert lookup(host, dst(peer.ip)).dlid == peer.lid
     fabric.restart_sm(lids={2: 100}, reregister=False)
-    becomes(lambda: getattr(lookup(host, dst(peer.ip)), "dlid", None), 100)
+    becomes_in_a_hurry(lambda: getattr(lookup(host, dst(peer.ip)), "dlid", None), 100)
 
 
 # ---- This node's own port changes ----

@@ -17,8 +17,8 @@ def paths_from(host, sources):
         return [client.ask(src(source), dst(node_ip(2))).path for source in sources]
 
 
-def test_addresses_of_every_kind_come_and_go(fabric):
-    host = fabric.host(1)
+def test_addresses_of_every_kind_come_and_go(shared_fabric):
+    host = shared_fabric.host(1)
     added = ["198.19.0.1/24 dev ib0", "198.19.0.2/24 dev ib0", "2001:2:0:1::1/64 dev ib0", "fe80::77/64 dev ib0"]
     extras = ["", "label ib0:web", "nodad", "nodad"]
     sources = [line.partition("/")[0] for line in added]
@@ -42,8 +42,8 @@ def test_a_child_interface_brings_its_partition(make_fabric):
     becomes(lambda: paths_from(host, sources), [None, true_path(host, 2)], 2)
 
 
-def test_an_address_moves_between_ports(fabric):
-    host = fabric.host(1)
+def test_an_address_moves_between_ports(shared_fabric):
+    host = shared_fabric.host(1)
     (other,) = host.plug(1, 8)
     host.add_interface("ib1", other)
     start_acmd(host, hosts=HOSTS)
@@ -53,8 +53,8 @@ def test_an_address_moves_between_ports(fabric):
     assert paths_from(host, [host.ip]) == [true_path(host, 2, sgid=other.gid)]
 
 
-def test_thousands_of_changes_that_overflow_netlink_are_all_found(fabric):
-    daemon = start_acmd(fabric.host(1), hosts=HOSTS)
+def test_thousands_of_changes_that_overflow_netlink_are_all_found(shared_fabric):
+    daemon = start_acmd(shared_fabric.host(1), hosts=HOSTS)
     host, sources = daemon.host, [f"198.19.{n // 250}.{n % 250 + 1}" for n in range(3000)]
     daemon.process.send_signal(signal.SIGSTOP)
     for _ in range(8):  # noise, to overflow even a generous buffer

@@ -7,11 +7,12 @@ import time
 import pytest
 
 from tests.lab.client import NODELAY, SUCCESS, Client, dst, flood, lookup, path, resolve, src
+from tests.lab.clock import hurried
 from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, has_joined, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import saquery, true_path
 from tests.lab.tap import REPLY, Tap, peer_reply, peer_request
-from tests.lab.waiting import becomes, stays, wait_for, within
+from tests.lab.waiting import becomes, becomes_in_a_hurry, stays, wait_for, within
 
 each_route_prot = pytest.mark.parametrize("route_prot", ["sa", "acm"])
 # A stock peer drops its first reply to a node that it overheard before that node's restart, so a retry is needed.
@@ -28,15 +29,15 @@ def assert_resolves(asker, peer, address, route_prot="sa"):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("sa", "sa"), ("acm", "acm"), ("sa", "acm"), ("acm", "sa")])
-def test_acmd_and_ibacm_resolve_each_other(fabric, ours, theirs):
-    stock = start_ibacm(fabric.host(2), f"route_prot {theirs}").host
-    host = start_acmd(fabric.host(1), f"route_prot {ours}", ready=has_joined).host
+def test_acmd_and_ibacm_resolve_each_other(shared_fabric, ours, theirs):
+    stock = start_ibacm(shared_fabric.host(2), f"route_prot {theirs}").host
+    host = start_acmd(shared_fabric.host(1), f"route_prot {ours}", ready=has_joined).host
     for address in (host.name, host.ip, host.ip6):
         assert_resolves(stock, host, address, theirs)
-    assert fabric.sent(1, "path") == 0, "answering a peer must not cost the SA a query"
+    assert shared_fabric.sent(1, "path") == 0, "answering a peer must not cost the SA a query"
     for address in (stock.name, stock.ip, stock.ip6):
         assert_resolves(host, stock, address, ours)
-    assert fabric.sent(1, "path") == (ours == "sa")
+    assert shared_fabric.sent(1, "path") == (ours == "sa")
 
 
 @each_route_prot
@@ -76,58 +77,61 @@ def test_min_mtu_and_min_rate_select_the_group(fabric):
 
 
 @pytest.mark.parametrize("old_owner", ["gives it up", "dies"])
-def test_an_address_that_moves_resolves_to_its_new_node_within_10_s(fabric, old_owner):
+def test_an_address_that_moves_resolves_to_its_new_node_within_10_s(shared_fabric, old_owner):
     moving = "198.18.77.77"
-    asker, old, new = (start_acmd(fabric.host(number), ready=has_joined) for number in (1, 2, 3))
+    asker, old, new = (start_acmd(shared_fabric.host(number), ready=has_joined) for number in (1, 2, 3))
     old.host.configure(f"address add {moving}/16 dev ib0")
     becomes(lambda: lookup(asker.host, dst(moving)), true_path(asker.host, 2))
     old.kill() if old_owner == "dies" else old.host.configure(f"address del {moving}/16 dev ib0")
     new.host.configure(f"address add {moving}/16 dev ib0")
-    becomes(lambda: lookup(asker.host, dst(moving)), true_path(asker.host, 3))
+    becomes_in_a_hurry(lambda: lookup(asker.host, dst(moving)), true_path(asker.host, 3))
 
 
-def test_an_address_in_use_is_rechecked_without_waking_every_node(fabric):
-    stock = start_ibacm(fabric.host(2)).host
-    host = start_acmd(fabric.host(1), ready=has_joined).host
-    stays(lambda: lookup(host, dst(stock.ip)), true_path(host, 2), 7)
-    assert fabric.sent(1, "multicast") == 1
+def test_an_address_in_use_is_rechecked_without_waking_every_node(shared_fabric):
+    stock = start_ibacm(shared_fabric.host(2)).host
+    host = start_acmd(shared_fabric.host(1), ready=has_joined).host
+    expected = true_path(host, 2)
+    assert lookup(host, dst(stock.ip)) == expected
+    with hurried():
+        stays(lambda: lookup(host, dst(stock.ip)), expected, 7)
+    assert shared_fabric.sent(1, "multicast") == 1
 
 
-def test_a_dead_address_delays_nothing_fails_in_bounded_time_and_is_tried_again(fabric):
-    alive, late = start_ibacm(fabric.host(2)).host, fabric.host(3)
-    host = start_acmd(fabric.host(1), "resolve_depth 1\nsa_depth 1", ready=has_joined).host
+def test_a_dead_address_delays_nothing_fails_in_bounded_time_and_is_tried_again(shared_fabric):
+    alive, late = start_ibacm(shared_fabric.host(2)).host, shared_fabric.host(3)
+    host = start_acmd(shared_fabric.host(1), "resolve_depth 1\nsa_depth 1", ready=has_joined).host
     with Client(host, timeout_s=12) as waiting:
         waiting.send(resolve(dst(late.ip)))
-        wait_for(lambda: fabric.sent(1, "multicast"), "the query")
+        wait_for(lambda: shared_fabric.sent(1, "multicast"), "the query")
         assert within(1.5, lambda: lookup(host, dst(alive.ip))) == true_path(host, 2)
         assert waiting.receive().path is None
     start_ibacm(late)
     becomes(lambda: lookup(host, dst(late.ip)), true_path(host, 3), 4)
 
 
-def test_a_flood_of_unknown_addresses_is_bounded(fabric):
-    stock = start_ibacm(fabric.host(2)).host
-    daemon = start_acmd(fabric.host(1), PROMPT_RETRIES, ready=has_joined)
+def test_a_flood_of_unknown_addresses_is_bounded(shared_fabric):
+    stock = start_ibacm(shared_fabric.host(2)).host
+    daemon = start_acmd(shared_fabric.host(1), PROMPT_RETRIES, ready=has_joined)
     host, memory_mib, begun = daemon.host, daemon.memory_mib(), time.monotonic()
     with Client(host) as client:
         assert SUCCESS not in flood(client, [dst(node_ip(n), NODELAY) for n in range(1000, 31000)])
     time.sleep(1)
     # The kernel's table holds 1,024 by default, for all interfaces together.
     assert len(host.run("ip", "neighbour", "show", "nud", "all").stdout.splitlines()) < 512
-    assert fabric.sent(1, "multicast") < 500 + 200 * (time.monotonic() - begun)
+    assert shared_fabric.sent(1, "multicast") < 500 + 200 * (time.monotonic() - begun)
     assert daemon.memory_mib() - memory_mib < 32
     becomes(lambda: lookup(host, dst(stock.ip)), true_path(host, 2))
 
 
-def test_a_failed_join_blocks_no_other_lookup_and_is_retried(fabric):
-    stock = start_ibacm(fabric.host(2)).host
-    fabric.set_faults(refuse="join")
-    host = start_acmd(fabric.host(1), hosts=hosts_file([3])).host
-    wait_for(lambda: fabric.sent(1, "join"), "a join")
+def test_a_failed_join_blocks_no_other_lookup_and_is_retried(shared_fabric):
+    stock = start_ibacm(shared_fabric.host(2)).host
+    shared_fabric.set_faults(refuse="join")
+    host = start_acmd(shared_fabric.host(1), hosts=hosts_file([3])).host
+    wait_for(lambda: shared_fabric.sent(1, "join"), "a join")
     assert within(1, lambda: lookup(host, dst(node_ip(3)))) == true_path(host, 3)
     assert within(1, lambda: lookup(host, path(dgid=4))) == true_path(host, 4)
-    assert not fabric.has_joined(1)
-    fabric.set_faults()
+    assert not shared_fabric.has_joined(1)
+    shared_fabric.set_faults()
     becomes(lambda: lookup(host, dst(stock.ip)), true_path(host, 2))
 
 
@@ -138,12 +142,12 @@ def test_without_pyverbs_only_the_peer_protocol_is_lost(fabric):
     assert lookup(host, path(dgid=2)) == true_path(host, 2)
 
 
-def test_forged_and_malformed_packets_change_nothing(fabric):
-    stock = start_ibacm(fabric.host(2)).host
-    daemon = start_acmd(fabric.host(1), "timeout 200\nretries 0", ready=has_joined)
+def test_forged_and_malformed_packets_change_nothing(shared_fabric):
+    stock = start_ibacm(shared_fabric.host(2)).host
+    daemon = start_acmd(shared_fabric.host(1), "timeout 200\nretries 0", ready=has_joined)
     host, unowned, chance = daemon.host, node_ip(77), random.Random(1)
     assert_resolves(host, stock, stock.ip)
-    with Tap(fabric.host(6)) as tap:
+    with Tap(shared_fabric.host(6)) as tap:
         tap.send(peer_request("tap", host.ip, tid=99))
         lid, qpn, reply = tap.receive()
         assert (lid, reply[3], reply[15]) == (host.lid, REPLY, 99)

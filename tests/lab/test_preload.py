@@ -1,13 +1,13 @@
 """The route and hosts files."""
 
 import dataclasses
-import time
 
 from tests.lab.client import dst, lookup, lookups_in_turn, path
+from tests.lab.clock import skip_time
 from tests.lab.daemons import memory_mib, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, port_guid
 from tests.lab.programs import true_path, true_paths
-from tests.lab.waiting import becomes, wait_for
+from tests.lab.waiting import becomes_in_a_hurry, wait_for
 
 OPTIONS = "route_preload opensm_full_v1"
 
@@ -25,34 +25,34 @@ def dump(host, sl: int = 0, bad_row: str = "") -> str:
     return "\n".join([heading(host.number, host.lid) + bad_row + own, *others])
 
 
-def test_preloaded_paths_need_no_sa_and_a_bad_line_is_reported(fabric):
-    host = fabric.host(1)
-    fabric.set_faults(ignore="path")
+def test_preloaded_paths_need_no_sa_and_a_bad_line_is_reported(shared_fabric):
+    host = shared_fabric.host(1)
+    shared_fabric.set_faults(ignore="path")
     files = {"ibacm_route.data": dump(host, bad_row="0x0003 : fast\n")}
     daemon = start_acmd(host, OPTIONS, hosts=hosts_file([2]), files=files)
-    requests = [dst(node_ip(2)), path(dgid=3), path(dlid=fabric.lids()[4])]
+    requests = [dst(node_ip(2)), path(dgid=3), path(dlid=shared_fabric.lids()[4])]
     assert lookups_in_turn(host, requests) == true_paths(host, [2, 3, 4])
     assert "ibacm_route.data:3" in daemon.log()
 
 
-def test_a_preloaded_path_is_rechecked_like_any_other(fabric):
-    host = fabric.host(1)
-    fabric.set_faults(hold="path")
+def test_a_preloaded_path_is_rechecked_like_any_other(shared_fabric):
+    host = shared_fabric.host(1)
+    shared_fabric.set_faults(hold="path")
     start_acmd(host, OPTIONS, files={"ibacm_route.data": dump(host, sl=5)})
     assert lookup(host, path(dgid=2)) == dataclasses.replace(true_path(host, 2), sl=5)
-    fabric.set_faults()
-    becomes(lambda: lookup(host, path(dgid=2)), true_path(host, 2))
+    shared_fabric.set_faults()
+    becomes_in_a_hurry(lambda: lookup(host, path(dgid=2)), true_path(host, 2))
 
 
-def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(fabric):
+def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
     """Every node has its heading, and one in 25 its rows: 80 MB, where a whole dump would be 2 GB."""
-    host, big = fabric.host(1), fabric.root / "route.data"
+    host, big = shared_fabric.host(1), shared_fabric.root / "route.data"
     lids = {node: 100 + node for node in range(2, 10001)} | {1: host.lid}
     rows = "".join(f"{lid:#06x} : 1 : 4 : 3\n" for lid in lids.values())
     with big.open("w") as file:
         file.writelines(heading(node, lid) + rows * (node % 25 == 1) + "\n" for node, lid in lids.items())
-    plain = start_acmd(fabric.host(2))
-    fabric.set_faults(ignore="path")
+    plain = start_acmd(shared_fabric.host(2))
+    shared_fabric.set_faults(ignore="path")
     daemon = start_acmd(host, f"{OPTIONS}\nroute_data_file {big}")
 
     found = wait_for(lambda: lookup(host, path(dgid=9999)), "the preload")
@@ -60,9 +60,11 @@ def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(fabric):
     assert memory_mib(daemon.process.pid, "VmHWM") - plain.memory_mib() < 16
 
 
-def test_hosts_file_entries_do_not_expire_and_extra_columns_are_ignored(fabric):
-    host = start_acmd(fabric.host(1), "addr_timeout 0", hosts=f"{node_ip(2)} {node_gid(2)} 0xffff 0x48 0x80").host
+def test_hosts_file_entries_do_not_expire_and_extra_columns_are_ignored(shared_fabric):
+    host = start_acmd(
+        shared_fabric.host(1), "addr_timeout 0", hosts=f"{node_ip(2)} {node_gid(2)} 0xffff 0x48 0x80"
+    ).host
     assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
-    time.sleep(5.5)  # the shortest life that a learned address can be given
+    skip_time(3600)
     assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
-    assert fabric.sent(1, "multicast") == 0
+    assert shared_fabric.sent(1, "multicast") == 0

@@ -13,8 +13,8 @@ PEERS = range(2, 33)
 
 
 @pytest.fixture
-def host(make_fabric):
-    return make_fabric(PEERS[-1], opensm_options="qos TRUE", qos_policy=POLICY).host(1)
+def host(share_fabric):
+    return share_fabric(PEERS[-1], opensm_options="qos TRUE", qos_policy=POLICY).host(1)
 
 
 def test_each_service_gets_its_own_sl_even_once_a_table_is_loaded(host):

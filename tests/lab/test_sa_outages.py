@@ -5,10 +5,11 @@ import time
 import pytest
 
 from tests.lab.client import NODELAY, SUCCESS, Client, dst, flood, lookup, lookups_in_turn, path
+from tests.lab.clock import hurried, pass_time
 from tests.lab.daemons import has_joined, memory_mib, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import true_path, true_paths
-from tests.lab.waiting import becomes, stays, wait_for, within
+from tests.lab.waiting import becomes, becomes_in_a_hurry, stays, wait_for, within
 
 
 @pytest.mark.parametrize("outage", ["absent", "silent"])
@@ -17,12 +18,14 @@ def test_the_sa_is_away_at_the_start_and_returns_with_no_event(fabric, outage):
     loopback = true_path(host, 1)
     fabric.stop_sm() if outage == "absent" else fabric.set_faults(loss=1)
     start_acmd(host)
-    assert within(10, lambda: lookup(host, path(dgid=2))) is None
+    with hurried():
+        assert within(10, lambda: lookup(host, path(dgid=2))) is None
     stays(lambda: within(1, lambda: lookup(host, dst(host.ip))), loopback, 2)
 
     fabric.start_sm() if outage == "absent" else fabric.set_faults()
     # Nothing is asked meanwhile: peers must be able to find a node that has no clients of its own.
-    wait_for(lambda: fabric.has_joined(1), "the join", 10)
+    with hurried():
+        wait_for(lambda: fabric.has_joined(1), "the join", 10)
     assert lookup(host, path(dgid=3)) == true_path(host, 3)
     assert lookup(host, dst(host.ip)) == loopback
 
@@ -33,22 +36,25 @@ def test_a_warm_cache_serves_while_the_sa_is_down(fabric):
     assert lookups_in_turn(host, cached) == expected
     fabric.stop_sm()
 
-    assert within(10, lambda: lookup(host, path(dgid=5))) is None
-    stays(lambda: within(1, lambda: lookups_in_turn(host, cached)), expected, 7)
+    with hurried():
+        assert within(10, lambda: lookup(host, path(dgid=5))) is None
+    for _ in range(12):
+        assert within(1, lambda: lookups_in_turn(host, cached)) == expected
+        pass_time(1)
     # Once it is known to be silent, only a probe waits for it.
     assert within(10, lambda: lookups_in_turn(host, [path(dgid=node) for node in range(100, 150)])) == [None] * 50
 
     fabric.start_sm()
-    becomes(lambda: lookup(host, path(dgid=5)), true_path(host, 5))
+    becomes_in_a_hurry(lambda: lookup(host, path(dgid=5)), true_path(host, 5))
 
 
-def test_one_unknown_gid_asked_for_200_times_costs_at_most_20_requests(fabric):
-    host = start_acmd(fabric.host(1), ready=has_joined).host
-    before = fabric.sent(1)
+def test_one_unknown_gid_asked_for_200_times_costs_at_most_20_requests(shared_fabric):
+    host = start_acmd(shared_fabric.host(1), ready=has_joined).host
+    before = shared_fabric.sent(1)
     for _ in range(200):
         assert lookup(host, path(dgid=999)) is None
         time.sleep(0.01)
-    assert 1 <= fabric.sent(1) - before <= 20
+    assert 1 <= shared_fabric.sent(1) - before <= 20
 
 
 def test_32_known_paths_asked_for_without_pause_cost_at_most_two_requests_a_second(make_fabric):
@@ -56,14 +62,14 @@ def test_32_known_paths_asked_for_without_pause_cost_at_most_two_requests_a_seco
     host = start_acmd(fabric.host(1), ready=has_joined).host
     requests, expected = [path(dgid=node) for node in peers], true_paths(host, peers)
     assert lookups_in_turn(host, requests) == expected
-    before, begun = fabric.sent(1), time.monotonic()
-    while time.monotonic() - begun < 12:
-        assert lookups_in_turn(host, requests) == expected
+    before = fabric.sent(1)
+    with hurried():
+        stays(lambda: lookups_in_turn(host, requests), expected, 12)
     assert 1 <= fabric.sent(1) - before <= 2 * 12
 
 
-def test_200000_unknown_destinations_cost_under_32_mib(fabric):
-    daemon = start_acmd(fabric.host(1), ready=has_joined)
+def test_200000_unknown_destinations_cost_under_32_mib(shared_fabric):
+    daemon = start_acmd(shared_fabric.host(1), ready=has_joined)
     host, expected = daemon.host, true_path(daemon.host, 2)
     assert lookup(host, path(dgid=2)) == expected
     before_mib = daemon.memory_mib()

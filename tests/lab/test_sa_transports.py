@@ -11,9 +11,9 @@ PEERS = range(2, 42)
 
 
 @pytest.fixture(params=["verbs", "umad"])
-def host(request, make_fabric):
+def host(request, share_fabric):
     """Afterwards, checks that every single request took the transport that was asked for."""
-    fabric = make_fabric(PEERS[-1])
+    fabric = share_fabric(PEERS[-1])
     yield start_acmd(fabric.host(1), f"sa_transport {request.param}", ready=has_joined).host
     assert fabric.sent(1, "path", "join") == fabric.sent(1, "path", "join", transport=request.param)
 
@@ -57,11 +57,11 @@ def test_nine_in_ten_succeed_within_10_s_and_none_is_wrong(host, fault):
 
 
 @pytest.mark.parametrize(("only_qp1", "transport"), [(False, "verbs"), (True, "umad")])
-def test_auto_takes_verbs_unless_the_sa_answers_only_umad(fabric, only_qp1, transport):
-    fabric.set_faults(only_qp1=only_qp1)
-    host = start_acmd(fabric.host(1)).host
+def test_auto_takes_verbs_unless_the_sa_answers_only_umad(shared_fabric, only_qp1, transport):
+    shared_fabric.set_faults(only_qp1=only_qp1)
+    host = start_acmd(shared_fabric.host(1)).host
     becomes(lambda: lookup(host, path(dgid=2)), true_path(host, 2))
-    before = fabric.sent(1, "path", transport=transport)
+    before = shared_fabric.sent(1, "path", transport=transport)
     assert lookup(host, path(dgid=3)) == true_path(host, 3)
-    assert fabric.sent(1, "path", transport=transport) == before + 1
-    wait_for(lambda: fabric.has_joined(1), "the join", 10)
+    assert shared_fabric.sent(1, "path", transport=transport) == before + 1
+    wait_for(lambda: shared_fabric.has_joined(1), "the join", 10)

@@ -51,8 +51,8 @@ def answers_over_tcp(host):
 
 @pytest.mark.parametrize("transport", ["verbs", "umad"])
 @pytest.mark.parametrize("door", ["unix", "tcp"])
-def test_stock_clients_get_the_path_that_the_sa_gives(make_fabric, door, transport):
-    fabric = make_fabric(NODES)
+def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, door, transport):
+    fabric = share_fabric(NODES)
     options = f"sa_transport {transport}\n" + "server_mode loop\n" * (door == "tcp")
     host = start_acmd(fabric.host(1), options, hosts=HOSTS, ready=answers_over_tcp).host
     assert (host.run_dir / "ibacm.sock").exists() == (door == "unix")
@@ -87,8 +87,8 @@ def installed_acmd(request, tmp_path_factory):
 @pytest.mark.parametrize(
     ("prefix", "transport"), [((), "verbs"), (WITHOUT_PYVERBS, "umad")], ids=["with pyverbs", "without pyverbs"]
 )
-def test_installed_outside_the_checkout(make_fabric, installed_acmd, prefix, transport):
-    fabric = make_fabric(NODES)
+def test_installed_outside_the_checkout(share_fabric, installed_acmd, prefix, transport):
+    fabric = share_fabric(NODES)
     command = (*prefix, "env", "--chdir=/", "--unset=PYTHONPATH", installed_acmd, "-P")
     host = start_acmd(fabric.host(1), hosts=HOSTS, command=command).host
     assert_every_client_gets_its_path(host, tcp=False)

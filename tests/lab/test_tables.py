@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab.client import Client, dst, lookup, lookups_in_turn, path
+from tests.lab.clock import hurried
 from tests.lab.daemons import address_lines, has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.programs import true_path, true_paths
-from tests.lab.waiting import becomes, stays, wait_for, within
+from tests.lab.waiting import becomes_in_a_hurry, stays, wait_for, within
 
 BLUE = 0x8123
 PEERS = range(2, 65)
@@ -17,13 +18,13 @@ BY_GID = [path(dgid=node) for node in PEERS]
 
 
 @pytest.fixture
-def host(make_fabric):
-    return make_fabric(PEERS[-1]).host(1)
+def host(share_fabric):
+    return share_fabric(PEERS[-1]).host(1)
 
 
 @pytest.mark.parametrize("ranks", [1, 16])
-def test_a_launch_on_2048_nodes_costs_at_most_128_requests_and_48_mib(make_fabric, ranks):
-    fabric, peers = make_fabric(2048), list(range(2, 2049))
+def test_a_launch_on_2048_nodes_costs_at_most_128_requests_and_48_mib(share_fabric, ranks):
+    fabric, peers = share_fabric(2048), list(range(2, 2049))
     daemon = start_acmd(fabric.host(1), hosts=hosts_file(peers))
     truth = dict(zip(peers, true_paths(daemon.host, peers), strict=True))
     fabric.set_faults(delay_s=0.001)
@@ -42,7 +43,9 @@ def test_a_launch_on_2048_nodes_costs_at_most_128_requests_and_48_mib(make_fabri
 
 def test_a_node_with_four_peers_fetches_no_table(host):
     start_acmd(host)
-    stays(lambda: lookups_in_turn(host, BY_GID[:4] * 25), true_paths(host, PEERS[:4]) * 25, 7)
+    expected = true_paths(host, PEERS[:4]) * 25
+    with hurried():
+        stays(lambda: lookups_in_turn(host, BY_GID[:4] * 25), expected, 12)
     assert host.fabric.sent(1, "table") == 0
 
 
@@ -93,8 +96,9 @@ def test_lookups_go_on_singly_when_the_sa_fails_the_table(host, fault):
     assert 1 <= host.fabric.sent(1, "table") <= 2
 
 
-def test_a_table_asked_for_before_an_invalidation_is_discarded(host):
-    fabric = host.fabric
+def test_a_table_asked_for_before_an_invalidation_is_discarded(make_fabric):
+    fabric = make_fabric(PEERS[-1])
+    host = fabric.host(1)
     start_acmd(host, ready=has_joined)
     fabric.set_faults(hold="table")
     lookups_in_turn(host, BY_GID[:12])
@@ -105,7 +109,8 @@ def test_a_table_asked_for_before_an_invalidation_is_discarded(host):
     stays(lambda: lookups_in_turn(host, [path(dgid=60), path(dgid=61)]), true_paths(host, [60, 61]), 1)
 
 
-def test_a_node_that_arrives_after_the_table_is_found_at_once(host):
+def test_a_node_that_arrives_after_the_table_is_found_at_once(make_fabric):
+    host = make_fabric(PEERS[-1]).host(1)
     host.fabric.unlink(64)
     start_acmd(host)
     assert all(lookups_in_turn(host, BY_GID[:-1]))
@@ -113,12 +118,12 @@ def test_a_node_that_arrives_after_the_table_is_found_at_once(host):
     assert lookup(host, path(dgid=64)) == true_path(host, 64)
 
 
-def test_many_paths_in_use_are_refreshed_by_table(host):
-    """Singly, at two a second, these would take half a minute."""
-    fabric = host.fabric
+def test_many_paths_in_use_are_refreshed_by_table(make_fabric):
+    fabric = make_fabric(PEERS[-1])
+    host = fabric.host(1)
     start_acmd(host)
     assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
     fabric.restart_sm(lids={node: 200 + node for node in PEERS}, reregister=False)
     before = fabric.sent(1)
-    becomes(lambda: lookups_in_turn(host, BY_GID), true_paths(host, PEERS))
+    becomes_in_a_hurry(lambda: lookups_in_turn(host, BY_GID), true_paths(host, PEERS))
     assert fabric.sent(1) - before <= 20

@@ -1,12 +1,14 @@
 /*
- * Preloaded on each host, so that Fabric.skip_time can move its steady clocks forward. The file $LAB_CLOCK holds the
- * seconds skipped so far. Waits that end at a time on those clocks are moved back by as much, for the kernel's sake.
+ * Preloaded on each host, so that tests/lab/clock.py can move its steady clocks forward. The file $LAB_CLOCK holds the
+ * nanoseconds skipped so far. Waits that end at a time on those clocks are moved back by as much, for the kernel's sake.
+ * SIGURG interrupts a wait, so that the program looks at the clock again.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -14,10 +16,13 @@
 #include <unistd.h>
 
 #define NEXT(name) static typeof(name) *next; if (!next) next = dlsym(RTLD_NEXT, #name)
+#define NS 1000000000LL
 #define LONGEST_UPTIME_S 1000000000 /* any later time is a date */
 
 static int64_t nothing;
-static volatile int64_t *skipped = &nothing; /* stays so for a user who may not read the file */
+static volatile int64_t *skipped = &nothing;
+
+static void wake(int number) {}
 
 __attribute__((constructor)) static void map_file(void)
 {
@@ -26,23 +31,26 @@ __attribute__((constructor)) static void map_file(void)
 	if (fd >= 0) {
 		skipped = mmap(NULL, sizeof *skipped, PROT_READ, MAP_SHARED, fd, 0);
 		close(fd);
+		signal(SIGURG, wake);
 	}
 }
 
-static int64_t skipped_on(clockid_t clock) { return clock == CLOCK_MONOTONIC || clock == CLOCK_BOOTTIME ? *skipped : 0; }
-
-static struct timespec for_kernel(clockid_t clock, const struct timespec *end)
+static struct timespec shifted(clockid_t clock, const struct timespec *time, int64_t by_ns)
 {
-	int64_t seconds = end->tv_sec - skipped_on(clock);
-	return (struct timespec){ seconds < 0 ? 0 : seconds, end->tv_nsec };
+	if (clock != CLOCK_MONOTONIC && clock != CLOCK_BOOTTIME)
+		return *time;
+	int64_t ns = time->tv_sec * NS + time->tv_nsec + by_ns;
+	return ns < 0 ? (struct timespec){} : (struct timespec){ ns / NS, ns % NS };
 }
+
+static struct timespec for_kernel(clockid_t clock, const struct timespec *end) { return shifted(clock, end, -*skipped); }
 
 int clock_gettime(clockid_t clock, struct timespec *now)
 {
 	NEXT(clock_gettime);
 	int failed = next(clock, now);
 	if (!failed)
-		now->tv_sec += skipped_on(clock);
+		*now = shifted(clock, now, *skipped);
 	return failed;
 }
 

@@ -9,6 +9,7 @@ import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.lab.clock import lab_clock
 from tests.lab.fabric.nodes import node_ip, node_ip6, node_name, port_guid
 from tests.lab.fabric.port import Event, Port
 from tests.lab.fabric.tools import preload_library
@@ -65,13 +66,15 @@ class Host:
         lab = [
             f"LD_PRELOAD={preload_library('adapter')}:{preload_library('clock')}",
             f"LAB_WIRE={self.fabric.wire_path}",
-            f"LAB_CLOCK={self.fabric.clock_path}",
+            f"LAB_CLOCK={lab_clock().path}",
             f"LAB_HOST={self.name}",
         ]
         return [str(word) for word in (*enter, "env", *lab, *argv)]
 
     def start(self, *argv: object, **popen) -> subprocess.Popen:
-        return self.fabric.spawn(*self.command(*argv), **popen)
+        process = self.fabric.spawn(*self.command(*argv), **popen)
+        lab_clock().sleepers.add(process)
+        return process
 
     def run(self, *argv: object, timeout: float = 60, **run) -> subprocess.CompletedProcess[str]:
         return subprocess.run(self.command(*argv), capture_output=True, text=True, timeout=timeout, **run)

@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tests.lab import clock
 from tests.lab.fabric import frames
 from tests.lab.fabric.faults import SET, Faults
 from tests.lab.fabric.host import Host
@@ -33,7 +34,6 @@ CHECKOUT = Path(__file__).resolve().parents[3]
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 SWEEP_SECONDS = 300
 UNICAST_LIDS = 0xC000
-SKIPPED_SECONDS = struct.Struct("=q")
 NOT_REQUESTS = ("multicast", "echo", "overflow")
 
 GUID_INFO_RECORD = 0x30
@@ -66,15 +66,14 @@ class Fabric:
         self.nodes = cabling.count("\nHca ") - 1
         self.root = Path(tempfile.mkdtemp(prefix="fabric-"))
         self.wire_path = self.root / "wire.sock"
-        self.clock_path = self.root / "clock"
         self.processes: list[subprocess.Popen] = []
         self.hosts: dict[int, Host] = {}
         self._default_partition = default_partition
         self._sm_log = self.root / "opensm.log"
+        self._sweeps = 0
         self._unlinked: set[str] = set()
         self._aliases: defaultdict[int, list[int]] = defaultdict(list)
         self._wire = socket.socket(socket.AF_UNIX)
-        self.clock_path.write_bytes(SKIPPED_SECONDS.pack(0))
         texts = {
             "net": cabling,
             "opensm.conf": opensm_options + "\n",
@@ -94,11 +93,23 @@ class Fabric:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for process in reversed(self.processes):
-            with process:
-                process.kill()
+        self._end_processes(keep=0)
         self._wire.close()
         shutil.rmtree(self.root, ignore_errors=True)
+
+    def _end_processes(self, keep: int) -> None:
+        while len(self.processes) > keep:
+            with self.processes.pop() as process:
+                process.kill()
+
+    def clear(self) -> None:
+        """End the hosts, and forget their traffic and the faults, so that another test may use the subnet."""
+        assert self._sweeps == 1 and self.opensm.poll() is None, "a test changed a subnet that others share"
+        self._end_processes(keep=self.processes.index(self.opensm) + 1)
+        while self.hosts:
+            _, host = self.hosts.popitem()
+            shutil.rmtree(host.root)
+        self.control(clear=node_name(self._sm_node))
 
     def _start(self) -> None:
         Path("/etc/rdma").mkdir(exist_ok=True)  # a mount point for the hosts
@@ -167,6 +178,7 @@ class Fabric:
 
     def _tell_kernels(self) -> None:
         """Each node answers echoes at the LIDs, and in the partitions, that the last sweep gave it."""
+        self._sweeps += 1
         with self.observer(self._sm_node, TRUSTED) as sa:
             blocks = sa.table(PKEY_TABLE_RECORD, PKEY_BLOCK.size, BLOCK_FIELD)
         pkeys = {lid: [*filter(None, table)] for lid, *table in map(PKEY_BLOCK.unpack, blocks)}
@@ -266,11 +278,8 @@ class Fabric:
             if port.node == number:
                 port.notice_changes(Event.CLIENT_REREGISTER)
 
-    def skip_time(self, seconds: int) -> None:
-        """Move the hosts' steady clocks forward. A sleeping process notices when it next wakes, as at a request."""
-        (skipped,) = SKIPPED_SECONDS.unpack(self.clock_path.read_bytes())
-        with self.clock_path.open("r+b") as clock:  # in place: the hosts have it mapped
-            clock.write(SKIPPED_SECONDS.pack(skipped + seconds))
+    def skip_time(self, seconds: float) -> None:
+        clock.skip_time(seconds)
 
     # ---- The wire ----
 

@@ -127,7 +127,10 @@ class Wire:
             self._deliver(Packet(packet.source, source_qpn, packet.lid, packet.qpn, self.faults.damaged(packet.mad)))
 
     def _deliver(self, packet: Packet) -> None:
-        port, mad = self.ports[packet.source], packet.mad
+        port = self.ports.get(packet.source)
+        mad = packet.mad
+        if not port:  # it was delayed, and its host has gone
+            return
         if packet.qpn != 1:
             gid = bytes.fromhex(port["gid"])
             header = DATAGRAM_HEADER.pack(packet.source_qpn, GSI_QKEY, port["lid"], 0, 0, 0, bytes(16), gid)
@@ -189,7 +192,17 @@ class Wire:
         for peer in targets:
             peer.send(frames.DATAGRAM, header + body)
 
+    def clear(self, sm_node: str) -> None:
+        """As when no host had yet been made."""
+        self.ports = {sm_node: self.ports[sm_node]}
+        self.faults = Faults()
+        self.queue = SaQueue()
+        for record in (self.joining, self.held, self.counts, self.sa_seconds, self.echoed):
+            record.clear()
+
     def control(self, order: dict) -> dict:
+        if "clear" in order:
+            self.clear(order["clear"])
         self.ports.update(order.get("ports", {}))
         self.joined = {member for member in self.joined if self.is_up(member[0])}
         self.unlinked = set(order.get("unlinked", self.unlinked))
