@@ -32,6 +32,9 @@ class RdmaProgram(Program):
     def __init__(self, guest: Guest, *, kernel_only: bool = False) -> None:
         super().__init__(guest, WITHOUT_SOCKET if kernel_only else "rdma_program")
 
+    def use_source(self, ip: str | None) -> None:
+        self.ask(f"source {ip or 'none'}")
+
     def getaddrinfo(self, ip: str) -> Route:
         return Route(**self.ask(f"info {ip}"))
 

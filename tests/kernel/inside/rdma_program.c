@@ -2,6 +2,7 @@
  * A program that uses stock librdmacm, as a job would. Each line of input is answered with one of JSON.
  *
  *   info IP                        rdma_getaddrinfo
+ *   source IP|none                 the source address of each later "info" and "route"
  *   follow resolve|set             rdma_resolve_addr with the first result of the last "info", and then
  *                                  rdma_resolve_route, or rdma_set_option with that result's route
  *   route IP PORT                  rdma_resolve_addr and rdma_resolve_route
@@ -24,6 +25,7 @@
 #define TIMEOUT_MS 3000
 
 static struct rdma_addrinfo *last_info;
+static struct addrinfo *own;
 
 static double now(void)
 {
@@ -57,6 +59,10 @@ static const struct ibv_path_record *look_up(const char *ip)
 {
 	struct rdma_addrinfo hints = { .ai_port_space = RDMA_PS_TCP, .ai_qp_type = IBV_QPT_RC };
 
+	if (own) {
+		hints.ai_src_addr = own->ai_addr;
+		hints.ai_src_len = own->ai_addrlen;
+	}
 	rdma_freeaddrinfo(last_info);
 	last_info = NULL;
 	if (rdma_getaddrinfo(ip, "7471", &hints, &last_info) || !last_info->ai_route_len)
@@ -155,6 +161,12 @@ static struct addrinfo *parse_ip(const char *ip, const char *port)
 	return address;
 }
 
+static void choose_source(const char *ip)
+{
+	own = strcmp(ip, "none") ? parse_ip(ip, "0") : NULL;
+	puts("{}");
+}
+
 static void route_ib(const char *sgid, const char *dgid, int pkey, int port)
 {
 	struct sockaddr_ib source = {
@@ -204,12 +216,14 @@ int main(void)
 	while (fgets(line, sizeof(line), stdin)) {
 		if (sscanf(line, "info %63s", a) == 1)
 			info(a);
+		else if (sscanf(line, "source %63s", a) == 1)
+			choose_source(a);
 		else if (sscanf(line, "follow %63s", a) == 1)
 			follow(!strcmp(a, "set"));
 		else if (sscanf(line, "route-ib %63s %63s %d %d", a, b, &pkey, &port) == 4)
 			route_ib(a, b, pkey, port);
 		else if (sscanf(line, "route %63s %63s", a, b) == 2)
-			resolve(NULL, parse_ip(a, b)->ai_addr, NULL, 0);
+			resolve(own ? own->ai_addr : NULL, parse_ip(a, b)->ai_addr, NULL, 0);
 		else if (sscanf(line, "rsocket %63s %63s", a, b) == 2)
 			rsocket_route(a, b);
 		else if (sscanf(line, "loop %63s", a) == 1)
