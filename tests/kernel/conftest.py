@@ -1,8 +1,12 @@
-"""One boot serves every test. Each starts with acmd stopped, and the subnet as `Subnet.reset` leaves it."""
+"""One boot serves every test, and each starts with the subnet as `Subnet.reset` leaves it.
 
-import re
+Starting acmd takes the guest several seconds. So the tests that ask for `running` share one daemon, which forgets its
+paths and addresses between them but keeps its counters. Every other test starts with acmd stopped, and ends so.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +16,18 @@ from tests.kernel.guest import Guest, boot
 from tests.kernel.service import Service
 from tests.kernel.subnet import Subnet
 from tests.packaging.packages import built, unpack_deb
+
+
+def shares_daemon(test: pytest.Item) -> bool:
+    return "running" in test.fixturenames
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Puts the tests that share a daemon together."""
+    places = [place for place, test in enumerate(items) if test.path.parent == Path(__file__).parent]
+    tests = sorted((items[place] for place in places), key=shares_daemon)
+    for place, test in zip(places, tests, strict=True):
+        items[place] = test
 
 
 @pytest.fixture(scope="package")
@@ -29,22 +45,36 @@ def subnet(guest) -> Subnet:
     return Subnet(guest)
 
 
+@pytest.fixture(scope="package")
+def units(guest, subnet) -> Iterator[Service]:
+    units = Service(guest)
+    yield units
+    units.remove()
+    units.check_journal()
+
+
 @pytest.fixture(autouse=True)
-def service(guest, subnet) -> Iterator[Service]:
+def service(request, units, subnet) -> Iterator[Service]:
     """Afterwards, shows the journal, and fails on a traceback or a kernel fault in it."""
-    service = Service(guest)
-    service.remove()
+    if units.shared and not shares_daemon(request.node):
+        units.remove()
+        units.check_journal()
     subnet.reset()
-    yield service
-    guest.run("systemctl stop acmd.socket acmd.service")
-    journal = service.journal()
-    print(journal[-20000:])
-    assert not re.search(r"Traceback \(most recent|kernel: (BUG|WARNING|Oops)", journal)
+    failures = request.session.testsfailed
+    yield units
+    if request.session.testsfailed > failures or not units.is_as_shared():
+        units.remove()
+    units.check_journal()
 
 
 @pytest.fixture
 def running(service, subnet) -> Service:
-    service.start()
+    """acmd with its defaults and nothing cached. It may have served earlier tests."""
+    if service.shared:
+        service.forget()
+    else:
+        service.start()
+        service.shared = True
     subnet.take_path_queries()
     return service
 

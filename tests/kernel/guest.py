@@ -16,7 +16,9 @@ from tests.kernel.image import INSIDE, Image
 
 HOST_PATIENCE_S = 400
 # Without address randomisation, QEMU can reuse the code that it translated for an earlier process.
-KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests norandmaps"
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 norandmaps mitigations=off cryptomgr.notests init_on_alloc=0 audit=0 lsm=capability"
+)
 
 
 class Ended(Exception):

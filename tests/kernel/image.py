@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -46,13 +47,15 @@ def prepare() -> Image:
     root = CACHE / release
     if not (root / "unpacked").exists():
         _unpack_kernel(release, root)
+    if not (root / "vmlinux").exists():
+        _decompress_kernel(root / f"packages/boot/vmlinuz-{release}", root / "vmlinux")
     sources = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(INSIDE.glob("*.c")))).hexdigest()
     stamp = root / "compiled"
     if not stamp.exists() or stamp.read_text() != sources:
         _compile(release, root)
         stamp.write_text(sources)
     _pack_initramfs(release, root)
-    return Image(root / f"packages/boot/vmlinuz-{release}", root / "initramfs", root / "usr")
+    return Image(root / "vmlinux", root / "initramfs", root / "usr")
 
 
 def _run(*command: str | Path, **options) -> str:
@@ -84,6 +87,14 @@ def _unpack_kernel(release: str, root: Path) -> None:
     makefile.write_text(makefile.read_text().replace(" /usr/src", f" {packages}/usr/src"))
     next(packages.glob("**/lib/modules")).rename(root / "usr/lib/modules")
     (root / "unpacked").touch()
+
+
+def _decompress_kernel(packed: Path, target: Path) -> None:
+    """QEMU boots the ELF file directly, which spares the guest seconds of unpacking itself."""
+    content = packed.read_bytes()
+    setup_sectors, payload_offset, payload_size = struct.unpack_from("<497xB86xII", content)
+    start = (setup_sectors + 1) * 512 + payload_offset
+    target.write_bytes(lzma.LZMADecompressor().decompress(content[start : start + payload_size]))
 
 
 def _compile(release: str, root: Path) -> None:

@@ -1,14 +1,25 @@
 """acmd's units in the guest, as an operator handles them."""
 
+import json
+import re
+from typing import Any
+
 from tests.kernel.guest import Guest
-from tests.kernel.subnet import FIRST, SECOND
+from tests.kernel.subnet import FIRST, SECOND, Event
 
 DROP_INS = "/run/systemd/system/acmd.*.d"
+FILES = "/etc/rdma/ibacm_*"
+CURSOR = "/run/cursor"
 
 
 class Service:
+    """acmd.service and acmd.socket, with their drop-ins, files and journal."""
+
     def __init__(self, guest: Guest) -> None:
         self._guest = guest
+        self.shared = False
+        """Whether the daemon may go on to serve the next test."""
+        self.check_journal()
 
     def show(self, name: str, unit: str = "acmd.service") -> str:
         return self._guest.run(f"systemctl show --value --property {name} {unit}")
@@ -29,25 +40,56 @@ class Service:
     def wait_for_successor(self, pid: int, within_s: float = 10) -> None:
         self._guest.wait_until(lambda: self.pid not in (0, pid) and self.show("SubState") == "running", within_s)
 
+    def command(self, name: str, **arguments: object) -> Any:
+        """The result of a control command, without the seconds that acmctl takes to start in the guest."""
+        request = json.dumps({"command": name, **arguments})
+        last = json.loads(self._guest.call("exchange", "/run/acmd.sock", request).splitlines()[-1])
+        assert "result" in last, last
+        return last["result"]
+
+    def forget(self) -> None:
+        """Empties the caches, and ends whatever the ports had under way or had concluded about the SA."""
+        for port in (FIRST, SECOND):
+            self._guest.run(port.event_command(Event.SM_CHANGE))
+        self.command("flush")
+        self.wait_for_ports()
+
     def configure(self, *lines: str) -> None:
+        self.shared = False
         self._guest.run("printf '%s\\n' " + " ".join(f"'{line}'" for line in lines) + " >/etc/rdma/ibacm_opts.cfg")
 
     def override(self, *lines: str, unit: str = "service") -> None:
-        text, directory = "\n".join((f"[{unit.title()}]", *lines)), DROP_INS.replace("*", unit)
+        self.shared = False
+        text = "\n".join((f"[{unit.title()}]", *lines))
+        directory = DROP_INS.replace("*", unit)
         self._guest.run(f"mkdir -p {directory}; cat >{directory}/test.conf <<'END'\n{text}\nEND")
         self._guest.run("systemctl daemon-reload")
 
     def journal(self, options: str = "") -> str:
-        """What was logged since the last `remove`."""
-        since = '--cursor "$(cat /run/cursor)"'
+        """What was logged during this test."""
+        since = f'--cursor "$(cat {CURSOR})"'
         return self._guest.run(f"journalctl --sync; journalctl -q -o short-monotonic {since} {options}")
+
+    def check_journal(self) -> None:
+        """Shows what was logged since the last check, and fails on a traceback or a kernel fault in it."""
+        journal = self._guest.run(f"journalctl --sync; journalctl -q -o short-monotonic --cursor-file {CURSOR}")
+        print(journal[-20000:])
+        assert not re.search(r"Traceback \(most recent|kernel: (BUG|WARNING|Oops)", journal)
+
+    def is_as_shared(self) -> bool:
+        """Whether the test left the shared daemon running, with no file and no drop-in."""
+        return self.shared and self._guest.succeeds(
+            f"for each in {FILES} {DROP_INS}; do test ! -e $each; done\n"
+            'test "$(systemctl is-active acmd.socket acmd.service | uniq)" = active\n'
+            "systemctl reset-failed"
+        )
 
     def remove(self) -> None:
         """Stops the units, and forgets all that a test did to them."""
+        self.shared = False
         self._guest.run(
             "systemctl stop acmd.socket acmd.service\n"
             "systemctl reset-failed\n"
-            "rm -f /etc/rdma/ibacm_*\n"
-            f"if rm -r {DROP_INS} 2>/dev/null; then systemctl daemon-reload; fi\n"
-            "journalctl --sync; journalctl -q -n 0 --show-cursor | sed 's/.*cursor: //' >/run/cursor"
+            f"rm -f {FILES}\n"
+            f"if rm -r {DROP_INS} 2>/dev/null; then systemctl daemon-reload; fi"
         )

@@ -4,6 +4,7 @@ The SA and two peers that run no daemon each have an adapter and a network names
 """
 
 import json
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -19,6 +20,8 @@ class Event(IntEnum):
     PORT_ACTIVE = 9
     PORT_DOWN = 10
     LID_CHANGE = 11
+    PKEY_CHANGE = 12
+    SM_CHANGE = 13
 
 
 def gid_of(lid: int) -> str:
@@ -55,6 +58,9 @@ class Port:
     def ip(self) -> str:
         """The `ip` command on this port's node."""
         return f"ip -n {self.namespace}" if self.namespace else "ip"
+
+    def event_command(self, event: Event, lid: int = 0) -> str:
+        return f"echo {self.lid - 1} {event.value} {lid} >/sys/module/fakeib/parameters/event"
 
 
 SM = Port(1, namespace="sm")
@@ -101,7 +107,7 @@ class Subnet:
 
     def reset(self) -> None:
         """Gives each port its usual addresses, no neighbours, and an SA that answers."""
-        self.set_sa(qos=False, ignore=[])
+        self._sa.ask("reset")
         for port in IPOIB_PORTS:
             self._guest.run(
                 f"{port.ip} -batch - <<END\n"
@@ -116,15 +122,17 @@ class Subnet:
             self.wait_for_carrier(port, port.interface)
 
     def wait_for_carrier(self, port: Port, interface: str) -> None:
-        self._guest.wait_until(lambda: "state UP" in self._guest.run(f"{port.ip} link show {interface}"))
+        # The state alone may still be that from before the link was taken down.
+        show = f"{port.ip} link show {interface}"
+        self._guest.wait_until(lambda: re.search("LOWER_UP.* state UP", self._guest.run(show)))
 
     def raise_event(self, port: Port, event: Event, lid: int = 0) -> None:
-        self._guest.run(f"echo {port.lid - 1} {event.value} {lid} >/sys/module/fakeib/parameters/event")
+        self._guest.run(port.event_command(event, lid))
 
     def set_sa(self, **settings: object) -> None:
         self._sa.ask(json.dumps(settings))
 
     def take_path_queries(self) -> list[PathQuery]:
         """The path queries that the SA got from the node under test since the last call."""
-        queries = [PathQuery(**query) for query in self._sa.ask("{}")]
+        queries = [PathQuery(**query) for query in self._sa.ask("take")]
         return [query for query in queries if query.slid in (FIRST.lid, SECOND.lid)]

@@ -67,19 +67,20 @@ def test_the_option_file_that_ibacm_generates_works_in_the_sandbox(guest, servic
     assert guest.succeeds("test -s /var/log/ibacm.log")
 
 
-def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(guest, running, program):
-    pid = running.pid
+def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(guest, service, program):
+    service.start()
+    pid = service.pid
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     guest.run(f"echo 10.0.1.99 {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data")
-    running.configure("addr_preload acm_hosts")
+    service.configure("addr_preload acm_hosts")
     guest.run("systemctl reload acmd")
     assert program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER)
-    assert running.journal("--unit acmd --priority warning") == ""
+    assert service.journal("--unit acmd --priority warning") == ""
 
-    running.configure("no_such_option 1")
+    service.configure("no_such_option 1")
     guest.run("systemctl reload acmd", check=False)
-    assert "ibacm_opts.cfg:1" in running.journal("--unit acmd --priority warning")
-    assert (running.pid, running.show("SubState")) == (pid, "running")
+    assert "ibacm_opts.cfg:1" in service.journal("--unit acmd --priority warning")
+    assert (service.pid, service.show("SubState")) == (pid, "running")
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
 
 

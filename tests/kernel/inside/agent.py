@@ -8,12 +8,14 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 import tty
 
 programs = {}
+unheard = {}
 
 
 def start(command):
@@ -21,6 +23,7 @@ def start(command):
         ["sh", "-ec", command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
     )
     programs[process.pid] = process
+    unheard[process.pid] = b""
     return process.pid
 
 
@@ -31,10 +34,14 @@ def tell(pid, line):
 
 def hear(pid, timeout_s):
     process = programs[pid]
-    if not select.select([process.stdout], [], [], timeout_s)[0]:
-        return {"silent": True}
-    line = process.stdout.readline()
-    return {"line": line.decode()} if line else {"status": process.wait()}
+    while b"\n" not in unheard[pid]:
+        if not select.select([process.stdout], [], [], timeout_s)[0]:
+            return {"silent": True}
+        if not (output := process.stdout.read(1 << 16)):
+            return {"status": process.wait()}
+        unheard[pid] += output
+    line, _, unheard[pid] = unheard[pid].partition(b"\n")
+    return {"line": line.decode()}
 
 
 def stop(pid):
@@ -56,13 +63,26 @@ def run(command, timeout_s):
         return {"status": status, "output": output.read()}
 
 
+def exchange(path, line):
+    """All that a unix socket's server says in reply to one line."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(60)
+        try:
+            connection.connect(path)
+            connection.sendall(f"{line}\n".encode())
+            connection.shutdown(socket.SHUT_WR)
+            return connection.makefile().read()
+        except OSError as error:
+            return json.dumps({"error": str(error)})
+
+
 def clock(sleep_s):
     time.sleep(sleep_s)
     return time.monotonic()
 
 
 def main():
-    operations = {operation.__name__: operation for operation in (start, tell, hear, stop, run, clock)}
+    operations = {operation.__name__: operation for operation in (start, tell, hear, stop, run, exchange, clock)}
     port = os.open(sys.argv[1], os.O_RDWR | os.O_NOCTTY)
     tty.setraw(port)
     with open(port) as requests, open(os.dup(port), "w") as replies:

@@ -6,7 +6,10 @@ A port's LID is the last group of its GID, up to HIGHEST_LID.
 A path's SL says who asked for it: 1 for a single query from QP1, which is how the kernel asks, and 2 for
 acmd's own queue pair or its tables. With QoS on, the low three bits of the service ID are added to 8 instead.
 
-Each line of input is a JSON object of settings, and is answered with the path queries seen since the last.
+Each line of input is answered with one of JSON:
+    take      gives the path queries seen since the last "take" or "reset"
+    reset     forgets them, and goes back to DEFAULTS
+    {...}     changes these settings
 """
 
 import ctypes
@@ -24,7 +27,9 @@ UNSUPPORTED, NO_RECORDS = 0x000C, 0x0300
 SA_HEADER_SIZE, MAD_SIZE = 56, 256
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
-settings = {"qos": False, "ignore": []}
+DEFAULTS = {"qos": False, "ignore": []}
+
+settings = dict(DEFAULTS)
 queries = []
 multicast_lids = {}
 
@@ -85,6 +90,14 @@ def answer(mad, qpn, slid):
     return bytes(header + records)
 
 
+def obey(line):
+    if line not in ("take", "reset"):
+        return settings.update(json.loads(line))
+    taken = queries.copy()
+    queries.clear()
+    return taken if line == "take" else settings.update(DEFAULTS)
+
+
 def main():
     umad = ctypes.CDLL("libibumad.so.3")
     port = umad.umad_open_port(sys.argv[1].encode(), 1)
@@ -93,9 +106,7 @@ def main():
     address_size = umad.umad_size()
     while True:
         if sys.stdin in select.select([sys.stdin, port], [], [])[0]:
-            settings.update(json.loads(sys.stdin.readline()))
-            print(json.dumps(queries), flush=True)
-            queries.clear()
+            print(json.dumps(obey(sys.stdin.readline().strip())), flush=True)
             continue
         request = ctypes.create_string_buffer(address_size + MAD_SIZE)
         if umad.umad_recv(port, request, ctypes.byref(ctypes.c_int(MAD_SIZE)), 0) < 0 or umad.umad_status(request):
