@@ -106,7 +106,7 @@ class Options:
     )  # fmt: skip
     sa_transport: Literal["auto", "verbs", "umad"] = _option(
         "sa_transport", keyword("auto", "verbs", "umad"), "auto", RESTARTS_PORTS,
-        "How single requests reach the SA: a pyverbs queue pair, libibumad, or the first of these that the SA answers.",
+        "How single requests reach the SA: a verbs queue pair, libibumad, or the first of these that the SA answers.",
     )  # fmt: skip
     recv_depth: int = _option(
         "recv_depth", _DEPTH, "1024", RESTARTS_PORTS, "Receive buffers for peers' messages, for each endpoint."

@@ -1,149 +1,111 @@
-"""A pyverbs UD queue pair as a trio channel. pyverbs blocks holding the GIL, so it is called only when ready."""
+"""A UD queue pair as a trio channel, over either binding."""
 
 from __future__ import annotations
 
-import ctypes
-from collections import deque
-from contextlib import ExitStack, suppress
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import trio
-
-from acmd.host import pyverbs
+from acmd.host import verbs_abi as abi
+from acmd.host.binding import GRH_SIZE, LARGEST_PACKET, POLL_BATCH, SEND_DEPTH, SLOT_SIZE, Binding, Buffers, Completion
+from acmd.host.channel import AdapterChannel
 from acmd.host.interfaces import DeviceError, Packet, Remote
-from acmd.host.libibverbs import CHANNEL_FD, QP_NUMBER, attach_multicast, detach_multicast, int_at
-from acmd.wire.ib import GSI_QKEY, NO_GID, Gid
+from acmd.host.libibverbs import call
+from acmd.host.worker import Worker
+from acmd.wire.ib import NO_GID, Gid
 
-# pyverbs has moved its constants between modules, so these few are our own.
-_QPT_UD, _ACCESS_LOCAL_WRITE, _WC_GRH, _WC_LENGTH_ERROR = 4, 1, 1, 1
-_GRH_SIZE, _GRH_SGID = 40, slice(8, 24)
-_SLOT = _GRH_SIZE + 256
-# A packet that does not fit can fail the queue pair, so all receives share one area for what is too long.
-_SPILL = 4096
-_SEND_DEPTH, _POLL_BATCH, _MOST_HANDLES = 256, 32, 64
+_GRH_SGID = slice(8, 24)
 
 
-class UdQueuePair:
-    def __init__(self, context: pyverbs.PyverbsContext, port: int, pkey_index: int, depth: int) -> None:
-        self._verbs = verbs = pyverbs.load()
-        self._port, self._depth = port, depth
+def _checked(completions: Sequence[Completion]) -> Sequence[Completion]:
+    for completion in completions:
+        if completion.status not in (0, abi.WC_LOC_LEN_ERR):
+            raise DeviceError(f"a work request failed with status {completion.status}")
+    return completions
+
+
+class UdQueuePair(AdapterChannel):
+    """Owns a binding's queue pair, its buffers, its multicast group, and the address handles of its latest sends."""
+
+    def __init__(self, worker: Worker, binding: Binding, port: int, pkey_index: int, depth: int) -> None:
+        self._buffers = Buffers(depth)
+        self._raw = binding.create_queue_pair(port, pkey_index, self._buffers)
+        super().__init__(worker, self._raw.event_fd)
         self._group: tuple[Gid, int] | None = None
-        self._arrived: deque[Packet] = deque()
-        self._handles: dict[Remote, Any] = {}
-        self._sending: deque[Any] = deque()  # the address handles of sends in flight, which must outlive them
+        self._handles: OrderedDict[Remote, Any] = OrderedDict()
         self._sent = 0
-        self._closed = False
-        with pyverbs.device_errors(), ExitStack() as stack:
-            self._pd = stack.enter_context(verbs.pd.PD(context.context))
-            self._channel = stack.enter_context(verbs.cq.CompChannel(context.context))
-            self._send_cq = stack.enter_context(verbs.cq.CQ(context.context, _SEND_DEPTH))
-            self._receive_cq = stack.enter_context(verbs.cq.CQ(context.context, depth, None, self._channel, 0))
-            self._memory = stack.enter_context(
-                verbs.mr.MR(self._pd, (depth + _SEND_DEPTH) * _SLOT + _SPILL, _ACCESS_LOCAL_WRITE)
-            )
-            attributes = verbs.qp.QPAttr(port_num=port)
-            attributes.qkey, attributes.pkey_index = GSI_QKEY, pkey_index
-            sizes = verbs.qp.QPCap(_SEND_DEPTH, depth, max_recv_sge=2)
-            initial = verbs.qp.QPInitAttr(_QPT_UD, scq=self._send_cq, rcq=self._receive_cq, cap=sizes, sq_sig_all=1)
-            self._qp = stack.enter_context(verbs.qp.QP(self._pd, initial, attributes))
-
-            self._pointer, channel = pyverbs.c_pointer(self._qp), pyverbs.c_pointer(self._channel)
-            pyverbs.check_layout(int_at(self._pointer + QP_NUMBER) == self._qp.qp_num)
-            pyverbs.check_layout(ctypes.c_void_p.from_address(channel).value == context.pointer)
-            self._fd = int_at(channel + CHANNEL_FD)
+        self._in_flight = 0
+        try:
             for slot in range(depth):
-                self._post_receive(slot)
-            self._receive_cq.req_notify()
-            self._resources = stack.pop_all()
-
-    def _check_open(self) -> None:
-        """A task that was already awake may get here after `close`, and pyverbs would follow a freed pointer."""
-        if self._closed:
-            raise DeviceError("the queue pair is closed")
-
-    def _buffer(self, slot: int, size: int) -> Any:
-        return self._verbs.wr.SGE(self._memory.buf + slot * _SLOT, size, self._memory.lkey)
-
-    def _post_receive(self, slot: int) -> None:
-        buffers = [self._buffer(slot, _SLOT), self._buffer(self._depth + _SEND_DEPTH, _SPILL)]
-        self._qp.post_recv(self._verbs.wr.RecvWR(slot, 2, buffers))
+                self._raw.post_receive(slot)
+            self._raw.request_event()
+        except DeviceError:
+            self.free()
+            raise
 
     def _handle(self, to: Remote) -> Any:
-        if to not in self._handles:
-            if len(self._handles) >= _MOST_HANDLES:
-                self._handles.clear()
-            addr, route = self._verbs.addr, None
-            if to.gid != NO_GID:
-                route = addr.GlobalRoute(addr.GID(to.gid.hex(":", 2)), to.flow_label, 0, to.hop_limit, to.traffic_class)
-            attributes = addr.AHAttr(to.lid, to.sl, 0, to.rate_code, int(route is not None), self._port, route)
-            self._handles[to] = addr.AH(self._pd, attr=attributes)
+        if to in self._handles:
+            self._handles.move_to_end(to)
+        else:
+            # A handle must outlive its sends. Fewer than SEND_DEPTH are in flight, so none uses the oldest of so many.
+            if len(self._handles) == SEND_DEPTH:
+                self._raw.destroy_handle(self._handles.popitem(last=False)[1])
+            self._handles[to] = self._raw.create_handle(to)
         return self._handles[to]
-
-    @staticmethod
-    def _completions(queue: Any) -> list[Any]:
-        completions: list[Any] = queue.poll(_POLL_BATCH)[1]
-        for completion in completions:
-            if completion.status not in (0, _WC_LENGTH_ERROR):
-                raise DeviceError(f"a work request failed with status {completion.status}")
-        return completions
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
         self._check_open()
-        with pyverbs.device_errors():
-            if len(self._sending) >= _POLL_BATCH:
-                for _ in self._completions(self._send_cq):
-                    self._sending.popleft()
-            if len(self._sending) == _SEND_DEPTH:
-                return  # lost, as the link might lose it
-            slot, handle = self._depth + self._sent % _SEND_DEPTH, self._handle(to)
-            ctypes.memmove(self._memory.buf + slot * _SLOT, data, len(data))
-            request = self._verbs.wr.SendWR(num_sge=1, sg=[self._buffer(slot, len(data))])
-            request.set_wr_ud(handle, to.qpn, to.qkey)
-            self._qp.post_send(request)
-            self._sending.append(handle)
-            self._sent += 1
+        if len(data) > LARGEST_PACKET:
+            raise ValueError(f"{len(data)} bytes do not fit a datagram")
+        if self._in_flight >= POLL_BATCH:
+            self._in_flight -= len(_checked(self._raw.poll_sends()))
+        if self._in_flight == SEND_DEPTH:
+            return  # lost, as the link might lose it
+        slot = self._buffers.receive_depth + self._sent % SEND_DEPTH
+        start = slot * SLOT_SIZE
+        self._buffers.memory[start : start + len(data)] = data
+        self._raw.post_send(slot, len(data), self._handle(to), to)
+        self._in_flight += 1
+        self._sent += 1
 
-    def _collect(self) -> None:
-        for done in self._completions(self._receive_cq):
-            if not done.status and done.byte_len <= _SLOT:
-                packet = ctypes.string_at(self._memory.buf + done.wr_id * _SLOT, done.byte_len)
-                gid = packet[_GRH_SGID] if done.wc_flags & _WC_GRH else NO_GID
-                self._arrived.append(Packet(packet[_GRH_SIZE:], Remote(done.slid, done.src_qp, done.sl, gid)))
-            self._post_receive(done.wr_id)
+    def _collect(self) -> bool:
+        completions = _checked(self._raw.poll_receives())
+        for done in completions:
+            slot = done.wr_id
+            if not done.status and done.byte_len <= SLOT_SIZE:
+                packet = self._buffers.memory[slot * SLOT_SIZE : slot * SLOT_SIZE + done.byte_len]
+                gid = packet[_GRH_SGID] if done.wc_flags & abi.WC_GRH else NO_GID
+                self._arrived.append(Packet(packet[GRH_SIZE:], Remote(done.slid, done.src_qp, done.sl, gid)))
+            self._raw.post_receive(slot)
+        return len(completions) < POLL_BATCH
 
-    async def receive(self) -> Packet:
-        self._check_open()
-        with pyverbs.device_errors():
-            if not self._arrived:
-                self._collect()
-                if self._arrived:
-                    await trio.lowlevel.checkpoint()  # once a batch, so that a flood starves no one
-            while not self._arrived:
-                await trio.lowlevel.wait_readable(self._fd)
-                self._check_open()
-                self._channel.get_cq_event(self._receive_cq)
-                self._receive_cq.ack_events(1)
-                self._receive_cq.req_notify()
-                self._collect()
-        return self._arrived.popleft()
+    def _note_readable(self) -> None:
+        self._raw.take_event()
+        self._raw.request_event()
 
     def attach(self, mgid: Gid, mlid: int) -> None:
         self._check_open()
+        self._worker.run(partial(self._attach, mgid, mlid))
+
+    def _attach(self, mgid: Gid, mlid: int) -> None:
         if self._group != (mgid, mlid):
             self._detach()
-            attach_multicast(self._pointer, mgid, mlid)
-            self._group = mgid, mlid
+            call("ibv_attach_mcast", self._raw.pointer, mgid, mlid)
+            self._group = (mgid, mlid)
 
     def _detach(self) -> None:
-        group, self._group = self._group, None
-        if group:
-            detach_multicast(self._pointer, *group)
+        if group := self._group:
+            self._group = None
+            call("ibv_detach_mcast", self._raw.pointer, *group)
 
-    def close(self) -> None:
-        self._closed = True
+    def _free(self) -> None:
         # On a removed adapter these fail, and the kernel has freed everything already.
         with suppress(DeviceError):
             self._detach()
-        trio.lowlevel.notify_closing(self._fd)
-        with suppress(DeviceError), pyverbs.device_errors():
-            self._resources.close()
+        while self._handles:
+            with suppress(DeviceError):
+                self._raw.destroy_handle(self._handles.popitem()[1])
+        with suppress(DeviceError):
+            self._raw.close()

@@ -10,9 +10,10 @@ License: Unspecified
 BuildArch: noarch
 # The private libraries must neither satisfy nor need any other package.
 AutoReqProv: no
-# RHEL 9 and SLES 15 have an older python3, and pyverbs only for that one. acmd then works through libibumad.
+# RHEL 9 and SLES 15 have an older python3, and pyverbs only for that one. acmd then calls libibverbs itself.
 Requires: (python3 >= 3.10 or python3.12 or python3.11 or python311)
-Requires: (python3-pyverbs if python3 >= 3.10)
+Recommends: (python3-pyverbs if python3 >= 3.10)
+Requires: (libibverbs or libibverbs1)
 Requires: (libibumad or libibumad3)
 Requires(preun): findutils
 

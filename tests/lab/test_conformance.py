@@ -15,7 +15,7 @@ import pytest
 from tests.lab.client import dst, lookup, src
 from tests.lab.conformance import cases
 from tests.lab.conformance.cases import BLUE, BLUE_NODES, HOST, NODES, PEERS, blue_ip, blue_name
-from tests.lab.daemons import ACMD, IBACM, Daemon, address_lines, write_files
+from tests.lab.daemons import ACMD, IBACM, WITHOUT_PYVERBS, Daemon, address_lines, write_files
 from tests.lab.fabric.nodes import hosts_file, partition
 
 OPTIONS = "support_ips_in_addr_cfg 1\ntimeout 400\nretries 0\n"
@@ -58,7 +58,8 @@ def answers(make_module_fabric):
 
 
 @pytest.mark.parametrize(("setup", "name"), CASES)
-def test_same_answer_as_ibacm(answers, setup, name):
+@pytest.mark.parametrize("command", [ACMD, (*WITHOUT_PYVERBS, *ACMD)], ids=["pyverbs", "ctypes"])
+def test_same_answer_as_ibacm(answers, command, setup, name):
     stock, is_as_known = answers(IBACM, setup)[name]
     assert is_as_known, f"no reference: stock ibacm did not answer as it should on this lab: {stock!r}"
-    assert answers(ACMD, setup)[name][0] == stock
+    assert answers(command, setup)[name][0] == stock

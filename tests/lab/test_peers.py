@@ -3,12 +3,13 @@
 import dataclasses
 import random
 import time
+from pathlib import Path
 
 import pytest
 
 from tests.lab.client import NODELAY, SUCCESS, Client, dst, flood, lookup, path, resolve, src
 from tests.lab.clock import hurried
-from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, has_joined, start_acmd, start_ibacm
+from tests.lab.daemons import ACMD, BIN, WITHOUT_PYVERBS, has_joined, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import saquery, true_path
 from tests.lab.tap import REPLY, Tap, peer_reply, peer_request
@@ -135,11 +136,15 @@ def test_a_failed_join_blocks_no_other_lookup_and_is_retried(shared_fabric):
     becomes(lambda: lookup(host, dst(stock.ip)), true_path(host, 2))
 
 
-def test_without_pyverbs_only_the_peer_protocol_is_lost(fabric):
+def test_without_pyverbs_nothing_is_lost_and_nothing_is_warned_of(fabric):
     stock = start_ibacm(fabric.host(2)).host
-    host = start_acmd(fabric.host(1), command=(*WITHOUT_PYVERBS, *ACMD)).host
-    assert within(1, lambda: lookup(host, src(host.name), dst(stock.name))) is None
-    assert lookup(host, path(dgid=2)) == true_path(host, 2)
+    daemon = start_acmd(fabric.host(1), command=(*WITHOUT_PYVERBS, *ACMD), ready=has_joined)
+    host = daemon.host
+    assert "pyverbs" not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+    assert lookup(stock, src(stock.name), dst(host.name)).dlid == host.lid
+    assert lookup(host, src(host.name), dst(stock.name)) == true_path(host, 2)
+    assert host.run(BIN / "acmctl", "check").returncode == 0
+    assert "warning" not in daemon.log()
 
 
 def test_forged_and_malformed_packets_change_nothing(shared_fabric):

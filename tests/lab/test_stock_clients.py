@@ -57,7 +57,7 @@ def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, door, transp
     host = start_acmd(fabric.host(1), options, hosts=HOSTS, ready=answers_over_tcp).host
     assert (host.run_dir / "ibacm.sock").exists() == (door == "unix")
     assert_every_client_gets_its_path(host, tcp=door == "tcp")
-    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport=transport) >= 8
+    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport="verbs") >= 8
 
 
 def run(*argv, **options):
@@ -84,13 +84,11 @@ def installed_acmd(request, tmp_path_factory):
     return environment / "bin/acmd"
 
 
-@pytest.mark.parametrize(
-    ("prefix", "transport"), [((), "verbs"), (WITHOUT_PYVERBS, "umad")], ids=["with pyverbs", "without pyverbs"]
-)
-def test_installed_outside_the_checkout(share_fabric, installed_acmd, prefix, transport):
+@pytest.mark.parametrize("prefix", [(), WITHOUT_PYVERBS], ids=["with pyverbs", "without pyverbs"])
+def test_installed_outside_the_checkout(share_fabric, installed_acmd, prefix):
     fabric = share_fabric(NODES)
     command = (*prefix, "env", "--chdir=/", "--unset=PYTHONPATH", installed_acmd, "-P")
     host = start_acmd(fabric.host(1), hosts=HOSTS, command=command).host
     assert_every_client_gets_its_path(host, tcp=False)
     assert ib_acme_path(host, "-S", "127.0.0.1", "-f", "i", "-d", node_ip(11)) == true_path(host, 11)
-    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport=transport) >= 8
+    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport="verbs") >= 8

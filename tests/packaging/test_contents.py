@@ -38,8 +38,8 @@ def check_files(files: set[str]) -> None:
 
 def test_the_debs_files_and_dependencies(deb):
     check_files(deb_files(deb))
-    assert output_of("dpkg-deb", "--show", "--showformat=${Version} ${Depends}", deb) == (
-        f"{__version__}-1 python3 (>= 3.10), python3-pyverbs, libibumad3"
+    assert output_of("dpkg-deb", "--show", "--showformat=${Version} ${Depends}; ${Recommends}", deb) == (
+        f"{__version__}-1 python3 (>= 3.10), libibverbs1, ibverbs-providers, libibumad3; python3-pyverbs"
     )
 
 
@@ -48,12 +48,13 @@ def test_the_rpms_files_and_dependencies(rpm, tmp_path):
         return set(output_of("rpm", "--dbpath", tmp_path, "--query", "--package", option, rpm).splitlines())
 
     check_files(query("--list"))
+    assert query("--recommends") == {"(python3-pyverbs if python3 >= 3.10)"}
     assert query("--provides") == {f"acmd = {__version__}-1"}
     assert {need for need in query("--requires") if not need.startswith("rpmlib(")} == {
         "/bin/sh",
         "findutils",
         "(python3 >= 3.10 or python3.12 or python3.11 or python311)",
-        "(python3-pyverbs if python3 >= 3.10)",
+        "(libibverbs or libibverbs1)",
         "(libibumad or libibumad3)",
     }
 

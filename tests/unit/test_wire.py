@@ -13,7 +13,7 @@ from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 
 import acmd.wire
-from acmd.host.device import rate_code
+from acmd.host.port_facts import rate_code
 from acmd.wire import acm, kernel, netlink, rtnetlink
 from acmd.wire.address import Address
 from acmd.wire.format import Format, Malformed
@@ -66,7 +66,7 @@ def test_component_masks():
 
 
 @pytest.mark.parametrize(
-    ("width", "speed", "gbps"), [(2, 1, 10), (2, 16, 56), (16, 64, 100), (2, 128, 400), (2, 256, 800)]
+    ("width", "speed", "gbps"), [(2, 1, 10), (2, 16, 56), (16, 64, 100), (2, 128, 400), (2, 256, 800), (4, 256, 1600)]
 )
 def test_link_rates(width, speed, gbps):
     assert RATE_GBPS[rate_code(width, speed)] == gbps

@@ -20,6 +20,7 @@
 #define PORT DEVICE "/ports/%d"
 #define UMAD "/dev/infiniband/umad"
 #define MAX_DEVICES 4
+#define GIDS 8
 #define PKEYS 32
 #define GRH_SIZE 40
 #define MAD_SIZE 256
@@ -216,7 +217,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 	if (!layer)
 		return errno = is_present(context->device) ? EINVAL : EIO;
 	struct ibv_port_attr attr = {
-		.max_mtu = IBV_MTU_2048, .active_mtu = IBV_MTU_2048, .gid_tbl_len = 1,
+		.max_mtu = IBV_MTU_2048, .active_mtu = IBV_MTU_2048, .gid_tbl_len = GIDS,
 		.pkey_tbl_len = PKEYS, .subnet_timeout = 18, .phys_state = 5,
 		.link_layer = strcmp(layer, "Ethernet") ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
 	};
@@ -233,7 +234,9 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
-	return as_words(gid, 8, sysfs_line(PORT "/gids/%d", context->device->name, port, index));
+	*gid = (union ibv_gid){};
+	as_words(gid, 8, sysfs_line(PORT "/gids/%d", context->device->name, port, index));
+	return is_present(context->device) && index < GIDS ? 0 : -1;
 }
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
