@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.bench import comparison, full_subnet, plot, sa_load, scale
+from tests.bench import comparison, crowd, full_subnet, plot, sa_load, scale
 from tests.bench.report import Table, replace_tables
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.fabric.tools import why_unavailable
@@ -31,10 +31,13 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         machine,
+        crowd.crowd,
+        crowd.sizes,
         comparison.launch,
+        comparison.relaunch,
         comparison.few,
         comparison.warm,
-        comparison.crowd,
+        comparison.clients,
         scale.growth,
         scale.together,
         full_subnet.full,

@@ -6,7 +6,10 @@ from functools import partial
 from tests.bench.contender import Launch, stock_and_ours
 from tests.bench.report import SideBySide, Table, medians
 
-HIT_ROUNDS, LAUNCH_ROUNDS, WARM_PEERS = 7, 3, 256
+HIT_ROUNDS = 7
+LAUNCH_ROUNDS = 3
+WARM_PEERS = 256
+BETWEEN_LAUNCHES_S = 2
 
 
 def launch() -> Table:
@@ -19,6 +22,21 @@ def launch() -> Table:
             table.add_cost(f"SA requests from start to end of launch, {label}", stock.sa_requests, ours.sa_requests)
     table.add_cost("Memory after the launch (MiB)", stock.memory_mib, ours.memory_mib)
     table.add_cost("Start to first answer (s)", stock.start_seconds, ours.start_seconds)
+    return table
+
+
+def relaunch() -> Table:
+    """Sixteen ranks resolve every peer again: all hits, but not a few requests on repeat."""
+    table = SideBySide()
+    with stock_and_ours() as pair, pair[0], pair[1]:
+
+        def launch_each() -> list[float]:
+            seconds = [each.resolve_every_peer(16) for each in pair]
+            time.sleep(BETWEEN_LAUNCHES_S)
+            return seconds
+
+        launch_each()
+        table.add_cost("Warm launch, 16 ranks (s)", *medians(HIT_ROUNDS, launch_each))
     return table
 
 
@@ -56,9 +74,10 @@ def warm() -> Table:
     return table
 
 
-def crowd() -> Table:
+def clients() -> Table:
     """How many of 4,096 simultaneous clients get their answer."""
-    table, served = SideBySide(), []
+    table = SideBySide()
+    served = []
     with stock_and_ours() as pair:
         for each in pair:
             with each:

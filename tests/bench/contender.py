@@ -36,8 +36,11 @@ class Contender:
     """`with contender:` starts the daemon afresh. Its options are the defaults, apart from the address preload."""
 
     def __init__(self, host: Host, command: Sequence[object], first_peer: int = 3) -> None:
-        self.host, self.command, self.fabric = host, command, host.fabric
-        self.first_peer, self.peers = first_peer, host.fabric.nodes - first_peer + 1
+        self.host = host
+        self.command = command
+        self.fabric = host.fabric
+        self.first_peer = first_peer
+        self.peers = host.fabric.nodes - first_peer + 1
         hosts = hosts_file(range(1, self.fabric.nodes + 1))
         write_files(host, "support_ips_in_addr_cfg 1", address_lines(host.name, host.ip), hosts)
 
@@ -52,7 +55,8 @@ class Contender:
         self.daemon.kill()
 
     def try_load(self, clients: int, each: int, *, dests: int, stride: int = 7, source: bool = True) -> Result:
-        door, ip = self.host.run_dir / ACME_SOCKET, self.host.ip if source else None
+        door = self.host.run_dir / ACME_SOCKET
+        ip = self.host.ip if source else None
         return run_load(door, clients, each, source=ip, first=self.first_peer, dests=dests, stride=stride)
 
     def load(self, clients: int, each: int, **options: int) -> Result:

@@ -17,6 +17,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#define LONGEST_WAIT_MS 330000 /* longer than acmd may wait for a table */
+
 struct entry { uint32_t flags; uint16_t type, reserved; uint8_t info[64]; };
 struct message { uint8_t version, opcode, status, data[3]; uint16_t length; uint64_t tid; struct entry entries[8]; };
 struct client { int fd; long sent; uint32_t dest; double sent_at; };
@@ -92,7 +94,7 @@ int main(int argc, char **argv)
 	for (long c = 0; c < count; c++)
 		live += clients[c].fd > 0 && ask(&clients[c], c);
 
-	for (int n; live > 0 && (n = epoll_wait(poller, ready, 256, 15000)) > 0;)
+	for (int n; live > 0 && (n = epoll_wait(poller, ready, 256, LONGEST_WAIT_MS)) > 0;)
 		for (int i = 0; i < n; i++) {
 			struct client *client = &clients[ready[i].data.u64];
 			struct message reply;

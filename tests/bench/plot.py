@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tests.bench.report import Table, shown
+from tests.bench.report import Row, Table, shown
 
 COLOURS = {"No daemon": "#c7c7c7", "ibacm": "#e69f00", "acmd": "#0072b2"}
 
@@ -22,15 +22,23 @@ def _bars(axes: Axes, title: str, groups: list[str], series: dict[str, list[floa
     axes.spines[["left", "top", "right"]].set_visible(False)
 
 
+def _both(side_by_side: list[Row]) -> dict[str, list[float]]:
+    return {"ibacm": [row[1] for row in side_by_side], "acmd": [row[2] for row in side_by_side]}
+
+
 def draw(tables: dict[str, Table], file: Path) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    (launch, hits), (memory, sa) = figure.subplots(2, 2)
+    figure = Figure(figsize=(10, 8.5), layout="constrained")
+    panels = figure.subplot_mosaic([["crowd", "crowd"], ["launch", "hits"], ["memory", "sa"]])
+
+    jobs = tables["crowd"].rows[:4]
+    groups = [row[0].removesuffix(" (s)").replace(", ", ",\n") for row in jobs]
+    _bars(panels["crowd"], "A whole cluster launches at once (s, log scale)", groups, _both(jobs), log=True)
 
     growth = tables["growth"]
     sizes = [f"{nodes:,} nodes" for nodes in sorted(set(growth.column("Nodes")))]
     for axes, title, column in (
-        (launch, "Cold launch on the lab (s)", "Launch (s)"),
-        (memory, "Memory after it (MiB)", "Memory (MiB)"),
+        (panels["launch"], "Cold launch of one node (s)", "Launch (s)"),
+        (panels["memory"], "Memory after it (MiB)", "Memory (MiB)"),
     ):
         pairs = list(zip(growth.column("Daemon"), growth.column(column), strict=True))
         _bars(axes, title, sizes, {name: [v for who, v in pairs if who == name] for name in ("ibacm", "acmd")})
@@ -38,12 +46,12 @@ def draw(tables: dict[str, Table], file: Path) -> None:
     prefix = "Hits per second, "
     rates = [row for row in tables["warm"].rows if row[0].startswith(prefix)]
     groups = [row[0].removeprefix(prefix).replace(", ", ",\n") for row in rates]
-    _bars(hits, "Hits per second", groups, {"ibacm": [row[1] for row in rates], "acmd": [row[2] for row in rates]})
+    _bars(panels["hits"], "Hits per second", groups, _both(rates))
 
     launches = Table(tables["model"].columns, [row for row in tables["model"].rows if row[0] == "Launch"])
     sizes = [f"{nodes:,} nodes" for nodes in launches.column("Nodes")]
     title = "Modelled SA CPU for an all-to-all launch (s, log scale)"
-    _bars(sa, title, sizes, {name: launches.column(name) for name in COLOURS}, log=True)
+    _bars(panels["sa"], title, sizes, {name: launches.column(name) for name in COLOURS}, log=True)
 
-    figure.legend(*sa.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*panels["sa"].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(file, dpi=110)
