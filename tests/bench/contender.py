@@ -71,7 +71,8 @@ class Contender:
 
     def cold_launch(self, ranks: int, *, highest_lid_first: bool = False) -> Launch:
         """acmd fetches its table later the higher the LIDs that it has seen, so the highest first is its worst case."""
-        before, lids = self.sa_requests(), self.fabric.lids()
+        before = self.sa_requests()
+        lids = self.fabric.lids()
         with self, slow_sa(self.fabric):
             if highest_lid_first:
                 assert lookup(self.host, dst(node_ip(max(lids, key=lids.get))))

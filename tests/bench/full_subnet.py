@@ -18,7 +18,8 @@ from tests.lab.fabric.nodes import node_gid, node_ip
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.waiting import timed
 
-RANKS, PEERS = 16, range(16, LIDS)
+RANKS = 16
+PEERS = range(16, LIDS)
 
 
 def launch_on_every_port(door: Path) -> None:
@@ -29,7 +30,8 @@ def launch_on_every_port(door: Path) -> None:
 
 def bystander_waits_s(door: Path, finished: Callable[[], bool]) -> list[float]:
     """How long each reply took for a client that asks for its own address every millisecond."""
-    request, waits = resolve(src(node_ip(1)), dst(node_ip(1))), []
+    request = resolve(src(node_ip(1)), dst(node_ip(1)))
+    waits = []
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(str(door))
         while not finished():

@@ -18,7 +18,8 @@ from acmd.sim.subnet import Subnet
 from acmd.wire.path import PathRecord
 from tests.lab.daemons import memory_mib
 
-LIDS, OWN_NODES = 48_000, range(1, 9)
+LIDS = 48_000
+OWN_NODES = range(1, 9)
 
 
 class PreparedSa(SimSa):
@@ -37,7 +38,8 @@ class PreparedSa(SimSa):
 
 async def serve(run_dir: Path) -> None:
     before_mib = memory_mib(os.getpid())
-    subnet, files = Subnet(LIDS - 1), Files(directory=run_dir)
+    subnet = Subnet(LIDS - 1)
+    files = Files(directory=run_dir)
     subnet.sa = PreparedSa(subnet, subnet.sa.lid)
     subnet.sa.prepare([subnet.ports[number] for number in OWN_NODES])
     simulator_mib = memory_mib(os.getpid()) - before_mib

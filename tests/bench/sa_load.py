@@ -13,8 +13,10 @@ from tests.lab.daemons import cpu_seconds
 from tests.lab.programs import sa_paths
 
 SIZES = (10_000, 40_000)
-RANKS_PER_NODE, STEADY_LOOKUPS_PER_S = 16, 10
-TABLES, SETTLE_S = 20, 3
+RANKS_PER_NODE = 16
+STEADY_LOOKUPS_PER_S = 10
+TABLES = 20
+SETTLE_S = 3
 
 
 class Requests(NamedTuple):
@@ -42,10 +44,12 @@ def requests_caused_by(pair: tuple[Contender, Contender], action: Callable[[], o
 @functools.cache
 def measured_costs() -> Costs:
     with stock_and_ours() as pair:
-        stock, fabric = pair[0], pair[0].fabric
+        stock = pair[0]
+        fabric = pair[0].fabric
 
         def sa_cpu_s_per(count: Callable[[], int]) -> float:
-            before, done = cpu_seconds(fabric.opensm.pid), count()
+            before = cpu_seconds(fabric.opensm.pid)
+            done = count()
             return (cpu_seconds(fabric.opensm.pid) - before) / done
 
         at_boot = requests_caused_by(pair, lambda: [each.__enter__() for each in pair])  # they end with the fabric
@@ -71,7 +75,8 @@ def model() -> Table:
     query_s, table_path_s, at_boot, at_failover = measured_costs()
     table = Table(("Event", "Nodes", "No daemon", "ibacm", "acmd"))
     for nodes in SIZES:
-        every_rank, every_peer = RANKS_PER_NODE * (nodes - 1), nodes - 1
+        every_rank = RANKS_PER_NODE * (nodes - 1)
+        every_peer = nodes - 1
         by_table = table_threshold(nodes) + 1 + nodes * table_path_s / query_s
         queries_per_node = {
             "Boot": (0, *at_boot),

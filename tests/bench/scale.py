@@ -10,7 +10,8 @@ from tests.lab.daemons import ACMD, IBACM, cpu_seconds
 from tests.lab.fabric.subnet import Fabric
 from tests.lab.waiting import timed
 
-SIZES, DAEMONS = (700, 7000), 16
+SIZES = (700, 7000)
+DAEMONS = 16
 
 
 def growth() -> Table:

@@ -6,22 +6,41 @@ import ipaddress
 import socket
 import struct
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tests.lab.fabric.host import Host
 from tests.lab.fabric.nodes import node_gid
 
-HEADER, ENTRY = struct.Struct("=BBB3sHQ"), struct.Struct("=IHH64s")
-RESOLVE, PERF_QUERY, EP_QUERY = 1, 2, 3
-SUCCESS, EINVAL, ENODATA, ETIMEDOUT, ESRCADDR, ESRCTYPE, EDESTADDR, EDESTTYPE = 0, 2, 3, 6, 7, 8, 9, 10
-NAME, IPV4, IPV6, PATH = 1, 2, 3, 0x10
-SOURCE, DEST, NODELAY, QUERY_SA = 1, 2, 1 << 30, 1 << 31
+HEADER = struct.Struct("=BBB3sHQ")
+ENTRY = struct.Struct("=IHH64s")
+RESOLVE = 1
+PERF_QUERY = 2
+EP_QUERY = 3
+SUCCESS = 0
+EINVAL = 2
+ENODATA = 3
+ETIMEDOUT = 6
+ESRCADDR = 7
+ESRCTYPE = 8
+EDESTADDR = 9
+EDESTTYPE = 10
+NAME = 1
+IPV4 = 2
+IPV6 = 3
+PATH = 0x10
+SOURCE = 1
+DEST = 2
+NODELAY = 1 << 30
+QUERY_SA = 1 << 31
 REVERSIBLE_ONE_PATH = 0x81
 TID = 0x0123456789ABCDEF
 
 # The doors: a socket's name in /run, or a TCP port on 127.0.0.1.
-ACME_SOCKET, RDMACM_SOCKET, TCP_PORT = "ibacm-unix.sock", "ibacm.sock", 6125
+ACME_SOCKET = "ibacm-unix.sock"
+RDMACM_SOCKET = "ibacm.sock"
+TCP_PORT = 6125
 
 
 def entry(flags: int, kind: int, info: bytes = b"") -> bytes:
@@ -44,10 +63,16 @@ def dst(text: str, flags: int = 0) -> bytes:
     return address(DEST | flags, text)
 
 
+def _packed_gid(gid: int | ipaddress.IPv6Address | None) -> bytes:
+    if gid is None:
+        return bytes(16)
+    return (node_gid(gid) if isinstance(gid, int) else gid).packed
+
+
 def path(
     flags: int = 0,
     *,
-    dgid: int | None = None,
+    dgid: int | ipaddress.IPv6Address | None = None,
     sgid: int | None = None,
     dlid: int = 0,
     slid: int = 0,
@@ -55,8 +80,8 @@ def path(
     service_id: int = 0,
     numpath: int = REVERSIBLE_ONE_PATH,
 ) -> bytes:
-    """A path record entry; `dgid` and `sgid` are node numbers."""
-    gids = (bytes(16) if node is None else node_gid(node).packed for node in (dgid, sgid))
+    """A path record entry; a number for `dgid` or `sgid` is a node's."""
+    gids = (_packed_gid(dgid), _packed_gid(sgid))
     return entry(flags, PATH, struct.pack(">Q16s16sHH5xBH", service_id, *gids, dlid, slid, numpath, pkey))
 
 
@@ -185,6 +210,21 @@ def lookups_in_turn(host: Host, requests: Iterable[bytes]) -> list[PathRecord | 
     """One-entry requests one after another, as one rank of a job makes them."""
     with Client(host) as client:
         return [client.ask(request).path for request in requests]
+
+
+def launch(host: Host, requests: Sequence[bytes], ranks: int) -> list[PathRecord | None]:
+    """Each rank makes all the requests, beginning at a different one. Gives the answers, on which all must agree."""
+
+    def run_rank(rank: int) -> list[PathRecord | None]:
+        first = rank * len(requests) // ranks
+        answers = lookups_in_turn(host, [*requests[first:], *requests[:first]])
+        wrapped = len(requests) - first
+        return answers[wrapped:] + answers[:wrapped]
+
+    with ThreadPoolExecutor(ranks) as threads:
+        answers, *others = threads.map(run_rank, range(ranks))
+    assert all(other == answers for other in others), "the ranks got different answers"
+    return answers
 
 
 def flood(client: Client, requests: Sequence[bytes], batch: int = 200) -> list[int]:

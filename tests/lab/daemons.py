@@ -23,7 +23,8 @@ from tests.lab.fabric.tools import PYVERBS
 from tests.lab.waiting import wait_for
 
 BIN = Path(sys.executable).parent
-ACMD, IBACM = (BIN / "acmd", "-P"), ("ibacm", "-P")
+ACMD = (BIN / "acmd", "-P")
+IBACM = ("ibacm", "-P")
 # Put before a command, this hides the distribution's Python packages from it alone.
 WITHOUT_PYVERBS = ("unshare", "--mount", "sh", "-c", f'mount -n -t tmpfs none {PYVERBS.parent} && exec "$@"', "sh")
 START_SECONDS = 20
@@ -59,7 +60,8 @@ class Daemon:
     """A process started on a host with the files that are there now. Most tests want `start_acmd`."""
 
     def __init__(self, host: Host, command: Sequence[object]) -> None:
-        self.host, self._output = host, host.root / f"output-{len(host.fabric.processes)}"
+        self.host = host
+        self._output = host.root / f"output-{len(host.fabric.processes)}"
         with self._output.open("w") as output:
             self.process = host.start(*command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
@@ -122,7 +124,8 @@ def write_files(
     host: Host, options: str = "", addresses: str = "", hosts: str = "", files: Mapping[str, str] | None = None
 ) -> None:
     """Make these the only files in the host's /etc/rdma. Giving `hosts` also turns on its preload."""
-    options = "addr_preload acm_hosts\n" * bool(hosts) + options
+    if hosts:
+        options = f"addr_preload acm_hosts\n{options}"
     named = {"ibacm_opts.cfg": options, "ibacm_addr.cfg": addresses, "ibacm_hosts.data": hosts, **(files or {})}
     for item in host.etc.iterdir():
         shutil.rmtree(item) if item.is_dir() else item.unlink()

@@ -22,9 +22,11 @@ def main() -> int | str:
         return reason
     print(f"Starting OpenSM on a subnet of {NODES} nodes; the switches and adapters are simulated.")
     with Fabric(NODES) as fabric:
-        host, peer = start_acmd(fabric.host(1), ready=has_joined).host, start_ibacm(fabric.host(2)).host
+        host = start_acmd(fabric.host(1), ready=has_joined).host
+        peer = start_ibacm(fabric.host(2)).host
         print(f"{host.name} runs acmd with no configuration; {peer.name} runs stock ibacm.\n")
-        truth, answers = true_path(host, peer.number), []
+        truth = true_path(host, peer.number)
+        answers = []
         for _ in range(2):
             before = fabric.sent(host.number, "path")
             answers.append(librdmacm_path(host, peer.ip))

@@ -6,10 +6,15 @@ import json
 import socket
 import struct
 
-RAI_NUMERICHOST, RAI_NOROUTE, RAI_FAMILY = 2, 4, 8
+RAI_NUMERICHOST = 2
+RAI_NOROUTE = 4
+RAI_FAMILY = 8
 # librdmacm's own flag, missing from its header: skip name resolution, and route the addresses in the hints.
 RAI_ROUTEONLY = 0x01000000
-AF_IB, RDMA_PS_TCP, RDMA_PS_IB, IBV_QPT_RC = 27, 0x106, 0x13F, 2
+AF_IB = 27
+RDMA_PS_TCP = 0x106
+RDMA_PS_IB = 0x13F
+IBV_QPT_RC = 2
 SERVICE_PORT = 7471
 
 
@@ -35,11 +40,16 @@ def sockaddr_in(ip: str, port: int = 0) -> bytes:
 
 def print_results(node: str, source: str, flags: int, family: int) -> None:
     hints = AddrInfo(flags, family, IBV_QPT_RC, RDMA_PS_IB if family == AF_IB else RDMA_PS_TCP)
-    name, service = node.encode(), str(SERVICE_PORT).encode()
+    name = node.encode()
+    service = str(SERVICE_PORT).encode()
     if source:
-        hints.src, hints.src_len = sockaddr_in(source), 16
+        hints.src = sockaddr_in(source)
+        hints.src_len = 16
     if flags & RAI_ROUTEONLY:  # as rdma_resolve_route calls it
-        hints.dst, hints.dst_len, name, service = sockaddr_in(node, SERVICE_PORT), 16, None, None
+        hints.dst = sockaddr_in(node, SERVICE_PORT)
+        hints.dst_len = 16
+        name = None
+        service = None
     found = ctypes.POINTER(AddrInfo)()
     library = ctypes.CDLL("librdmacm.so.1")
     print(json.dumps({"returned": library.rdma_getaddrinfo(name, service, ctypes.byref(hints), ctypes.byref(found))}))

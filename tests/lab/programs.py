@@ -82,7 +82,14 @@ def librdmacm_path(host: Host, node: object, **hints: object) -> PathRecord | No
     return PathRecord.parse(route[8:])
 
 
+def sa_answers(host: Host, nodes: Iterable[int], **fields: object) -> list[PathRecord | None]:
+    """`sa_path` for many nodes, from one table."""
+    by_gid = {found.dgid: found for found in sa_paths(host, **fields)}
+    return [by_gid.get(str(node_gid(node))) for node in nodes]
+
+
 def true_paths(host: Host, nodes: Iterable[int], **fields: object) -> list[PathRecord]:
     """`true_path` for many nodes, from one table."""
-    by_gid = {found.dgid: found for found in sa_paths(host, **fields)}
-    return [by_gid[str(node_gid(node))] for node in nodes]
+    found = sa_answers(host, nodes, **fields)
+    assert all(found), f"the SA lacks a path from {host.name} with {fields}"
+    return found

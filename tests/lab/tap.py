@@ -13,7 +13,9 @@ from tests.lab.fabric.host import Host
 
 BASE_GROUP = ipaddress.IPv6Address("ff15:4001:ffff:3:400::").packed  # default partition, min_rate and min_mtu
 MESSAGE = struct.Struct(">BBBBHHQBBBBB3x64s64s16s88x")
-ACM_CLASS, REQUEST, REPLY = 0x2C, 0x01, 0x81
+ACM_CLASS = 0x2C
+REQUEST = 0x01
+REPLY = 0x81
 QPN = 0xFFFFF8
 
 

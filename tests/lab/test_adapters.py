@@ -8,7 +8,8 @@ from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, partition
 from tests.lab.programs import AS_AF_IB, librdmacm_path, sa_path, true_path
 from tests.lab.waiting import becomes, within
 
-BLUE, RED = 0x8123, 0x8456
+BLUE = 0x8123
+RED = 0x8456
 with_and_without_pyverbs = pytest.mark.parametrize(
     "command", [ACMD, (*WITHOUT_PYVERBS, *ACMD)], ids=["with pyverbs", "without pyverbs"]
 )

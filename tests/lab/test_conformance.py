@@ -24,7 +24,8 @@ CASES = [pytest.param(setup, case.name, id=case.name) for setup in SETUPS for ca
 
 
 def start(host, command, *, blue: bool, hosts: str = "") -> Daemon:
-    names, addresses = [host.name], address_lines(host.name, host.ip, host.ip6)
+    names = [host.name]
+    addresses = address_lines(host.name, host.ip, host.ip6)
     if blue:
         names.append(blue_name(host.number))
         addresses += address_lines(names[-1], blue_ip(host.number), pkey=f"{BLUE:#x}")
@@ -46,7 +47,8 @@ def answers(make_module_fabric):
 
     @functools.cache
     def answers(command, setup):
-        host, hosts = fabric.host(HOST), hosts_file([5, 6]) if setup is cases.preloaded else ""
+        host = fabric.host(HOST)
+        hosts = hosts_file([5, 6]) if setup is cases.preloaded else ""
         with ExitStack() as daemons:
             # Fresh peers each time: a stock peer that overheard the daemon's predecessor answers to its queue pair.
             for node in PEERS:

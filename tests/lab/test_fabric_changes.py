@@ -23,7 +23,8 @@ class Watch:
     """Lookups of some nodes by IP and by GID, and of some LIDs."""
 
     def __init__(self, host, nodes, lids=()):
-        self.host, self.nodes = host, nodes
+        self.host = host
+        self.nodes = nodes
         self.lids = [*(host.fabric.lids()[node] for node in nodes), *lids]
 
     def answers(self):
@@ -193,8 +194,11 @@ def test_a_reply_from_before_an_event_is_not_believed(fabric, transport):
 def test_events_in_any_order_leave_it_serving(fabric):
     stock = start_ibacm(fabric.host(2)).host
     daemon = start_acmd(fabric.host(1), ready=has_joined)
-    host, chance, descriptors = daemon.host, random.Random(1), daemon.descriptors()
-    expected, events = true_path(host, 3), [event for event in Event if event != Event.DEVICE_FATAL]
+    host = daemon.host
+    chance = random.Random(1)
+    descriptors = daemon.descriptors()
+    expected = true_path(host, 3)
+    events = [event for event in Event if event != Event.DEVICE_FATAL]
     for _ in range(50):
         host.ports[0].raise_events(*chance.choices(events, k=chance.randint(1, 4)))
         assert lookup(host, path(dgid=3)) in (None, expected)

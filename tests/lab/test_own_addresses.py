@@ -55,7 +55,8 @@ def test_an_address_moves_between_ports(shared_fabric):
 
 def test_thousands_of_changes_that_overflow_netlink_are_all_found(shared_fabric):
     daemon = start_acmd(shared_fabric.host(1), hosts=HOSTS)
-    host, sources = daemon.host, [f"198.19.{n // 250}.{n % 250 + 1}" for n in range(3000)]
+    host = daemon.host
+    sources = [f"198.19.{n // 250}.{n % 250 + 1}" for n in range(3000)]
     daemon.process.send_signal(signal.SIGSTOP)
     for _ in range(8):  # noise, to overflow even a generous buffer
         host.configure(*[f"address {verb} 198.19.255.1/32 dev ib0" for verb in ("add", "del")] * 500)

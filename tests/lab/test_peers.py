@@ -22,7 +22,8 @@ PROMPT_RETRIES = "timeout 300\n"
 
 def assert_resolves(asker, peer, address, route_prot="sa"):
     """At the first request. Under `route_prot acm` the packet lifetime is the multicast group's, not the SA's."""
-    found, expected = lookup(asker, src(asker.name), dst(address)), true_path(asker, peer.number)
+    found = lookup(asker, src(asker.name), dst(address))
+    expected = true_path(asker, peer.number)
     assert found, f"{asker.name} did not resolve {address}"
     if route_prot == "acm":
         expected = dataclasses.replace(expected, packet_lifetime=found.packet_lifetime)
@@ -47,7 +48,8 @@ def test_they_resolve_each_other_straight_after(fabric, route_prot, change):
     options = f"route_prot {route_prot}\n{PROMPT_RETRIES}"
     host, stock, overhearing = (fabric.host(number) for number in (1, 2, 3))
     start_ibacm(overhearing, options)
-    ibacm, acmd = start_ibacm(stock, options), start_acmd(host, options, ready=has_joined)
+    ibacm = start_ibacm(stock, options)
+    acmd = start_acmd(host, options, ready=has_joined)
     assert_resolves(host, stock, stock.ip, route_prot)
     assert_resolves(stock, host, host.ip, route_prot)
 
@@ -99,7 +101,8 @@ def test_an_address_in_use_is_rechecked_without_waking_every_node(shared_fabric)
 
 
 def test_a_dead_address_delays_nothing_fails_in_bounded_time_and_is_tried_again(shared_fabric):
-    alive, late = start_ibacm(shared_fabric.host(2)).host, shared_fabric.host(3)
+    alive = start_ibacm(shared_fabric.host(2)).host
+    late = shared_fabric.host(3)
     host = start_acmd(shared_fabric.host(1), "resolve_depth 1\nsa_depth 1", ready=has_joined).host
     with Client(host, timeout_s=12) as waiting:
         waiting.send(resolve(dst(late.ip)))
@@ -113,7 +116,9 @@ def test_a_dead_address_delays_nothing_fails_in_bounded_time_and_is_tried_again(
 def test_a_flood_of_unknown_addresses_is_bounded(shared_fabric):
     stock = start_ibacm(shared_fabric.host(2)).host
     daemon = start_acmd(shared_fabric.host(1), PROMPT_RETRIES, ready=has_joined)
-    host, memory_mib, begun = daemon.host, daemon.memory_mib(), time.monotonic()
+    host = daemon.host
+    memory_mib = daemon.memory_mib()
+    begun = time.monotonic()
     with Client(host) as client:
         assert SUCCESS not in flood(client, [dst(node_ip(n), NODELAY) for n in range(1000, 31000)])
     time.sleep(1)
@@ -150,7 +155,9 @@ def test_without_pyverbs_nothing_is_lost_and_nothing_is_warned_of(fabric):
 def test_forged_and_malformed_packets_change_nothing(shared_fabric):
     stock = start_ibacm(shared_fabric.host(2)).host
     daemon = start_acmd(shared_fabric.host(1), "timeout 200\nretries 0", ready=has_joined)
-    host, unowned, chance = daemon.host, node_ip(77), random.Random(1)
+    host = daemon.host
+    unowned = node_ip(77)
+    chance = random.Random(1)
     assert_resolves(host, stock, stock.ip)
     with Tap(shared_fabric.host(6)) as tap:
         tap.send(peer_request("tap", host.ip, tid=99))

@@ -5,15 +5,11 @@ import dataclasses
 from tests.lab.client import dst, lookup, lookups_in_turn, path
 from tests.lab.clock import skip_time
 from tests.lab.daemons import memory_mib, start_acmd
-from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, port_guid
+from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, route_heading
 from tests.lab.programs import true_path, true_paths
 from tests.lab.waiting import becomes_in_a_hurry, wait_for
 
 OPTIONS = "route_preload opensm_full_v1"
-
-
-def heading(node: int, lid: int) -> str:
-    return f'Channel Adapter {port_guid(node):#018x}, base LID {lid}, "node, {node}", port 1\n# LID : SL : MTU : RATE\n'
 
 
 def dump(host, sl: int = 0, bad_row: str = "") -> str:
@@ -21,8 +17,8 @@ def dump(host, sl: int = 0, bad_row: str = "") -> str:
     lids = host.fabric.lids()
     own = "".join(f"{p.dlid:#06x} : {sl} : {p.mtu} : {p.rate}\n" for p in true_paths(host, lids))
     wrong = "".join(f"{lid:#06x} : 9 : 1 : 2\n" for lid in lids.values())
-    others = (heading(node, lid) + wrong for node, lid in lids.items() if node != host.number)
-    return "\n".join([heading(host.number, host.lid) + bad_row + own, *others])
+    others = (route_heading(node, lid) + wrong for node, lid in lids.items() if node != host.number)
+    return "\n".join([route_heading(host.number, host.lid) + bad_row + own, *others])
 
 
 def test_preloaded_paths_need_no_sa_and_a_bad_line_is_reported(shared_fabric):
@@ -46,11 +42,12 @@ def test_a_preloaded_path_is_rechecked_like_any_other(shared_fabric):
 
 def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
     """Every node has its heading, and one in 25 its rows: 80 MB, where a whole dump would be 2 GB."""
-    host, big = shared_fabric.host(1), shared_fabric.root / "route.data"
+    host = shared_fabric.host(1)
+    big = shared_fabric.root / "route.data"
     lids = {node: 100 + node for node in range(2, 10001)} | {1: host.lid}
     rows = "".join(f"{lid:#06x} : 1 : 4 : 3\n" for lid in lids.values())
     with big.open("w") as file:
-        file.writelines(heading(node, lid) + rows * (node % 25 == 1) + "\n" for node, lid in lids.items())
+        file.writelines(route_heading(node, lid) + rows * (node % 25 == 1) + "\n" for node, lid in lids.items())
     plain = start_acmd(shared_fabric.host(2))
     shared_fabric.set_faults(ignore="path")
     daemon = start_acmd(host, f"{OPTIONS}\nroute_data_file {big}")

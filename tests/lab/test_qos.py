@@ -7,7 +7,9 @@ from tests.lab.daemons import has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import AS_AF_IB, ib_acme_path, librdmacm_path, true_path, true_paths
 
-STORAGE, MESSAGES, OTHER = 0x1061D2F, 0x1060400, 0x1060401
+STORAGE = 0x1061D2F
+MESSAGES = 0x1060400
+OTHER = 0x1060401
 POLICY = f"qos-ulps\ndefault : 0\nany, service-id {STORAGE:#x} : 3\nany, service-id {MESSAGES:#x} : 5\nend-qos-ulps\n"
 PEERS = range(2, 33)
 

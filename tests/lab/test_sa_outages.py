@@ -32,7 +32,8 @@ def test_the_sa_is_away_at_the_start_and_returns_with_no_event(fabric, outage):
 
 def test_a_warm_cache_serves_while_the_sa_is_down(fabric):
     host = start_acmd(fabric.host(1), hosts=hosts_file([2]), ready=has_joined).host
-    cached, expected = [dst(node_ip(2)), path(dgid=3), path(dlid=fabric.lids()[4])], true_paths(host, [2, 3, 4])
+    cached = [dst(node_ip(2)), path(dgid=3), path(dlid=fabric.lids()[4])]
+    expected = true_paths(host, [2, 3, 4])
     assert lookups_in_turn(host, cached) == expected
     fabric.stop_sm()
 
@@ -58,9 +59,11 @@ def test_one_unknown_gid_asked_for_200_times_costs_at_most_20_requests(shared_fa
 
 
 def test_32_known_paths_asked_for_without_pause_cost_at_most_two_requests_a_second(make_fabric):
-    fabric, peers = make_fabric(33), range(2, 34)
+    fabric = make_fabric(33)
+    peers = range(2, 34)
     host = start_acmd(fabric.host(1), ready=has_joined).host
-    requests, expected = [path(dgid=node) for node in peers], true_paths(host, peers)
+    requests = [path(dgid=node) for node in peers]
+    expected = true_paths(host, peers)
     assert lookups_in_turn(host, requests) == expected
     before = fabric.sent(1)
     with hurried():
@@ -70,7 +73,8 @@ def test_32_known_paths_asked_for_without_pause_cost_at_most_two_requests_a_seco
 
 def test_200000_unknown_destinations_cost_under_32_mib(shared_fabric):
     daemon = start_acmd(shared_fabric.host(1), ready=has_joined)
-    host, expected = daemon.host, true_path(daemon.host, 2)
+    host = daemon.host
+    expected = true_path(daemon.host, 2)
     assert lookup(host, path(dgid=2)) == expected
     before_mib = daemon.memory_mib()
     with Client(host) as client:

@@ -53,7 +53,9 @@ def answers_over_tcp(host):
 @pytest.mark.parametrize("door", ["unix", "tcp"])
 def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, door, transport):
     fabric = share_fabric(NODES)
-    options = f"sa_transport {transport}\n" + "server_mode loop\n" * (door == "tcp")
+    options = f"sa_transport {transport}\n"
+    if door == "tcp":
+        options += "server_mode loop\n"
     host = start_acmd(fabric.host(1), options, hosts=HOSTS, ready=answers_over_tcp).host
     assert (host.run_dir / "ibacm.sock").exists() == (door == "unix")
     assert_every_client_gets_its_path(host, tcp=door == "tcp")
@@ -69,7 +71,8 @@ def run(*argv, **options):
 def installed_acmd(request, tmp_path_factory):
     """The command in a fresh environment, from a copy of the checkout that is then deleted."""
     work = tmp_path_factory.mktemp("install")
-    source, environment = work / "source", work / "environment"
+    source = work / "source"
+    environment = work / "environment"
     shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist"))
     if request.param == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", work, source)

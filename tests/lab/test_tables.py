@@ -1,11 +1,10 @@
 """At a job's launch, one table takes the place of thousands of queries, and never changes an answer."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab.client import Client, dst, lookup, lookups_in_turn, path
+from tests.lab.client import Client, dst, launch, lookup, lookups_in_turn, path
 from tests.lab.clock import hurried
 from tests.lab.daemons import address_lines, has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
@@ -24,18 +23,11 @@ def host(share_fabric):
 
 @pytest.mark.parametrize("ranks", [1, 16])
 def test_a_launch_on_2048_nodes_costs_at_most_128_requests_and_48_mib(share_fabric, ranks):
-    fabric, peers = share_fabric(2048), list(range(2, 2049))
+    fabric = share_fabric(2048)
+    peers = range(2, 2049)
     daemon = start_acmd(fabric.host(1), hosts=hosts_file(peers))
-    truth = dict(zip(peers, true_paths(daemon.host, peers), strict=True))
     fabric.set_faults(delay_s=0.001)
-
-    def run_rank(rank):
-        first = rank * len(peers) // ranks
-        order = peers[first:] + peers[:first]
-        return dict(zip(order, lookups_in_turn(daemon.host, [dst(node_ip(n)) for n in order]), strict=True))
-
-    with ThreadPoolExecutor(ranks) as threads:
-        assert all(answers == truth for answers in threads.map(run_rank, range(ranks)))
+    assert launch(daemon.host, [dst(node_ip(node)) for node in peers], ranks) == true_paths(daemon.host, peers)
     assert fabric.sent(1, "table") >= 1
     assert fabric.sent(1) <= 128
     assert daemon.memory_mib() <= 48

@@ -29,10 +29,18 @@ from tests.lab.fabric.nodes import node_gid, node_ip, node_ip6, node_name
 from tests.lab.getaddrinfo import RAI_NOROUTE, RAI_NUMERICHOST
 from tests.lab.programs import AS_AF_IB
 
-NODES, HOST, PEERS, ABSENT = 16, 1, (2, 3, 4), 999  # nodes 5 and up run no daemon
-BLUE, BLUE_NODES = 0x8123, (1, 2, 5)
-MY_NAME, MY_IP, MY_IP6 = node_name(HOST), node_ip(HOST), node_ip6(HOST)
-FOUND, ROUTE, NO_ROUTE = "Path information", '"route_len": 72', '"route_len": 0'
+NODES = 16
+HOST = 1
+ABSENT = 999
+PEERS = (2, 3, 4)  # nodes 5 and up run no daemon
+BLUE = 0x8123
+BLUE_NODES = (1, 2, 5)
+MY_NAME = node_name(HOST)
+MY_IP = node_ip(HOST)
+MY_IP6 = node_ip6(HOST)
+FOUND = "Path information"
+ROUTE = '"route_len": 72'
+NO_ROUTE = '"route_len": 0'
 
 Lids = Mapping[int, int]
 Cases = list[Raw | Program]

@@ -20,7 +20,8 @@ def exact(requests: Sequence[bytes], replies: Sequence[bytes]) -> Answer:
 
 def well_formed(requests: Sequence[bytes], replies: Sequence[bytes]) -> Answer:
     """Only the framing: for requests that stock ibacm fails although it ought to serve them."""
-    request, reply = requests[-1], replies[-1]
+    request = requests[-1]
+    reply = replies[-1]
     if len(reply) >= HEADER.size:
         framing = reply[0], reply[1] & 0x7F, stated_length(reply), reply[8:16]
         if framing == (1, request[1], len(reply), request[8:16]):

@@ -151,7 +151,7 @@ class Host:
         self.write_sysfs(f"net/{name}", facts)
         self.configure(
             f"link add {name} type veth peer name {name}-far",
-            *(f"address add {address} dev {name}{' nodad' * (':' in address)}" for address in addresses),
+            *(f"address add {address} dev {name} {'nodad' if ':' in address else ''}" for address in addresses),
             f"link set {name} up",
             f"link set {name}-far up",
         )

@@ -34,6 +34,11 @@ def hosts_file(numbers: Iterable[int]) -> str:
     return "".join(f"{node_ip(n)} {node_gid(n)}\n{node_name(n)} {node_gid(n)}\n" for n in numbers)
 
 
+def route_heading(node: int, lid: int) -> str:
+    """What precedes a node's rows in the output of OpenSM's dump_pr plug-in."""
+    return f'Channel Adapter {port_guid(node):#018x}, base LID {lid}, "node, {node}", port 1\n# LID : SL : MTU : RATE\n'
+
+
 def partition(pkey: int, full: Iterable[int], limited: Iterable[int] = ()) -> str:
     """An entry of OpenSM's partitions.conf. It reads each line into a small buffer, so each member has its own."""
     members = [f"{port_guid(n):#x}=full" for n in full] + [f"{port_guid(n):#x}=limited" for n in limited]

@@ -223,8 +223,21 @@ class Fabric:
             record = re.sub(f"{guid} .*", f"{guid} {lid:#06x} {lid:#06x}", record)
         (self.root / "guid2lid").write_text(record)
         self.start_sm(number)
+        events = [Event.CLIENT_REREGISTER] if reregister else []
         for port in self._ports():
-            port.notice_changes(*[Event.CLIENT_REREGISTER] * reregister)
+            port.notice_changes(*events)
+
+    def move_sm_unannounced(self, number: int) -> None:
+        """As on mlx4 and mlx5, which raise no SM_CHANGE, under an SM that asks nobody to register again."""
+        self.stop_sm()
+        self.start_sm(number)
+        for port in self._ports():
+            port.refresh()
+
+    def set_opensm_options(self, options: str) -> None:
+        """Restart OpenSM with these. No port gets an event."""
+        (self.root / "opensm.conf").write_text(options + "\n")
+        self.restart_sm(reregister=False)
 
     def swap_lids(self, one: int, other: int, *, reregister: bool = True) -> None:
         lids = self.lids()
