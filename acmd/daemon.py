@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import trio
 
 from acmd import __version__
+from acmd.cache.counters import Counters
 from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
 from acmd.control.commands import Commands
@@ -23,9 +24,10 @@ from acmd.control.scrapes import MetricsDoor
 from acmd.host import logs
 from acmd.host.interfaces import Host
 from acmd.host.systemd import Notifier
-from acmd.resolve.context import Context
+from acmd.node.node import Node
+from acmd.resolve.endpoints import EndpointQueries
 from acmd.resolve.listing import Listing
-from acmd.resolve.node import Node
+from acmd.resolve.observers import LookupObserver, Observer
 from acmd.resolve.resolver import Resolver
 from acmd.resolve.statistics import Statistics
 from acmd.resolve.upkeep import Upkeep
@@ -61,19 +63,20 @@ class Daemon:
     def __init__(self, host: Host, settings: Settings, around: Surroundings) -> None:
         self._around, self._notifier, self._first_options = around, around.notifier, settings.options
         self._memo = Memo()
-        self.context = Context(host, settings, self._memo.clear)
-        self.node = Node(self.context)
-        self.resolver = Resolver(self.node)
-        self._clients = Clients(self.context, Requests(self.resolver, self._memo), around.listeners.clients)
+        self.counters = Counters()
+        self.node = Node(host, settings, self.counters, Observer(), self._memo.clear)
+        self.resolver = Resolver(self.node, self.counters, LookupObserver())
+        requests = Requests(self.resolver, EndpointQueries(self.node, self.counters), self._memo, settings.options)
+        self._clients = Clients(self.resolver, requests, around.listeners.clients)
         self._kernel = KernelClients(self.resolver, around.netlink) if around.netlink else None
         addresses = [address_text(listener) for listener in around.listeners.clients]
         notes = around.notes + around.listeners.failures
         for note in notes:
             log.warning("%s", note)
         doors = DoorStatistics(self._clients, self._kernel)
-        self.reporter = Reporter(Statistics(self.node), doors, addresses, notes, around.simulated)
+        self.reporter = Reporter(Statistics(self.node, self.counters), doors, addresses, notes, around.simulated)
         self.recorder = Recorder()
-        configuration = Configuration(settings, lambda: self.context.settings)
+        configuration = Configuration(settings, lambda: self.node.settings)
         commands = Commands(
             self.resolver,
             Listing(self.node),
@@ -83,8 +86,8 @@ class Daemon:
             configuration,
             self.reload,
         )
-        self._control = ControlDoor(commands, self.reporter.count_fault)
-        self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.reporter.count_fault)
+        self._control = ControlDoor(commands, self.counters.count_fault)
+        self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.counters.count_fault)
         self._reloading = trio.Lock()
         self._doors = trio.CancelScope()
 
@@ -103,7 +106,6 @@ class Daemon:
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listeners = self._around.listeners
         async with trio.open_nursery() as doors:
-            doors.start_soon(self._memo.run)
             doors.start_soon(self._clients.run, self._around.connections)
             doors.start_soon(self._control.serve, listeners.control)
             if self._kernel:

@@ -7,16 +7,14 @@ from typing import NamedTuple
 from acmd.cache.bounded import Bounded
 from acmd.wire.address import Address
 from acmd.wire.ib import Gid
+from acmd.wire.origins import Origin
 
 MAX_ADDRESSES = 65536
-
-# Where an address's GID came from. Only the last two are kept here; the others have a truth of their own.
-OWN, NEIGHBOUR, HOSTS_FILE, MULTICAST, ATS = "own", "neighbour", "hosts", "multicast", "ats"
 
 
 class Owner(NamedTuple):
     gid: Gid
-    origin: str
+    origin: Origin
     confirmed_at: float | None = None  # None: it does not age
     lid: int = 0  # of a peer that answered, with its queue pair: where to ask again
     qpn: int = 0

@@ -7,16 +7,27 @@ from typing import NamedTuple
 from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
 from acmd.wire.question import NO_QOS, Qos
+from acmd.wire.sa import Method, SaMad, path_query
 
 
 class TableKey(NamedTuple):
+    """All that is put to the SA for a table."""
+
     sgid: Gid
     slid: int
     pkey: int
+    qos: Qos = NO_QOS
+
+    @property
+    def query(self) -> SaMad:
+        return path_query(PathRecord(sgid=self.sgid, pkey=self.pkey), self.qos, Method.GET_TABLE)
+
+    def path_to(self, dgid: Gid) -> PathKey:
+        return PathKey(self.sgid, self.slid, self.pkey, dgid, 0, self.qos)
 
 
 class PathKey(NamedTuple):
-    """All that is put to the SA. Of `dgid` and `dlid`, one may be zero."""
+    """All that is put to the SA for one path. Of `dgid` and `dlid`, one may be zero. A zero `pkey` lets it choose."""
 
     sgid: Gid
     slid: int
@@ -26,15 +37,13 @@ class PathKey(NamedTuple):
     qos: Qos = NO_QOS
 
     @property
-    def table(self) -> TableKey | None:
+    def table(self) -> TableKey:
         """The table that would hold the same answer."""
-        return TableKey(self.sgid, self.slid, self.pkey) if self.qos == NO_QOS else None
+        return TableKey(self.sgid, self.slid, self.pkey, self.qos)
 
     @property
-    def record(self) -> PathRecord:
-        service_id, qos_class, traffic_class = self.qos
-        ends = PathRecord(self.dgid, self.sgid, self.dlid, self.slid, self.pkey)
-        return ends._replace(service_id=service_id, qos_class=qos_class, traffic_class=traffic_class)
+    def query(self) -> SaMad:
+        return path_query(PathRecord(self.dgid, self.sgid, self.dlid, self.slid, self.pkey), self.qos)
 
     def is_answered_by(self, path: bytes) -> bool:
         dlid = dlid_of(path)

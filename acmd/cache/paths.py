@@ -1,108 +1,114 @@
-"""One port's paths: answers to single queries, and whole tables. A path is kept as its 64 bytes."""
+"""One port's paths: answers to single queries, and tables."""
 
 from __future__ import annotations
 
 from array import array
-from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import islice
-from typing import NamedTuple
 
 from acmd.cache.bounded import Bounded
+from acmd.cache.entry import CachedPath
 from acmd.cache.keys import PathKey, TableKey
 from acmd.cache.table import Table
 from acmd.wire.ib import UNICAST_LIDS, Gid
-from acmd.wire.path import DGID, PathRecord, dlid_of
-from acmd.wire.question import NO_QOS
+from acmd.wire.origins import Origin
+from acmd.wire.path import DGID, dlid_of
 
 MAX_SINGLE_PATHS = 65536
-_REMEMBERED_INVALIDATIONS = 256
-
-
-class CachedPath(NamedTuple):
-    path: bytes
-    confirmed_at: float
-    origin: str
+MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
+MAX_TABLES = 256
+_REMEMBERED_ENDS = 4096
 
 
 class PathCache:
+    """It knows what it has forgotten, so that an answer that a change has overtaken is not stored.
+
+    Whoever asks the SA takes `mark` first, and shows it to `overtaken` with the answer.
+    """
+
     def __init__(self) -> None:
         self.singles: Bounded[PathKey, CachedPath] = Bounded(MAX_SINGLE_PATHS)
         self.tables: dict[TableKey, Table] = {}
+        self.table_evictions = 0
         self.uses = array("Q", bytes(8 * UNICAST_LIDS.stop))  # by DLID
-        self.highest_lid = 0
-        self.invalidations = 0  # an answer asked for before this last grew may be out of date
-        self._recently_forgotten: deque[set[Gid | int]] = deque(maxlen=_REMEMBERED_INVALIDATIONS)
+        self.mark = 0
+        self._all_forgotten_at = 0
+        self._forgotten_at: dict[Gid | int, int] = {}
 
     def __len__(self) -> int:
         return len(self.singles) + sum(map(len, self.tables.values()))
 
-    def get(self, key: PathKey) -> CachedPath | None:
-        if single := self.singles.get(key):
+    def get(self, key: PathKey, now: float | None = None) -> CachedPath | None:
+        """With `now`, this counts as a use of the table."""
+        single = self.singles.get(key)
+        table = self.tables.get(key.table)
+        if table is None:
             return single
-        table = self.tables.get(name) if (name := key.table) else None
-        if table is not None and (path := table.find(key)):
-            return CachedPath(path, table.confirmed_at, table.origin)
-        return None
+        if now is not None:
+            table.used_at = now
+        listed = table.find(key)
+        if single and listed and _replaces(listed, single):
+            return listed
+        return single or listed
 
-    def confirm(self, key: PathKey, path: bytes | None, now: float) -> bool:
-        """Store the SA's answer, or that there is no path. Returns whether that contradicts the cache."""
-        old = self.get(key)
-        changed = old is not None and not (path and same_route(old.path, path))
-        if old and changed:
-            # LIDs are swapped as well as moved, so whatever leads to either is in doubt.
-            both = [old.path, path or old.path]
-            self.forget({each[DGID] for each in both}, {dlid_of(each) for each in both})
-        if path:
-            self.singles.put(key, CachedPath(path, now, "sa"))
-            self.highest_lid = max(self.highest_lid, dlid_of(path))
-        return changed
+    def put(self, key: PathKey, path: bytes, now: float) -> None:
+        self.singles.put(key, CachedPath(path, now, Origin.SA))
 
-    def install(self, name: TableKey, table: Table) -> None:
-        """The table replaces what was known before it was asked for."""
-        self.tables[name] = table
-        self.highest_lid = max(self.highest_lid, table.highest_lid)
-        for key, single in list(self.singles.items()):
-            if single.confirmed_at <= table.confirmed_at and key[:3] == name and key.qos == NO_QOS:
-                del self.singles[key]
+    def table_to_fill(self, name: TableKey, now: float) -> Table:
+        if name not in self.tables:
+            self.tables[name] = Table()
+        table = self.tables[name]
+        table.used_at = table.filled_at = now
+        return table
+
+    def tidy(self, name: TableKey) -> None:
+        """After a table was filled: drop the singles that it replaces, and the tables that there is no room for."""
+        if table := self.tables.get(name):
+            for key, single in list(self.singles.items()):
+                if key.table == name and (listed := table.find(key)) and _replaces(listed, single):
+                    del self.singles[key]
+        size = sum(each.size_bytes for each in self.tables.values())
+        for other in sorted(self.tables.keys() - {name}, key=lambda each: self.tables[each].used_at):
+            if size <= MAX_TABLE_BYTES and len(self.tables) <= MAX_TABLES:
+                break
+            size -= self.tables.pop(other).size_bytes
+            self.table_evictions += 1
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
-        self.invalidations += 1
-        self._recently_forgotten.appendleft({*gids, *lids})
-        for key, (path, _, _) in list(self.singles.items()):
-            if path[DGID] in gids or dlid_of(path) in lids:
+        """Drop whatever leads to one of these GIDs or LIDs."""
+        if len(self._forgotten_at) >= _REMEMBERED_ENDS:
+            self._forgotten_at.clear()
+            self._all_forgotten_at = self.mark
+        self.mark += 1
+        self._forgotten_at.update(dict.fromkeys(gids, self.mark))
+        self._forgotten_at.update(dict.fromkeys(lids, self.mark))
+        for key, single in list(self.singles.items()):
+            if single.path[DGID] in gids or dlid_of(single.path) in lids:
                 del self.singles[key]
         for table in self.tables.values():
             table.forget(gids, lids)
 
     def clear(self) -> None:
-        self.invalidations += 1
-        self._recently_forgotten.clear()
+        self.mark += 1
+        self._all_forgotten_at = self.mark
+        self._forgotten_at.clear()
         self.singles.clear()
         self.tables.clear()
 
-    def in_doubt_since(self, invalidations: int, key: PathKey, path: bytes | None) -> bool:
-        """Whether an answer that was asked for at that count of invalidations may have been overtaken by one."""
-        count = self.invalidations - invalidations
-        ends: set[Gid | int] = {path[DGID], dlid_of(path)} if path else {key.dgid, key.dlid}
-        return count > len(self._recently_forgotten) or any(
-            ends & each for each in islice(self._recently_forgotten, count)
-        )
+    def overtaken(self, mark: int, gid: Gid, lid: int) -> bool:
+        """Whether what the SA says of this port, asked at `mark`, may be older than something forgotten since."""
+        if mark == self.mark:
+            return False
+        return mark < max(self._all_forgotten_at, self._forgotten_at.get(gid, 0), self._forgotten_at.get(lid, 0))
 
     def entries(self) -> Iterator[tuple[PathKey, CachedPath]]:
         """Each entry once. The cache may change between one and the next."""
         yield from list(self.singles.items())
         for name, table in list(self.tables.items()):
             for path in table:
-                key = PathKey(*name, path[DGID])
+                key = name.path_to(path[DGID])
                 if key not in self.singles and (entry := self.get(key)):
                     yield key, entry
 
 
-def same_route(old: bytes, new: bytes) -> bool:
-    """A preloaded path has no selector bits and only a guess at the lifetime, and is none the worse for that."""
-    return old == new or _route(PathRecord.decode(old)) == _route(PathRecord.decode(new))
-
-
-def _route(record: PathRecord) -> tuple[object, ...]:
-    return record.dgid, record.dlid, record.slid, record.sl, record.mtu_bytes, record.rate_gbps, record.hop_limit
+def _replaces(listed: CachedPath, single: CachedPath) -> bool:
+    return listed.given_at >= single.given_at and listed.origin is not Origin.PRELOAD

@@ -43,10 +43,6 @@ class Reporter:
     notes: list[str]  # what the daemon as a whole goes without
     simulated: bool = False
     started_at: float = field(default_factory=trio.current_time)
-    faults: int = 0
-
-    def count_fault(self) -> None:
-        self.faults += 1
 
     def problems(self) -> list[Problem]:
         """The critical ones first."""
@@ -67,7 +63,7 @@ class Reporter:
             hosts_file_entries=self.statistics.hosts_file_entries(),
             ports=self.statistics.ports(),
             problems=tuple(self.problems()),
-            faults=self.faults,
+            faults=self.statistics.faults(),
             log_lines_lost=logs.lost_lines(),
         )
 

@@ -21,7 +21,7 @@ _DEST = (
     "an IP address, a host name, a GID or lid:N; ip:, gid: or name: before it settles any doubt. "
     "Ranges expand: node[01-64,70]"
 )
-_NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP)
+_NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP, Origin.ECHO)
 
 
 class _Parser(argparse.ArgumentParser):

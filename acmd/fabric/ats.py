@@ -6,11 +6,13 @@ import logging
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import trio
 
 from acmd.fabric.sa import SaClient, SaUnavailable
-from acmd.fabric.standing import insist
+from acmd.fabric.standing import ask_until_agreed
+from acmd.host.processes import DAEMON, Process
 from acmd.wire import ats
 from acmd.wire.address import Address
 from acmd.wire.ats import Registration
@@ -21,17 +23,23 @@ log = logging.getLogger(__name__)
 LEASE_S = 1800  # OpenSM keeps a record after its port has gone
 
 
-async def find_registration(sa: SaClient, address: Address, pkey: int) -> Registration | None:
+async def find_registration(sa: SaClient, address: Address, pkey: int, asker: Process = DAEMON) -> Registration | None:
     """None if no port claims the address, or several do."""
-    reply = await sa.ask(ats.find_request(address, pkey))
+    reply = await sa.ask(ats.find_request(address, pkey), asker)
     return None if reply.status else Registration.decode(reply.data)
 
 
 class Publisher:
+    """It owns one endpoint's service records. What is wanted may change during any request, so it takes one step
+    at a time and then looks again. Withdrawals go first, which keeps a service ID free for each wanted address.
+    """
+
     def __init__(self, sa: SaClient, pkey: int) -> None:
-        self._sa, self._pkey = sa, pkey | FULL_MEMBER
+        self._sa = sa
+        self._pkey = pkey | FULL_MEMBER
         self._wanted: dict[Address, Gid] = {}
         self._published: dict[Address, Registration] = {}
+        self._renew_at: dict[Address, float] = {}
         self._changed = trio.Event()
         self._publishing = trio.CancelScope()
 
@@ -41,24 +49,27 @@ class Publisher:
 
     async def run(self) -> None:
         with self._publishing:
-            await self._keep_published()
+            while True:
+                await self._sa.up()
+                await self._step()
 
-    async def _keep_published(self) -> None:
-        renew_at = -math.inf
-        while True:
-            self._changed = trio.Event()
-            if renewing := trio.current_time() >= renew_at:
-                renew_at = trio.current_time() + LEASE_S / 3
-            await self._sa.up()
-            for address, entry in list(self._published.items()):
-                if self._wanted.get(address) != entry.gid:
-                    with suppress(SaUnavailable):  # its lease will run out
-                        await self._sa.ask(ats.withdraw_request(address, self._published.pop(address)))
-            for address, gid in self._wanted.items():
-                if renewing or address not in self._published:
-                    await self._publish(address, gid)
-            with trio.move_on_at(renew_at):
-                await self._changed.wait()
+    async def _step(self) -> None:
+        for address, entry in self._published.items():
+            if self._wanted.get(address) != entry.gid:
+                await self._withdraw(address)
+                return
+        for address, gid in self._wanted.items():
+            if self._renew_at.get(address, -math.inf) <= trio.current_time():
+                await self._publish(address, gid)
+                return
+        self._changed = trio.Event()
+        with trio.move_on_at(min(self._renew_at.values(), default=math.inf)):
+            await self._changed.wait()
+
+    async def _withdraw(self, address: Address) -> None:
+        del self._renew_at[address]
+        with suppress(SaUnavailable):  # its lease will run out
+            await self._sa.ask(ats.withdraw_request(address, self._published.pop(address)))
 
     async def _publish(self, address: Address, gid: Gid) -> None:
         if address not in self._published:
@@ -70,8 +81,9 @@ class Publisher:
                 if former and former != entry:
                     await self._sa.ask(ats.withdraw_request(address, former))
             self._published[address] = entry
+        self._renew_at[address] = trio.current_time() + LEASE_S / 3
         request = ats.publish_request(address, self._published[address], LEASE_S)
-        await insist(self._sa, request, lambda why: log.warning("the SA will not register %s: %s", address, why))
+        await ask_until_agreed(self._sa, request, partial(log.warning, "the SA will not register %s: %s", address))
 
     async def withdraw(self) -> None:
         self._publishing.cancel()

@@ -8,29 +8,38 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from enum import Enum
+from functools import partial
 
 import trio
 
+from acmd.cache.counters import SaCounters
+from acmd.cache.size import SubnetSize
+from acmd.cache.timing import LONGEST_TABLE_WAIT_S
 from acmd.config.options import Options
-from acmd.fabric.transactions import Reply, Transactions
+from acmd.fabric.conversation import Conversations, Errand
+from acmd.fabric.observer import Happening, Observer
+from acmd.fabric.pace import Pace
+from acmd.fabric.transactions import Reply
 from acmd.fabric.window import Window
 from acmd.host.interfaces import Channel, PortInfo, Remote
 from acmd.host.logs import NOTICE
+from acmd.host.processes import DAEMON, Process
 from acmd.wire.ib import GSI_QPN, NO_GID, Gid
-from acmd.wire.sa import BUSY, PROBE, REDIRECT, ClassPortInfo, SaMad
+from acmd.wire.sa import PROBE, ClassPortInfo, SaMad
 from acmd.wire.traps import changed_port
 
 log = logging.getLogger(__name__)
 
 _WELL_KNOWN_GUID = bytes.fromhex("0200000000000002")
-_FIRST_BUSY_PAUSE_S, _LONGEST_BUSY_PAUSE_S = 0.05, 0.25  # a request keeps its slot meanwhile
-_MOST_REDIRECTS = 4
-_PROBE_GAPS_S = (0.25, 0.25, 0.5, 0.5, 0.5)
-_SILENT_PROBE_EVERY_S = (3.0, 6.0)
-_TABLE_PATIENCE_S = 5.0
+_SEARCH_GAPS_S = (0.25, 0.25, 0.5, 0.5, 0.5)
+_SHORTEST_SILENT_PROBE_GAP_S = 3.0
+_LONGEST_SILENT_PROBE_GAP_S = 6.0
+# After a failover all ports look for the SA: at this rate between them, and within this time.
+_PROBES_PER_S = 2000
+_LONGEST_STAGGER_S = 5.0
 
 
 class SaUnavailable(Exception):
@@ -43,77 +52,94 @@ class SaState(Enum):
     SILENT = "silent"
 
 
-@dataclass(slots=True)
-class SaCounters:
-    requests: int = 0
-    resends: int = 0
-    timeouts: int = 0
-    busy: int = 0
-    redirects: int = 0
-    tables: int = 0
-    table_failures: int = 0
-    rechecks: int = 0
-    changes: int = 0
-    reports: int = 0
-
-
 class SaClient:
-    """`channels` are those that may carry single requests, by name, best first; `umad` also carries tables."""
+    """It owns the port's window and conversations, and knows whether the SA is there and has QoS on.
+
+    `channels` are those that may carry single requests, by name, best first; `umad` also carries tables.
+    """
 
     def __init__(
-        self, port: PortInfo, options: Options, channels: dict[str, Channel], umad: Channel | None, counters: SaCounters
+        self,
+        port: PortInfo,
+        options: Options,
+        channels: dict[str, Channel],
+        umad: Channel | None,
+        size: SubnetSize,
+        counters: SaCounters,
+        observer: Observer,
     ) -> None:
-        self._port, self._options, self._channels, self.umad, self.counters = port, options, channels, umad, counters
         gid = port.gids[0][:8] + _WELL_KNOWN_GUID if port.grh_required else NO_GID
-        self._sm = self._target = Remote(port.sm_lid, GSI_QPN, port.sm_sl, gid)
-        self._transactions = Transactions(self._report)
-        self._heard_at = -math.inf
-        self._wanted, self._known, self._up, self._fell_silent = (trio.Event() for _ in range(4))
-        self.window = Window(options.sa_depth)
+        self._sm = Remote(port.sm_lid, GSI_QPN, port.sm_sl, gid)
+        self._label = port.label
+        self._options = options
+        self._size = size
+        self._observer = observer
+        self.channels = channels
+        self.umad = umad
+        self.counters = counters
         self.transport = next(iter(channels))
+        self.window = Window(options.sa_depth)
+        self.pace = Pace(size, options.sa_patience_s)
+        self._talk = Conversations(self._sm, umad, options, self.pace, self.window, counters, observer, self._report)
         self.state = SaState.UNKNOWN
         self.qos = False
         self.probed_at = -math.inf
+        self._wanted = trio.Event()
+        self._state_changed = trio.Event()  # replaced each time that it is set
         self.on_port_change: Callable[[Gid], None] = lambda gid: None
         self.on_qos_change: Callable[[], None] = lambda: None
+        self.on_silence: Callable[[], None] = lambda: None  # again and again, for as long as it lasts
+
+    @property
+    def silence(self) -> str:
+        return f"no reply from the SA at LID {self._sm.lid}; check the subnet manager with sminfo"
+
+    @property
+    def _overload(self) -> str:
+        return f"the SA at LID {self._sm.lid} is busy or losing requests; check the subnet manager's load"
+
+    # ---- Whether the SA is there ----
 
     async def receive(self, channel: Channel) -> None:
-        await self._transactions.receive(channel, self._sm.lid)
+        await self._talk.transactions.receive(channel, self._sm.lid)
 
-    async def watch(self, stagger_s: float) -> None:
-        """Find the SA, within `stagger_s` unless a client needs it sooner, and find it again whenever it is lost."""
-        with trio.move_on_after(random.uniform(0, stagger_s)):
+    async def watch(self) -> None:
+        """Find the SA, soon or as soon as a client needs it, and find it again whenever it is lost."""
+        with trio.move_on_after(random.uniform(0, min(_LONGEST_STAGGER_S, self._size.ports / _PROBES_PER_S))):
             await self._wanted.wait()
         await self.probe()
         while True:
-            await self._fell_silent.wait()
-            next_probe_at = trio.current_time() + random.uniform(*_SILENT_PROBE_EVERY_S)
+            while self.state is not SaState.SILENT:
+                await self._state_changed.wait()
+            self.on_silence()
+            gap_s = random.uniform(_SHORTEST_SILENT_PROBE_GAP_S, _LONGEST_SILENT_PROBE_GAP_S)
+            next_probe_at = trio.current_time() + gap_s
             if not await self.probe():
                 await trio.sleep_until(next_probe_at)
 
     async def known(self) -> None:
         """Wait until the first probe has ended, one way or the other."""
         self._wanted.set()
-        await self._known.wait()
+        while self.state is SaState.UNKNOWN:
+            await self._state_changed.wait()
 
     async def up(self) -> None:
-        await self._up.wait()
+        while self.state is not SaState.UP:
+            await self._state_changed.wait()
 
-    async def probe(self) -> bool:
-        """Ask for the ClassPortInfo by each transport in turn, and keep the one that the SA answers."""
-        channels, patience_s = list(self._channels.values()), self._options.sa_patience_s
-        gaps = [min(gap, patience_s / 3) for gap in _PROBE_GAPS_S]
-        if self.state is SaState.SILENT:
-            gaps, patience_s = gaps[: len(channels) - 1], min(patience_s, _SILENT_PROBE_EVERY_S[1])
-        sends = [(channels[n % len(channels)], gap) for n, gap in enumerate([*gaps, math.inf])]
+    async def probe(self, asker: Process = DAEMON) -> bool:
+        """Ask for the ClassPortInfo, outside the window."""
         begun = trio.current_time()
-        reply = await self._converse(PROBE, lambda: sends, begun + patience_s)
+        if self.state is SaState.UP:
+            reply = await self._single(Errand(PROBE, asker, self.pace.patience_s), None)
+        else:
+            reply = await self._search(asker)
         if reply is None:
-            self._target = self._sm  # it may have sent us to an address that no longer answers
-            if self._heard_at <= begun or self.state is SaState.UNKNOWN:
+            self._talk.target = self._sm  # it may have sent us to an address that no longer answers
+            if self.pace.heard_at <= begun or self.state is SaState.UNKNOWN:
                 self._become(SaState.SILENT)
             return False
-        self.transport = next(name for name, channel in self._channels.items() if channel is reply.channel)
+        self.transport = next(name for name, channel in self.channels.items() if channel is reply.channel)
         self.probed_at = trio.current_time()
         if not reply.mad.status and self.qos != ClassPortInfo.decode(reply.mad.data).qos:
             self.qos = not self.qos
@@ -121,98 +147,97 @@ class SaClient:
         self._become(SaState.UP)
         return True
 
+    async def _search(self, asker: Process) -> Reply | None:
+        """Try each transport in turn."""
+        channels = list(self.channels.values())
+        patience_s = self._options.sa_patience_s
+        gaps = [min(gap, patience_s / 3) for gap in _SEARCH_GAPS_S]
+        if self.state is SaState.SILENT:
+            gaps = gaps[: len(channels) - 1]
+            patience_s = min(patience_s, _LONGEST_SILENT_PROBE_GAP_S)
+        sends = [(channels[n % len(channels)], gap) for n, gap in enumerate([*gaps, math.inf])]
+        errand = Errand(PROBE, asker, lambda begun: patience_s)
+        return await self._talk.converse(errand, partial(self._talk.search, errand, sends))
+
     def _become(self, state: SaState) -> None:
         if state is self.state:
             return
+        text = self.silence if state is SaState.SILENT else f"the SA answers, over {self.transport}"
         if state is SaState.SILENT:
-            log.warning("%s: %s", self._port.label, self.silence)
-            self._target = self._sm
-            self._fell_silent.set()
-            self._up = trio.Event() if self._up.is_set() else self._up
+            log.warning("%s: %s", self._label, text)
+            self._talk.target = self._sm
         else:
             level = NOTICE if self.state is SaState.SILENT else logging.INFO
-            log.log(level, "%s: the SA answers, over %s", self._port.label, self.transport)
-            self._up.set()
-            self._fell_silent = trio.Event() if self._fell_silent.is_set() else self._fell_silent
+            log.log(level, "%s: the SA answers, over %s", self._label, self.transport)
+        if SaState.SILENT in (state, self.state):
+            self._observer.happened(Happening.SA, self._label, text)
         self.state = state
-        self._known.set()
-
-    @property
-    def silence(self) -> str:
-        return f"no reply from the SA at LID {self._sm.lid}; check the subnet manager with sminfo"
-
-    async def ask(self, request: SaMad, channel: Channel | None = None) -> SaMad:
-        """The SA's reply, of any status but BUSY or redirect."""
-        if self.state is SaState.UNKNOWN:
-            await self.known()
-        patience_s = self._options.sa_patience_s
-
-        def sends() -> list[tuple[Channel, float]]:
-            waits = self.window.resend_after_s(self._options.timeout_s, self._options.retries)
-            return [(channel or self._channels[self.transport], wait_s) for wait_s in [*waits, math.inf]]
-
-        with trio.move_on_after(patience_s) as queued:
-            async with self.window.slots:
-                queued.deadline = math.inf
-                if self.state is SaState.SILENT:
-                    raise SaUnavailable(self.silence)
-                begun = trio.current_time()
-                if reply := await self._converse(request, sends, begun + patience_s):
-                    return reply.mad
-                self.counters.timeouts += 1
-                if self._heard_at <= begun:
-                    self._become(SaState.SILENT)
-                    raise SaUnavailable(self.silence)
-        raise SaUnavailable(f"the SA at LID {self._sm.lid} is busy or losing requests; check the subnet manager's load")
-
-    async def ask_table(self, request: SaMad) -> SaMad | None:
-        """One attempt. Some SAs drop such a request, so its failure says nothing about the SA's health."""
-        if self.umad is None:
-            return None
-        self.counters.tables += 1
-        self.counters.requests += 1
-        deadline = trio.current_time() + _TABLE_PATIENCE_S
-        reply = await self._transactions.exchange(request, self._target, [(self.umad, math.inf)], deadline)
-        return reply.mad if reply and not reply.mad.status else None
-
-    async def _converse(
-        self, request: SaMad, sends: Callable[[], list[tuple[Channel, float]]], deadline: float
-    ) -> Reply | None:
-        pause_s, redirects = _FIRST_BUSY_PAUSE_S, 0
-        while trio.current_time() < deadline and redirects <= _MOST_REDIRECTS:
-            self.counters.requests += 1
-            on_resend = self._resending if request is not PROBE else self._count_resend
-            reply = await self._transactions.exchange(request, self._target, sends(), deadline, on_resend)
-            if reply is None:
-                break
-            self._heard_at = trio.current_time()
-            if reply.mad.status & BUSY:
-                self.counters.busy += 1
-                self.window.congested()
-                await trio.sleep_until(min(deadline, self._heard_at + pause_s * random.uniform(0.5, 1.5)))
-                pause_s = min(_LONGEST_BUSY_PAUSE_S, 2 * pause_s)
-            elif reply.mad.status & REDIRECT:
-                redirects += 1
-                self._redirect(ClassPortInfo.decode(reply.mad.data))
-            else:
-                self.window.answered(reply.latency_s)
-                return reply
-        return None
-
-    def _count_resend(self) -> None:
-        self.counters.requests += 1
-        self.counters.resends += 1
-
-    def _resending(self) -> None:
-        self._count_resend()
-        self.window.congested()
-
-    def _redirect(self, to: ClassPortInfo) -> None:
-        self.counters.redirects += 1
-        old = self._target
-        self._target = old._replace(lid=to.lid or old.lid, sl=to.sl, qpn=to.qpn or old.qpn, qkey=to.qkey or old.qkey)
+        self._state_changed.set()
+        self._state_changed = trio.Event()
 
     def _report(self, report: SaMad) -> None:
         self.counters.reports += 1
         if gid := changed_port(report):
             self.on_port_change(gid)
+
+    # ---- Requests ----
+
+    async def ask(self, request: SaMad, asker: Process = DAEMON, channel: Channel | None = None) -> SaMad:
+        """The SA's reply, of any status but BUSY or redirect."""
+        async with self.turn(asker.uid):
+            return await self.ask_now(request, asker, channel)
+
+    @asynccontextmanager
+    async def turn(self, share: Hashable) -> AsyncIterator[None]:
+        """Hold a slot of the window. Those who wait get theirs share by share."""
+        if self.state is SaState.UNKNOWN:
+            await self.known()
+        with trio.move_on_after(LONGEST_TABLE_WAIT_S) as queued:
+            await self.window.acquire(share)
+        if queued.cancelled_caught:
+            raise SaUnavailable(self._overload)
+        try:
+            yield
+        finally:
+            self.window.release()
+
+    async def ask_now(self, request: SaMad, asker: Process, channel: Channel | None = None) -> SaMad:
+        """As `ask`, within a `turn`."""
+        if self.state is SaState.SILENT:
+            raise SaUnavailable(self.silence)
+        errand = Errand(request, asker, self.pace.patience_s)
+        if reply := await self._single(errand, channel):
+            return reply.mad
+        self.counters.timeouts += 1
+        if self.pace.heard_at <= errand.begun:
+            self._become(SaState.SILENT)
+            raise SaUnavailable(self.silence)
+        raise SaUnavailable(self._overload)
+
+    async def _single(self, errand: Errand, channel: Channel | None) -> Reply | None:
+        usual = self.channels[self.transport]
+        return await self._talk.converse(errand, partial(self._talk.single, errand, channel or usual, usual))
+
+    async def ask_table(self, request: SaMad, asker: Process, on_passed_over: Callable[[], None]) -> SaMad | None:
+        """None if the SA refuses or ignores it, as some do with every such request."""
+        if self.umad is None or self.state is not SaState.UP:
+            return None
+        errand = Errand(request, asker, self.pace.patience_s)
+        usual = self.channels[self.transport]
+        reply = await self._talk.table(errand, self.umad, usual, self._size.ports, on_passed_over)
+        if reply is None and self.pace.heard_at <= errand.begun:
+            self._become(SaState.SILENT)
+        return reply.mad if reply and not reply.mad.status else None
+
+    # ---- For a client that cannot wait, and asks the SA itself when it is refused ----
+
+    def would_answer_by(self, deadline: float) -> bool:
+        now = trio.current_time()
+        return now + 1.5 * self.pace.expected_s(now) < deadline
+
+    def is_in_doubt_since(self, moment: float) -> bool:
+        """Whether requests are at the SA, of which none has come back since then to show its pace."""
+        return bool(self._talk.transactions.open) and self.pace.heard_at < moment
+
+    async def next_reply(self) -> None:
+        await self._talk.next_reply.wait()

@@ -13,18 +13,19 @@ from acmd.wire.sa import SaMad, status_text
 from acmd.wire.traps import PORT_TRAPS, subscription
 
 _FIRST_PAUSE_S = 0.5
-_LONGEST_PAUSE_UNANSWERED_S, _LONGEST_PAUSE_REFUSED_S = 4.0, 300.0
+_LONGEST_PAUSE_UNANSWERED_S = 4.0
+_LONGEST_PAUSE_REFUSED_S = 300.0
 
 
-async def insist(
+async def ask_until_agreed(
     sa: SaClient, request: SaMad, on_refusal: Callable[[str], None], channel: Channel | None = None
 ) -> SaMad:
-    """Ask until the SA agrees, less and less often."""
+    """Less and less often, for as long as it takes."""
     pause_s = _FIRST_PAUSE_S
     while True:
         await sa.up()
         try:
-            reply = await sa.ask(request, channel)
+            reply = await sa.ask(request, channel=channel)
         except SaUnavailable:
             pause_s = min(pause_s, _LONGEST_PAUSE_UNANSWERED_S)
         else:
@@ -38,9 +39,9 @@ async def insist(
 async def subscribe_to_traps(sa: SaClient, on_refusal: Callable[[str], None]) -> None:
     """Through QP 1, since a subscription outlives the queue pair that made it."""
     for trap in PORT_TRAPS:
-        await insist(sa, subscription(trap, subscribe=True), on_refusal, sa.umad)
+        await ask_until_agreed(sa, subscription(trap, subscribe=True), on_refusal, sa.umad)
 
 
 async def cancel_traps(sa: SaClient) -> None:
     for trap in PORT_TRAPS:
-        await sa.ask(subscription(trap, subscribe=False), sa.umad)
+        await sa.ask(subscription(trap, subscribe=False), channel=sa.umad)

@@ -1,39 +1,78 @@
-"""How hard one port presses the SA: requests in flight, and how long to wait before asking again."""
+"""How many requests one port has at the SA, and whose turn is next."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
+
 import trio
 
-START, FLOOR = 16, 4
-_FIRST_RESEND_S = 0.5
-_PROMPT_S = 0.1
+from acmd.cache.turns import Turns
+
+DEFAULT_DEPTH = 16
+FLOOR = 4  # 10,000 ports with this many each make a queue of 1.5 s
+_SHORT_QUEUE_S = 1.0
+_LONG_QUEUE_S = 4.0  # a port that joins the queue must still be answered before it takes the SA for dead
+_IDLE_S = 10.0
+_AFTER_CONGESTION_S = 1.0
 
 
 class Window:
-    """Halves on loss or BUSY, and grows by one for each full window that is answered."""
+    """Starts small and doubles while the SA is quick. Halves on loss or BUSY, and shrinks as its queue gets long.
+
+    Those who wait for a slot get it in turns, owner by owner.
+    """
 
     def __init__(self, sa_depth: int) -> None:
-        self._ceiling = START if sa_depth == 1 else max(FLOOR, sa_depth)  # 1 is ibacm's default, not a choice
-        self._size = float(min(START, self._ceiling))
-        self.slots = trio.CapacityLimiter(int(self._size))
-        self.latency_s: float | None = None  # smoothed
+        self._ceiling = DEFAULT_DEPTH if sa_depth == 1 else max(FLOOR, sa_depth)  # 1 is ibacm's default, not a choice
+        self._size = float(FLOOR)
+        self._taken = 0
+        self._waiting: Turns[trio.Event] = Turns()
+        self._used_at = -math.inf
+        self._congested_at = -math.inf
+
+    @property
+    def size(self) -> int:
+        return int(self._size)
+
+    async def acquire(self, owner: Hashable) -> None:
+        if not self._taken and trio.current_time() - self._used_at > _IDLE_S:
+            self._size = FLOOR
+        if self._taken < self.size:
+            self._taken += 1
+            return
+        granted = trio.Event()
+        self._waiting.put(owner, granted)
+        try:
+            await granted.wait()
+        except BaseException:
+            self._waiting.discard(owner, granted)
+            if granted.is_set():
+                self.release()
+            raise
+
+    def release(self) -> None:
+        self._taken -= 1
+        self._used_at = trio.current_time()
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting and self._taken < self.size:
+            self._taken += 1
+            self._waiting.take().set()
 
     def _resize(self, size: float) -> None:
         self._size = min(self._ceiling, max(FLOOR, size))
-        self.slots.total_tokens = int(self._size)
+        self._grant()
 
     def answered(self, latency_s: float) -> None:
-        self.latency_s = latency_s if self.latency_s is None else self.latency_s + (latency_s - self.latency_s) / 8
-        self._resize(self._size + 1 / self._size)
+        if latency_s > _LONG_QUEUE_S:
+            self._resize(self._size - 0.5)
+        elif latency_s > _SHORT_QUEUE_S or trio.current_time() - self._congested_at < _AFTER_CONGESTION_S:
+            self._resize(self._size + 1 / self._size)
+        else:
+            self._resize(self._size + 1)
 
     def congested(self) -> None:
+        self._congested_at = trio.current_time()
         self._resize(self._size / 2)
-
-    @property
-    def prompt(self) -> bool:
-        return self.latency_s is not None and self.latency_s < _PROMPT_S and self._size > min(FLOOR, self._ceiling - 1)
-
-    def resend_after_s(self, timeout_s: float, retries: int) -> list[float]:
-        """An SA that is known to be quick is asked again sooner than `timeout`; a slow one is not."""
-        first = timeout_s if self.latency_s is None else max(_FIRST_RESEND_S, 8 * self.latency_s)
-        return [min(timeout_s, first * 2**attempt) for attempt in range(retries)]

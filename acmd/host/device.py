@@ -44,7 +44,7 @@ class VerbsDevice:
         if self._closed:
             raise DeviceError("the adapter is closed")
 
-    def ports(self) -> list[PortInfo]:
+    async def ports(self) -> list[PortInfo]:
         self._check_open()
         return self._worker.run(self._reader.read)
 
@@ -73,14 +73,14 @@ class VerbsDevice:
         self._channels = [each for each in self._channels if not each.freed] + [channel]
         return channel
 
-    def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair:
+    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair:
         return self._open(partial(UdQueuePair, self._worker, self._binding, port.number, pkey_index, depth))
 
-    def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
+    async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         agent = SA_REPORTS if reports else SA_REPLIES
         return self._open(partial(UmadChannel, self._worker, port, port.sa_pkey_index, agent))
 
-    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
+    async def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
         return self._open(partial(UmadChannel, self._worker, port, pkey_index, CM_REPLIES))
 
     def close(self) -> None:

@@ -105,22 +105,22 @@ class Channel(Protocol):
 
 
 class QueuePair(Channel, Protocol):
-    def attach(self, mgid: Gid, mlid: int) -> None:
+    async def attach(self, mgid: Gid, mlid: int) -> None:
         """Receive this multicast group, in place of any other."""
 
 
 class Device(Protocol):
-    def ports(self) -> list[PortInfo]: ...
+    async def ports(self) -> list[PortInfo]: ...
 
     async def events(self) -> list[PortEvent]:
         """Wait for the next events. Raises DeviceError when the adapter is removed."""
 
-    def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair: ...
+    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair: ...
 
-    def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
+    async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         """QP 1, through the kernel, which reassembles tables. With `reports` it also gets the SM's notices."""
 
-    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
+    async def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
         """QP 1, through the kernel, for requests to other nodes' connection managers. Only their replies arrive."""
 
     def close(self) -> None: ...
@@ -194,7 +194,7 @@ class Host(Protocol):
 
     def device_names(self) -> list[str]: ...
 
-    def open_device(self, name: str) -> Device: ...
+    async def open_device(self, name: str) -> Device: ...
 
     async def devices_changed(self) -> None:
         """Wait until an adapter may have come or gone."""

@@ -39,7 +39,7 @@ class Machine:
         self._workers = {name: worker for name, worker in self._workers.items() if name in names or worker.busy}
         return names
 
-    def open_device(self, name: str) -> Device:
+    async def open_device(self, name: str) -> Device:
         worker = self._workers.setdefault(name, Worker(name))
         binding = worker.run(partial(self._bind, name))
         return VerbsDevice(name, binding, worker, self._waiting_events)

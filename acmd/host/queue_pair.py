@@ -85,7 +85,7 @@ class UdQueuePair(AdapterChannel):
         self._raw.take_event()
         self._raw.request_event()
 
-    def attach(self, mgid: Gid, mlid: int) -> None:
+    async def attach(self, mgid: Gid, mlid: int) -> None:
         self._check_open()
         self._worker.run(partial(self._attach, mgid, mlid))
 

@@ -1,1 +1,1 @@
-"""Request, endpoint, GID, path; and the one place where fabric events become invalidations."""
+"""The one front door, for programs and for operators: resolve a question; flush, warm, verify, list, statistics."""

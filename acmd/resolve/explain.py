@@ -6,34 +6,38 @@ import math
 
 import trio
 
-from acmd.resolve.directory import Source
-from acmd.resolve.errors import ResolveError
+from acmd.host.processes import DAEMON, Process
+from acmd.node.directory import Source
+from acmd.resolve.inquiry import Inquiry, ResolveError
 from acmd.resolve.listing import age_s, path_report
-from acmd.resolve.resolver import Inquiry, Resolver
+from acmd.resolve.resolver import Resolver
 from acmd.wire.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport
 from acmd.wire.ib import gid_text
-from acmd.wire.origins import Origin, Step
+from acmd.wire.origins import Step
 from acmd.wire.question import Question
 
 
-async def explain(resolver: Resolver, question: Question, *, no_cache: bool = False) -> LookupReport:
-    inquiry = Inquiry(question, not_before=trio.current_time() if no_cache else -math.inf)
+async def explain(
+    resolver: Resolver, question: Question, asker: Process = DAEMON, *, no_cache: bool = False
+) -> LookupReport:
+    inquiry = Inquiry(question, asker=asker, not_before=trio.current_time() if no_cache else -math.inf)
     address = path = failure = None
     try:
-        found = await resolver.resolve(inquiry)
+        answer = await resolver.resolve(inquiry)
     except ResolveError as error:
         failure = FailedStep(error.step, error.status.name, error.reason, inquiry.waited_s.get(error.step, 0))
     else:
         path = FoundPath(
-            **vars(path_report(found.path)),
-            origin=Origin(found.origin),
-            age_s=age_s(found.confirmed_at),
+            **vars(path_report(answer.path)),
+            origin=answer.found.origin,
+            confirmed_by=answer.found.confirmation.by,
+            age_s=age_s(answer.found.confirmation.at),
             took_s=inquiry.waited_s.get(Step.PATH, 0),
         )
     if owner := inquiry.owner:
         address = FoundAddress(
             gid=gid_text(owner.gid),
-            origin=Origin(owner.origin),
+            origin=owner.origin,
             age_s=age_s(owner.confirmed_at),
             took_s=inquiry.waited_s.get(Step.ADDRESS, 0),
         )
@@ -49,11 +53,11 @@ async def explain(resolver: Resolver, question: Question, *, no_cache: bool = Fa
 
 
 def _chosen_endpoint(source: Source) -> ChosenEndpoint:
-    info = source.endpoint.port.info
+    info = source.port.info
     return ChosenEndpoint(
         device=info.device,
         port=info.number,
-        pkey=source.endpoint.pkey,
+        pkey=source.pkey or source.endpoint.pkey,
         gid=gid_text(source.gid),
         lid=info.lid,
         source=str(source.address) if source.address else None,

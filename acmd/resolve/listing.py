@@ -8,15 +8,15 @@ from typing import TypeVar
 
 import trio
 
+from acmd.cache.entry import CachedPath
 from acmd.cache.keys import PathKey
-from acmd.cache.paths import CachedPath
-from acmd.resolve.active import ActivePort
-from acmd.resolve.addresses import AddressKey
-from acmd.resolve.node import Node
+from acmd.lookup.addresses import AddressKey
+from acmd.node.active import ActivePort
+from acmd.node.node import Node
 from acmd.wire.entries import AddressEntry, CacheEntry, PathEntry, PathReport
 from acmd.wire.ib import NO_GID, Gid, gid_text
 from acmd.wire.origins import Origin
-from acmd.wire.path import PathRecord, dlid_of
+from acmd.wire.path import PathRecord, dlid_of, pkey_of
 from acmd.wire.question import port_text
 from acmd.wire.target import Target
 
@@ -36,7 +36,7 @@ class Listing:
         if not target.address:
             return {target.gid} - {NO_GID}
         endpoints = [endpoint for port in self._node.directory.active for endpoint in port.endpoints.values()]
-        owners = [endpoint.finder.known(AddressKey(target.address, endpoint.ifindexes)) for endpoint in endpoints]
+        owners = [endpoint.finder.known(AddressKey(target.address, endpoint.own.ifindexes)) for endpoint in endpoints]
         return {owner.gid for owner in owners if owner}
 
     def entries(self) -> Iterator[CacheEntry]:
@@ -51,12 +51,12 @@ class Listing:
                         pkey=endpoint.pkey,
                         dest=str(address),
                         gid=gid_text(owner.gid),
-                        origin=Origin(owner.origin),
+                        origin=owner.origin,
                         age_s=age_s(owner.confirmed_at),
                     )
             for key, entry in port.paths.cache.entries():
                 yield path_entry(port, key, entry)
-        for address, gid in self._node.context.settings.hosts.items():
+        for address, gid in self._node.settings.hosts.items():
             yield AddressEntry("address", None, None, None, str(address), gid_text(gid), Origin.HOSTS_FILE, None)
 
 
@@ -71,15 +71,19 @@ def age_s(confirmed_at: float | None) -> float | None:
 
 
 def path_entry(port: ActivePort, key: PathKey, entry: CachedPath) -> PathEntry:
+    now = trio.current_time()
+    confirmation = port.paths.confirmations.latest(entry)
+    confirmed = confirmation.by is not Origin.PRELOAD
     return PathEntry(
         kind="path",
         device=port.info.device,
         port=port.info.number,
-        pkey=key.pkey,
+        pkey=key.pkey or pkey_of(entry.path),
         dest=port_text(key.dgid, key.dlid),
-        service_id=key.qos.service_id,
-        origin=Origin(entry.origin),
-        age_s=trio.current_time() - entry.confirmed_at,
+        service_id=key.qos.service_id or 0,
+        origin=entry.origin,
+        confirmed_by=confirmation.by if confirmed else None,
+        age_s=now - (confirmation.at if confirmed else entry.given_at),
         uses=port.paths.cache.uses[dlid_of(entry.path)],
         path=path_report(entry.path),
     )

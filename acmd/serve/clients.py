@@ -18,7 +18,7 @@ from time import monotonic
 
 import trio
 
-from acmd.resolve.context import Context
+from acmd.resolve.resolver import Resolver
 from acmd.serve.admission import Admission
 from acmd.serve.connection import Connection, may_be_librdmacm
 from acmd.serve.requests import Deferred, Requests
@@ -61,8 +61,8 @@ def _write_each(fds: list[int], replies: list[bytes]) -> list[int]:
 class Clients:
     """The door for ACM clients. It owns their connections and the epoll set that watches them."""
 
-    def __init__(self, context: Context, requests: Requests, listeners: Iterable[socket.socket]) -> None:
-        self._context = context
+    def __init__(self, resolver: Resolver, requests: Requests, listeners: Iterable[socket.socket]) -> None:
+        self._resolver = resolver
         self._requests = requests
         self._memo = requests.memo
         self._epoll = select.epoll()
@@ -76,7 +76,7 @@ class Clients:
         self._some_partial = trio.Event()
         for fd in self._listeners:
             self._epoll.register(fd, select.EPOLLIN)
-        self._event_fd = context.host.event_fd
+        self._event_fd = resolver.event_fd
         self._port_events = select.poll()
         if self._event_fd is not None:
             self._epoll.register(self._event_fd, select.EPOLLIN)
@@ -110,6 +110,8 @@ class Clients:
                 served.clear()
                 for fd in events.keys() - idle:
                     self._attend(fd, events.pop(fd))
+            if (now := trio.current_time()) >= self._memo.expires_at:
+                self._memo.expire(now)
             served += self._serve_idle(list(events))
             if monotonic() > end:
                 break
@@ -143,7 +145,7 @@ class Clients:
 
     def _linger(self) -> list[tuple[int, int]]:
         """Wait a moment for the next request, unless that would delay the SA's reply to a pending lookup."""
-        if self._context.lookups_pending:
+        if self._resolver.expects_replies:
             return []
         poll, until = self._epoll.poll, monotonic() + _SPIN_S
         while monotonic() < until:
@@ -225,7 +227,7 @@ class Clients:
         self.requests_by_fd[client.fd] += 1
         scope = trio.CancelScope()
         client.waiting = request, scope  # so that even a fault of ours leaves it with a reply
-        reply = self._requests.answer(request, librdmacm=client.librdmacm)
+        reply = self._requests.answer(request, client)
         if isinstance(reply, bytes):
             client.waiting, client.outbox = None, reply
         else:

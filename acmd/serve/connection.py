@@ -9,6 +9,7 @@ from functools import cached_property
 import trio
 
 from acmd.host.credentials import credentials
+from acmd.host.processes import Process
 
 LIBRDMACM_SOCKET, IB_ACME_SOCKET = "ibacm.sock", "ibacm-unix.sock"
 
@@ -26,5 +27,9 @@ class Connection:
         self.events = select.EPOLLIN  # what epoll watches it for
 
     @cached_property
+    def process(self) -> Process:
+        return Process(*credentials(self.socket))
+
+    @property
     def pid(self) -> int:
-        return credentials(self.socket).pid
+        return self.process.pid

@@ -9,24 +9,28 @@ from collections import Counter
 
 import trio
 
-from acmd.resolve.errors import ResolveError
-from acmd.resolve.flights import Pending
-from acmd.resolve.resolver import Inquiry, Resolver
+from acmd.cache.timing import KERNEL_WAIT_S
+from acmd.host.processes import KERNEL
+from acmd.resolve.inquiry import Inquiry, ResolveError, Wait
+from acmd.resolve.resolver import Resolver
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
 from acmd.wire.netlink import Message, messages
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 0.3  # the promise is 500 ms, which must cover a busy daemon's queue too
 MAX_WAITING = 4096
-_KERNEL = (0, 0)
-_DATAGRAM_SIZE, _DATAGRAMS_PER_TURN = 8192, 64
+_KERNEL_ADDRESS = (0, 0)
+_DATAGRAM_SIZE = 8192
+_DATAGRAMS_PER_TURN = 64
 
 
 class KernelClients:
+    """The door for the kernel. It owns the netlink socket's traffic, and the requests that wait."""
+
     def __init__(self, resolver: Resolver, netlink: socket.socket) -> None:
-        self._resolver, self._socket = resolver, netlink
+        self._resolver = resolver
+        self._socket = netlink
         self._waiting = 0
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
 
@@ -37,7 +41,7 @@ class KernelClients:
                 try:
                     for _ in range(_DATAGRAMS_PER_TURN):
                         datagram, sender = self._socket.recvfrom(_DATAGRAM_SIZE)
-                        await self._resolver.node.catch_up()  # IPoIB asks again on the very events that we get
+                        await self._resolver.catch_up()  # IPoIB asks again on the very events that we get
                         for message in filter(kernel.is_request, messages(datagram) if sender[0] == 0 else ()):
                             self._answer(message, nursery)
                 except (BlockingIOError, Malformed):
@@ -55,22 +59,27 @@ class KernelClients:
                 gid = self._resolver.gid_behind_gateway(*wanted)
                 reply = gid and kernel.kernel_gid_reply(message, gid)
             else:
-                inquiry = Inquiry(wanted.question, patient=self._waiting < MAX_WAITING)
-                try:
-                    reply = kernel.kernel_path_reply(message, wanted.flags, self._resolver.begin(inquiry).path)
-                except Pending as pending:
+                inquiry = Inquiry(
+                    wanted.question,
+                    asker=KERNEL,
+                    may_wait=self._waiting < MAX_WAITING,
+                    deadline=trio.current_time() + KERNEL_WAIT_S,
+                )
+                outcome = self._resolver.begin(inquiry)
+                if isinstance(outcome, Wait):
                     self._waiting += 1
-                    nursery.start_soon(self._finish, message, wanted.flags, inquiry, pending)
+                    nursery.start_soon(self._finish, message, wanted.flags, inquiry, outcome)
                     return
+                reply = kernel.kernel_path_reply(message, wanted.flags, outcome.path)
         except (Malformed, ResolveError):
             pass
         self._send(message, reply)
 
-    async def _finish(self, message: Message, flags: int, inquiry: Inquiry, pending: Pending) -> None:
+    async def _finish(self, message: Message, flags: int, inquiry: Inquiry, wait: Wait) -> None:
         reply = None
         try:
-            found = await self._resolver.finish(inquiry, pending, PATIENCE_S)
-            reply = kernel.kernel_path_reply(message, flags, found.path)
+            answer = await self._resolver.finish(inquiry, wait)
+            reply = kernel.kernel_path_reply(message, flags, answer.path)
         except ResolveError:
             pass
         finally:
@@ -80,6 +89,6 @@ class KernelClients:
     def _send(self, request: Message, reply: bytes | None) -> None:
         self.counts["answered" if reply else "refused"] += 1
         try:
-            self._socket.sendto(reply or kernel.kernel_error_reply(request), _KERNEL)
+            self._socket.sendto(reply or kernel.kernel_error_reply(request), _KERNEL_ADDRESS)
         except OSError as error:
             log.warning("cannot reply to the kernel: %s", error.strerror)

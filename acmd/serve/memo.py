@@ -1,64 +1,64 @@
-"""Encoded replies to requests seen a moment ago, so that a repeat costs one dictionary lookup.
+"""Encoded replies to recent requests, so that a repeat costs one dictionary lookup.
 
-It is derived state only. Any invalidation empties it, and so does a second's age, after which the
-next request reaches the cache again and shows that its entry is in use.
+It is derived state only. Any invalidation empties it. A reply also leaves it when its entry next needs attention,
+after which the next request reaches the cache again and shows that the entry is in use.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import MutableSequence
-from typing import NamedTuple
+import math
+from collections import Counter, defaultdict
 
-import trio
-
-from acmd.resolve.context import Counters
+from acmd.resolve.inquiry import Answer, Tally
 
 MAX_REPLIES = 16384
-LIFE_S = 1.0
-
-
-class Account(NamedTuple):
-    """What a hit adds one to."""
-
-    counters: Counters
-    uses: MutableSequence[int]
-    dlid: int
+_STEP_S = 0.25  # replies leave in groups, at most this much too early
 
 
 class Memo:
+    """Whoever serves from it calls `expire` first if `expires_at` has come, and adds what it has sent to `served`."""
+
     def __init__(self) -> None:
         # By request. librdmacm is refused some of what other clients get, so it has replies of its own.
         self._replies: dict[bool, dict[bytes, bytes]] = {True: {}, False: {}}
-        self._accounts: dict[bytes, Account] = {}  # by reply
-        self._filled = trio.Event()
-        self.served: list[bytes] = []  # replies sent since `settle`
+        self._tallies: dict[bytes, Tally] = {}  # by reply
+        self._leaving: defaultdict[float, list[tuple[dict[bytes, bytes], bytes]]] = defaultdict(list)
+        self.expires_at = math.inf
+        self.served: list[bytes] = []  # since `settle`
 
     def replies(self, *, librdmacm: bool) -> dict[bytes, bytes]:
         return self._replies[librdmacm]
 
-    def remember(self, request: bytes, reply: bytes, account: Account, *, librdmacm: bool) -> None:
-        if len(replies := self._replies[librdmacm]) < MAX_REPLIES:
-            replies[request], self._accounts[reply] = reply, account
-            self._filled.set()
+    def remember(self, request: bytes, reply: bytes, answer: Answer, now: float, *, librdmacm: bool) -> None:
+        self.expire(now)
+        if len(self._tallies) >= 4 * MAX_REPLIES:  # of replies that have left while others stayed
+            self.clear()
+        replies = self._replies[librdmacm]
+        if answer.repeat_until < now + _STEP_S or request in replies or len(replies) >= MAX_REPLIES:
+            return
+        leaves_at = answer.repeat_until - answer.repeat_until % _STEP_S
+        replies[request] = reply
+        self._tallies[reply] = answer.tally
+        self._leaving[leaves_at].append((replies, request))
+        self.expires_at = min(self.expires_at, leaves_at)
+
+    def expire(self, now: float) -> None:
+        while self.expires_at <= now:
+            for replies, request in self._leaving.pop(self.expires_at):
+                del replies[request]
+            self.expires_at = min(self._leaving, default=math.inf)
 
     def settle(self) -> None:
         """Bring the counters up to date. Whoever serves does this before any other task runs."""
+        tallies = self._tallies
         for reply, hits in Counter(self.served).items():
-            counters, uses, dlid = self._accounts[reply]
-            counters.hits += hits
-            uses[dlid] += hits
+            tallies[reply].add(hits)
         self.served.clear()
 
     def clear(self) -> None:
         self.settle()
-        self._accounts.clear()
+        self._tallies.clear()
+        self._leaving.clear()
+        self.expires_at = math.inf
         for replies in self._replies.values():
             replies.clear()
-
-    async def run(self) -> None:
-        while True:
-            await self._filled.wait()
-            await trio.sleep(LIFE_S)
-            self._filled = trio.Event()
-            self.clear()

@@ -1,47 +1,37 @@
-"""A machine on the simulated subnet: its adapters, and channels on them."""
+"""A machine on the simulated subnet: its adapters."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from acmd.host.interfaces import DeviceError, EventKind, Packet, PortEvent, PortInfo, Remote
+from acmd.host.interfaces import DeviceError, EventKind, PortEvent, PortInfo
+from acmd.sim.channel import Links, SimAgent, SimChannel
 from acmd.sim.inbox import Inbox
-from acmd.sim.model import MTU_CODE, RATE_CODE, SUBNET_TIMEOUT, SimPort, node_name
-from acmd.sim.network import SimNetwork
-from acmd.wire.ib import GSI_QPN, Gid
-
-if TYPE_CHECKING:
-    from acmd.sim.subnet import Subnet
+from acmd.sim.model import SUBNET_TIMEOUT, SimPort, node_name
+from acmd.sim.network import Link, SimNetwork
 
 
-class SimChannel:
-    def __init__(self, subnet: Subnet, port: SimPort, pkey: int, qpn: int, *, reports: bool = False) -> None:
-        self._subnet, self.port, self.pkey, self.qpn, self.reports = subnet, port, pkey, qpn, reports
-        self.inbox: Inbox[Packet] = Inbox()
-        self.group: Gid | None = None
-        self.broken = False
-        subnet.channels.append(self)
+class Cabling(Links, Protocol):
+    """What an adapter needs of the subnet."""
 
-    def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
-        if self.broken:
-            raise DeviceError("the channel is closed, or has failed")
-        self._subnet.carry(self, data, to)
+    lmc: int
 
-    async def receive(self) -> Packet:
-        return await self.inbox.get()
+    @property
+    def sm_lid(self) -> int: ...
 
-    def attach(self, mgid: Gid, mlid: int) -> None:
-        self.group = mgid
-
-    def close(self) -> None:
-        self.broken = True
-        self._subnet.channels.remove(self)
+    def new_qpn(self) -> int: ...
 
 
 class SimDevice:
-    def __init__(self, subnet: Subnet, name: str, port: SimPort) -> None:
-        self._subnet, self.name, self.port = subnet, name, port
-        self.infiniband = self.has_pyverbs = self.present = True
+    """An adapter with one port."""
+
+    def __init__(self, subnet: Cabling, name: str, port: SimPort) -> None:
+        self._subnet = subnet
+        self.name = name
+        self.port = port
+        self.infiniband = True
+        self.has_queue_pairs = True
+        self.present = True
         self.is_open = False
         self._events: Inbox[EventKind | None] = Inbox()
 
@@ -50,35 +40,55 @@ class SimDevice:
         if self.is_open:
             self._events.put(kind)
 
-    def ports(self) -> list[PortInfo]:
-        port, subnet, guid = self.port, self._subnet, int.from_bytes(self.port.gid[8:], "big") - 1
-        identity = self.name, 1, guid, 1, self.infiniband, port.up, port.lid, subnet.lmc, subnet.sa.lid, 0
-        return [PortInfo(*identity, (port.gid,), port.pkeys, MTU_CODE, RATE_CODE, SUBNET_TIMEOUT)]
+    async def ports(self) -> list[PortInfo]:
+        port = self.port
+        info = PortInfo(
+            device=self.name,
+            number=1,
+            node_guid=int.from_bytes(port.gid[8:], "big") - 1,
+            port_count=1,
+            infiniband=self.infiniband,
+            active=port.up,
+            lid=port.lid,
+            lmc=self._subnet.lmc,
+            sm_lid=self._subnet.sm_lid,
+            sm_sl=0,
+            gids=(port.gid,),
+            pkeys=port.pkeys,
+            mtu_code=port.mtu_code,
+            rate_code=port.rate_code,
+            subnet_timeout=SUBNET_TIMEOUT,
+            grh_required=port.grh_required,
+        )
+        return [info]
 
     async def events(self) -> list[PortEvent]:
         if (kind := await self._events.get()) is None:
             raise DeviceError("the adapter was removed")
         return [PortEvent(1, kind)]
 
-    def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> SimChannel:
-        if not self.has_pyverbs:
-            raise DeviceError("pyverbs is not installed")
-        return SimChannel(self._subnet, self.port, port.pkeys[pkey_index], next(self._subnet.qpns))
+    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> SimChannel:
+        if not self.has_queue_pairs:
+            raise DeviceError("the adapter has no queue pair to give")
+        return SimChannel(self._subnet, self.port, port.pkeys[pkey_index], self._subnet.new_qpn())
 
-    def open_umad(self, port: PortInfo, *, reports: bool = False) -> SimChannel:
-        return SimChannel(self._subnet, self.port, port.pkeys[port.sa_pkey_index], GSI_QPN, reports=reports)
+    async def open_umad(self, port: PortInfo, *, reports: bool = False) -> SimAgent:
+        return SimAgent(self._subnet, self.port, port.pkeys[port.sa_pkey_index], reports=reports)
 
-    def open_echo_umad(self, port: PortInfo, pkey_index: int) -> SimChannel:
-        return SimChannel(self._subnet, self.port, port.pkeys[pkey_index], GSI_QPN)
+    async def open_echo_umad(self, port: PortInfo, pkey_index: int) -> SimAgent:
+        return SimAgent(self._subnet, self.port, port.pkeys[pkey_index])
 
     def close(self) -> None:
-        self.is_open, self._events = False, Inbox()
+        self.is_open = False
+        self._events = Inbox()
 
 
 class SimHost:
+    """A machine with those adapters, and an IPoIB interface on each."""
+
     event_fd = None
 
-    def __init__(self, subnet: Subnet, devices: list[SimDevice]) -> None:
+    def __init__(self, subnet: Link, devices: list[SimDevice]) -> None:
         self.devices = {device.name: device for device in devices}
         self.name = str(node_name(devices[0].port.number))
         self.network = SimNetwork(subnet, [device.port for device in devices])
@@ -87,7 +97,7 @@ class SimHost:
     def device_names(self) -> list[str]:
         return [name for name, device in self.devices.items() if device.present]
 
-    def open_device(self, name: str) -> SimDevice:
+    async def open_device(self, name: str) -> SimDevice:
         self.devices[name].is_open = True
         return self.devices[name]
 

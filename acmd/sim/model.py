@@ -9,7 +9,7 @@ from acmd.wire.address import NAME, Address
 from acmd.wire.ib import FULL_MEMBER, Gid, partition
 
 SUBNET_PREFIX = bytes.fromhex("fe80000000000000")
-MTU_CODE, RATE_CODE, SUBNET_TIMEOUT = 5, 17, 18  # 4096 bytes, 200 Gb/s, about a second
+SUBNET_TIMEOUT = 18  # about a second
 _FIRST_GUID = 0x0002C90300000001
 _FIRST_IP = ip_address("198.18.0.0")  # set aside for benchmarks
 
@@ -47,6 +47,10 @@ class SimPort:
     pkeys: tuple[int, ...] = (0xFFFF,)
     runs_ibacm: bool = True
     answers_arp: bool = True
+    answers_echoes: bool = True
+    mtu_code: int = 5  # 4096 bytes
+    rate_code: int = 17  # 200 Gb/s
+    grh_required: bool = False
 
     @property
     def gid(self) -> Gid:
@@ -56,4 +60,4 @@ class SimPort:
         """Both are up and in the partition, and not both as limited members."""
         ours, theirs = ([each for each in port.pkeys if partition(each) == partition(pkey)] for port in (self, other))
         full = any(each & FULL_MEMBER for each in ours + theirs)
-        return self.up and other.up and bool(ours and theirs) and (full or self is other)
+        return self.up and other.up and bool(ours and theirs) and full

@@ -1,20 +1,24 @@
-"""The simulated Subnet Administrator, with the faults of real ones on demand."""
+"""The simulated Subnet Administrator, with its queue, and with the faults of real ones on demand."""
 
 from __future__ import annotations
 
-import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import partial
 
-from acmd.sim.model import MTU_CODE, RATE_CODE, SUBNET_TIMEOUT, SimPort
+import trio
+
+from acmd.sim.model import SUBNET_TIMEOUT, SimPort
+from acmd.sim.paths import SimPaths
 from acmd.wire.ats import SERVICE_RECORD, Registration
-from acmd.wire.ib import EXACTLY, NO_GID, Gid
+from acmd.wire.ib import EXACTLY, FULL_MEMBER, Gid
 from acmd.wire.multicast import MEMBER_RECORD
-from acmd.wire.path import DGID, DLID, RECORD, PathRecord
+from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.sa import (
     BUSY,
     CLASS_PORT_INFO,
+    INVALID_REQUEST,
     NO_RECORDS,
     QOS_SUPPORTED,
     REDIRECT,
@@ -25,31 +29,39 @@ from acmd.wire.sa import (
 )
 from acmd.wire.traps import INFORM_INFO
 
-if TYPE_CHECKING:
-    from acmd.sim.subnet import Subnet
-
-_NO_RESOURCES, _UNSUPPORTED = 0x100, 0x0C
+# OpenSM's CPU time, and its max_msg_fifo_timeout.
+QUERY_S = 38e-6
+TABLE_PATH_S = 1.2e-6
+LONGEST_QUEUE_S = 10.0
+_NO_RESOURCES = 0x100
+_UNSUPPORTED = 0x0C
 
 
 @dataclass
-class SimSa:
-    subnet: Subnet
+class SimSa(SimPaths):
+    """It serves one queue, in order, and works out a path when the request gets to its head."""
+
     lid: int = 1
     latency_s: float = 0.001
+    crowd: float = 0  # how many nodes each request stands for, in the queue
     silent: bool = False
     loss: float = 0.0
     busy: float = 0.0
     redirect_to: int = 0  # a LID
+    always_redirects: bool = False
     answers_queue_pairs: bool = True  # some answer QP 1 only
     tables: str = "yes"  # or "refuse", "ignore", "cut"
-    sl_by_service: dict[int, int] | None = None  # None: QoS is off
-    chance: random.Random = field(default_factory=lambda: random.Random(1))
+    cut_to: int = 200  # bytes
+    free_at: float = 0.0  # when its queue will be empty
+    dropped: int = 0  # for a queue that was too long
     requests: Counter[tuple[int, int]] = field(default_factory=Counter)  # by method and attribute
     members: set[tuple[Gid, int]] = field(default_factory=set)  # MGID and port number
     subscribers: set[tuple[int, int]] = field(default_factory=set)  # port number and trap
     services: dict[Registration, bytes] = field(default_factory=dict)
+    group_pkeys: dict[Gid, int] = field(default_factory=dict)
 
-    def answer(self, port: SimPort, lid: int, data: bytes, *, from_qp1: bool) -> SaMad | None:
+    def take(self, port: SimPort, lid: int, data: bytes, *, from_qp1: bool) -> tuple[float, Callable[[], SaMad]] | None:
+        """How long the reply takes, and what makes it then; None if there will be none."""
         request = SaMad.decode(data)
         if request.method == Method.REPORT.response:
             return None
@@ -58,60 +70,58 @@ class SimSa:
             return None
         if self.chance.random() < self.loss or (request.method == Method.GET_TABLE and self.tables == "ignore"):
             return None
-        reply = request._replace(method=Method(request.method).response)
         if self.chance.random() < self.busy:
-            return reply._replace(status=BUSY)
-        if self.redirect_to and lid != self.redirect_to:
-            return reply._replace(status=REDIRECT, data=CLASS_PORT_INFO.build(lid=self.redirect_to, qpn=1))
-        found = self._serve(port, request)
-        return (
-            reply._replace(status=found) if isinstance(found, int) else reply._replace(data=found, stride=RECORD.size)
-        )
+            return self.latency_s, partial(_reply, request, BUSY)
+        if self.always_redirects or (self.redirect_to and lid != self.redirect_to):
+            elsewhere = CLASS_PORT_INFO.build(lid=self.redirect_to, qpn=1)
+            return self.latency_s, partial(_reply(request, REDIRECT)._replace, data=elsewhere)
+        queued_s = self._queue(request)
+        if queued_s is None:
+            return None
+        if request.attribute == Attribute.PATH_RECORD:
+            return self.latency_s + queued_s, lambda: _reply(request, self._paths(port, request))
+        return self.latency_s + queued_s, partial(_reply, request, self._serve(port, request))
+
+    def _queue(self, request: SaMad) -> float | None:
+        now = trio.current_time()
+        if self.free_at - now > LONGEST_QUEUE_S:
+            self.dropped += 1
+            return None
+        cost_s = QUERY_S
+        if request.method == Method.GET_TABLE:
+            cost_s += TABLE_PATH_S * len(self.topology.ports)
+        self.free_at = max(now, self.free_at) + cost_s * self.crowd
+        return self.free_at - now
+
+    def _paths(self, port: SimPort, request: SaMad) -> bytes | int:
+        """The reply's data, or its status."""
+        asked = PathRecord.decode(request.data)
+        if request.method != Method.GET_TABLE:
+            return self.path(port, asked, request.mask) or NO_RECORDS
+        if self.tables == "refuse":
+            return _NO_RESOURCES
+        table = self.table(port, asked, request.mask)
+        return table[: self.cut_to] if self.tables == "cut" else table
 
     def _serve(self, port: SimPort, request: SaMad) -> bytes | int:
-        """The reply's data, or its status."""
         if request.attribute == Attribute.CLASS_PORT_INFO:
-            return CLASS_PORT_INFO.build(capabilities2_and_time=QOS_SUPPORTED * (self.sl_by_service is not None))
-        if request.attribute == Attribute.PATH_RECORD:
-            asked = PathRecord.decode(request.data)
-            return (
-                self._table(port, asked) if request.method == Method.GET_TABLE else self.path(port, asked) or NO_RECORDS
-            )
+            return CLASS_PORT_INFO.build(capabilities2_and_time=0 if self.sl_by_service is None else QOS_SUPPORTED)
         if request.attribute == Attribute.MEMBER_RECORD:
-            record = dict(MEMBER_RECORD.parse(request.data))
-            self.members.add((record["mgid"], port.number))
-            return MEMBER_RECORD.build(**record | {"mlid": 0xC000, "lifetime": EXACTLY | SUBNET_TIMEOUT})
+            return self._join(port, request)
         if request.attribute == Attribute.INFORM_INFO:
             wish = INFORM_INFO.parse(request.data)
             (self.subscribers.add if wish.subscribe else self.subscribers.discard)((port.number, wish.trap))
             return request.data
         return self._service(request) if request.attribute == Attribute.SERVICE_RECORD else _UNSUPPORTED
 
-    def path(self, port: SimPort, asked: PathRecord) -> bytes | None:
-        """The true answer at this moment."""
-        dest = self.subnet.port_at(asked.dlid) if asked.dgid == NO_GID else self.subnet.port_with(asked.dgid)
-        pkey = asked.pkey or 0xFFFF
-        if dest is None or not port.reaches(dest, pkey) or (asked.dlid and self.subnet.port_at(asked.dlid) is not dest):
-            return None
-        sl = (self.sl_by_service or {}).get(asked.service_id, 0)
-        codes = EXACTLY | MTU_CODE, EXACTLY | RATE_CODE, EXACTLY | SUBNET_TIMEOUT * (dest is not port)
-        return PathRecord(
-            dest.gid, port.gid, asked.dlid or dest.lid, asked.slid or port.lid, pkey, sl, *codes, True
-        ).encode()
-
-    def _table(self, port: SimPort, asked: PathRecord) -> bytes | int:
-        if self.tables == "refuse":
-            return _NO_RESOURCES
-        reachable = {
-            pkeys: port.reaches(SimPort(-1, 0, pkeys=pkeys), asked.pkey) for pkeys in self.subnet.pkey_tables()
-        }
-        others = [each for each in self.subnet.ports if each.up and reachable[each.pkeys] and each is not port]
-        paths = [self.path(port, asked._replace(dgid=port.gid)) or b""]
-        if others and (model := self.path(port, asked._replace(dgid=others[0].gid))):  # they differ only in their ends
-            head, middle, tail = model[: DGID.start], model[DGID.stop : DLID.start], model[DLID.stop :]
-            paths += [head + each.gid + middle + each.lid.to_bytes(2, "big") + tail for each in others]
-        table = b"".join(paths)
-        return table[:200] if self.tables == "cut" else table
+    def _join(self, port: SimPort, request: SaMad) -> bytes | int:
+        record = dict(MEMBER_RECORD.parse(request.data))
+        mgid = record["mgid"]
+        if mgid in self.group_pkeys and not (self.group_pkeys[mgid] | record["pkey"]) & FULL_MEMBER:
+            return INVALID_REQUEST
+        self.group_pkeys.setdefault(mgid, record["pkey"])
+        self.members.add((mgid, port.number))
+        return MEMBER_RECORD.build(**record | {"mlid": 0xC000, "lifetime": EXACTLY | SUBNET_TIMEOUT})
 
     def _service(self, request: SaMad) -> bytes | int:
         entry = Registration.decode(request.data)
@@ -126,4 +136,13 @@ class SimSa:
             for key, data in self.services.items()
             if (key.pkey, data[address]) == (entry.pkey, request.data[address])
         ]
-        return found[0] if len(found) == 1 else TOO_MANY_RECORDS if found else NO_RECORDS
+        if len(found) == 1:
+            return found[0]
+        return TOO_MANY_RECORDS if found else NO_RECORDS
+
+
+def _reply(request: SaMad, data_or_status: bytes | int) -> SaMad:
+    reply = request._replace(method=Method(request.method).response)
+    if isinstance(data_or_status, int):
+        return reply._replace(status=data_or_status)
+    return reply._replace(data=data_or_status, stride=RECORD.size)

@@ -47,7 +47,8 @@ class FoundAddress:
 @dataclass(frozen=True)
 class FoundPath(PathReport):
     origin: Origin
-    age_s: float | None
+    confirmed_by: Origin
+    age_s: float | None  # since then
     took_s: float
 
 
@@ -93,7 +94,8 @@ class PathEntry:
     dest: str
     service_id: int
     origin: Origin
-    age_s: float
+    confirmed_by: Origin | None  # None: it was preloaded, and has not been used
+    age_s: float  # since then
     uses: int
     path: PathReport
 

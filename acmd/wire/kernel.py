@@ -65,15 +65,13 @@ def decode_kernel_request(message: Message) -> PathWanted | GidWanted:
         header = RESOLVE_HEADER.parse(message.payload)
         found = _known_attributes(message.payload, RESOLVE_HEADER.size)
         if _DGID in found and header.path_use in _FLAGS_BY_USE:
-            service_id, qos_class, traffic_class, pkey = (
-                int.from_bytes(found.get(kind, b""), sys.byteorder)
-                for kind in (_SERVICE_ID, _QOS_CLASS, _TCLASS, _PKEY)
-            )
+            numbers = {kind: int.from_bytes(value, sys.byteorder) for kind, value in found.items()}
+            qos_class = numbers.get(_QOS_CLASS)
             question = Question(
                 sgid=found.get(_SGID, bytes(16)),
                 dgid=found[_DGID],
-                pkey=pkey,
-                qos=Qos(service_id, qos_class & 0xFFF, traffic_class),
+                pkey=numbers.get(_PKEY, 0),
+                qos=Qos(numbers.get(_SERVICE_ID), qos_class and qos_class & 0xFFF, numbers.get(_TCLASS)),
                 port=(header.device.partition(b"\0")[0].decode(errors="replace"), header.port),
             )
             return PathWanted(question, _FLAGS_BY_USE[header.path_use])

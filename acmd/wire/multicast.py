@@ -59,7 +59,7 @@ def join_request(port_gid: Gid, pkey: int, rate_code: int, mtu_code: int) -> SaM
         port_gid=port_gid,
         qkey=GSI_QKEY,
         mtu=EXACTLY | mtu_code,
-        pkey=pkey,
+        pkey=pkey | FULL_MEMBER,  # OpenSM admits no limited member to a group that was created with a limited key
         rate=EXACTLY | rate_code,
         scope_and_state=_SITE_LOCAL_FULL_MEMBER,
     )

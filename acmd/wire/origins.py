@@ -22,3 +22,5 @@ class Origin(Enum):
     PRELOAD = "preload"
     LOOPBACK = "loopback"
     MULTICAST_GROUP = "multicast group"
+    # Of a confirmation only:
+    ECHO = "echo"

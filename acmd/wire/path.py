@@ -28,12 +28,24 @@ RECORD = Format(
     "preference" / Int8ub,
     "reserved" / Bytes(6),
 )
-DGID, SGID, DLID, SLID = (RECORD.span(name) for name in ("dgid", "sgid", "dlid", "slid"))
+DGID = RECORD.span("dgid")
+SGID = RECORD.span("sgid")
+DLID = RECORD.span("dlid")
+SLID = RECORD.span("slid")
+PKEY = RECORD.span("pkey")
+_FLOW_AND_HOPS = RECORD.span("flow_and_hops")
+# Single bytes. The SL is the lower half of its own.
+_TRAFFIC_CLASS: int = RECORD.span("traffic_class").start
+HOP_LIMIT: int = _FLOW_AND_HOPS.stop - 1
+SL: int = RECORD.span("class_and_sl").stop - 1
+MTU: int = RECORD.span("mtu").start
+RATE: int = RECORD.span("rate").start
 
 # The flags of an ibv_path_data. The kernel takes a connection's path only with exactly FOR_CONNECTION.
-FOR_CONNECTION, FOR_DATAGRAMS = 0x2B, 0x0A
+FOR_CONNECTION = 0x2B
+FOR_DATAGRAMS = 0x0A
 
-_MASK_BITS = {
+MASK_BITS = {
     "service_id": 0b11, "dgid": 1 << 2, "sgid": 1 << 3, "dlid": 1 << 4, "slid": 1 << 5, "flow_label": 1 << 8,
     "hop_limit": 1 << 9, "traffic_class": 1 << 10, "reversible": 1 << 11, "pkey": 1 << 13, "qos_class": 1 << 14,
     "sl": 1 << 15,
@@ -83,7 +95,7 @@ class PathRecord(NamedTuple):
     @property
     def mask(self) -> int:
         """The component mask that asks for each field that is set, apart from the number of paths."""
-        mask = sum(bit for name, bit in _MASK_BITS.items() if getattr(self, name) not in (0, NO_GID))
+        mask = sum(bit for name, bit in MASK_BITS.items() if getattr(self, name) not in (0, NO_GID))
         for name, bit in _SELECTOR_BITS.items():
             byte = getattr(self, name)
             mask |= (byte > CODE_BITS) << bit | bool(byte & CODE_BITS) << bit + 1
@@ -91,7 +103,7 @@ class PathRecord(NamedTuple):
 
     @property
     def qos(self) -> Qos:
-        return Qos(self.service_id, self.qos_class, self.traffic_class)
+        return Qos(self.service_id or None, self.qos_class or None, self.traffic_class or None)
 
     @property
     def mtu_bytes(self) -> int | None:
@@ -112,3 +124,23 @@ def dlid_of(path: bytes) -> int:
 
 def slid_of(path: bytes) -> int:
     return int.from_bytes(path[SLID], "big")
+
+
+def pkey_of(path: bytes) -> int:
+    return int.from_bytes(path[PKEY], "big")
+
+
+def treatment_of(path: bytes) -> bytes:
+    """What a QoS policy sets: the SL, and then the MTU, rate and lifetime."""
+    return bytes([path[SL] & 0xF]) + path[MTU : MTU + 3]
+
+
+def grh_of(path: bytes) -> tuple[int, int, int]:
+    """The traffic class, flow label and hop limit."""
+    flow_label = int.from_bytes(path[_FLOW_AND_HOPS], "big") >> 8 & 0xFFFFF
+    return path[_TRAFFIC_CLASS], flow_label, path[HOP_LIMIT]
+
+
+def with_grh(path: bytes) -> bytes:
+    """The kernel gives a connection a GRH only if the hop limit is above 0. 1 still keeps it inside the subnet."""
+    return path if path[HOP_LIMIT] else path[:HOP_LIMIT] + b"\1" + path[HOP_LIMIT + 1 :]

@@ -9,11 +9,14 @@ from acmd.wire.ib import NO_GID, Gid, gid_text
 
 
 class Qos(NamedTuple):
-    """The fields by which a QoS policy may give one destination several paths."""
+    """The fields by which a QoS policy may give one destination several paths.
 
-    service_id: int = 0
-    qos_class: int = 0
-    traffic_class: int = 0
+    None: the client left it out. A rule for class 0 matches only a query that has the class.
+    """
+
+    service_id: int | None = None
+    qos_class: int | None = None
+    traffic_class: int | None = None
 
 
 NO_QOS = Qos()

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
 
 from acmd.wire.format import Format, Malformed
-from acmd.wire.path import COUNT_BIT, PathRecord
+from acmd.wire.path import COUNT_BIT, MASK_BITS, PathRecord
+from acmd.wire.question import NO_QOS, Qos
 
 MAD_SIZE = 256
 SA_CLASS, SA_VERSION = 3, 2
@@ -127,10 +128,12 @@ class ClassPortInfo(NamedTuple):
 PROBE = SaMad(Method.GET, Attribute.CLASS_PORT_INFO)
 
 
-def path_query(record: PathRecord, method: Method = Method.GET) -> SaMad:
-    """One reversible path for each pair of ports that fits `record`, as the kernel's rdma_cm asks."""
-    record = record._replace(reversible=True, paths=1)
-    return SaMad(method, Attribute.PATH_RECORD, record.encode(), record.mask | COUNT_BIT)
+def path_query(ends: PathRecord, qos: Qos = NO_QOS, method: Method = Method.GET) -> SaMad:
+    """One reversible path for each pair of ports that fits, as the kernel's rdma_cm asks."""
+    present = {name: value for name, value in qos._asdict().items() if value is not None}
+    record = ends._replace(reversible=True, paths=1, **present)
+    mask = record.mask | COUNT_BIT | sum(MASK_BITS[name] for name in present)
+    return SaMad(method, Attribute.PATH_RECORD, record.encode(), mask)
 
 
 def verbatim_path_query(record: PathRecord) -> SaMad:

@@ -56,6 +56,7 @@ class RequestCounts:
     others: int = 0  # all but the hits
     no_data: int = 0
     errors: int = 0
+    passed_on: int = 0  # left to the kernel on purpose
     address_queries: int = 0
     address_hits: int = 0
     path_queries: int = 0
@@ -73,6 +74,13 @@ class SaCounts:
     rechecks: int
     changes: int
     reports: int
+
+
+@dataclass(frozen=True)
+class EchoCounts:
+    sent: int  # packets, repeats included
+    answered: int
+    unanswered: int
 
 
 @dataclass(frozen=True)
@@ -106,10 +114,13 @@ class PortReport:
     mtu_bytes: int | None
     requests: RequestCounts
     sa_counters: SaCounts
+    echo_counters: EchoCounts
     # Only while it is active:
     sa: SaReport | None = None
+    echoes: str | None = None  # on, off or unanswered
     paths: int = 0
-    evictions: int = 0
+    evictions: int = 0  # of single paths
+    table_evictions: int = 0
     endpoints: tuple[EndpointReport, ...] = ()
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from acmd.cache.freshness import rechecks_per_s
 from acmd.cache.trigger import table_threshold
+
 from tests.bench.contender import Contender, stock_and_ours
 from tests.bench.report import Table
 from tests.lab.daemons import cpu_seconds

@@ -7,8 +7,8 @@ import trio
 
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Surroundings
-from acmd.resolve.errors import ResolveError
-from acmd.resolve.resolver import Inquiry
+from acmd.lookup.errors import ResolveError
+from acmd.resolve.inquiry import Inquiry
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import node_gid, node_ip
 from acmd.wire import acm

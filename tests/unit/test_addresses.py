@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pytest
 import trio
 
+from acmd.cache.timing import UNANSWERED_BURST
 from acmd.host.interfaces import Neighbour, Packet, Remote
-from acmd.resolve.addresses import UNANSWERED_BURST
-from acmd.resolve.errors import ResolveError
+from acmd.lookup.errors import ResolveError
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -81,7 +81,7 @@ async def test_dead_address_fails_in_time_delays_no_other_and_is_tried_again(sta
 async def test_flood_of_unknown_addresses_is_bounded(rig, autojump_clock):
     await rig.resolve(by_ip(5))
     for number in range(1000, 21000):
-        await rig.attempt(by_ip(number), patient=False)
+        await rig.attempt(by_ip(number), may_wait=False)
         if number % 200 == 0:
             await trio.sleep(0.1)
     assert rig.subnet.traffic["arp"] <= UNANSWERED_BURST + 4 * 11
@@ -136,14 +136,14 @@ async def test_overheard_and_forged_packets_change_nothing(rig, autojump_clock):
     assert [(await rig.resolve(by_name(number))).dgid for number in (5, 1)] == [node_gid(5), node_gid(1)]
 
 
-async def test_without_pyverbs_only_the_peer_protocol_is_lost(start, autojump_clock):
+async def test_without_queue_pairs_only_the_peer_protocol_is_lost(start, autojump_clock):
     subnet = Subnet(8)
     host = subnet.host(1)
-    host.devices["sim0"].has_pyverbs = False
+    host.devices["sim0"].has_queue_pairs = False
     rig = await start(subnet=subnet, host=host)
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
-    assert "pyverbs" in (await rig.attempt(by_name(5))).reason
-    assert any("pyverbs" in each.text for each in rig.daemon.reporter.problems())
+    assert "no queue pair" in (await rig.attempt(by_name(5))).reason
+    assert any("no queue pair" in each.text for each in rig.daemon.reporter.problems())
 
 
 async def test_ats_publishes_follows_a_move_and_withdraws(start, autojump_clock):

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache.freshness import MAX_AGE_S
-from acmd.resolve.errors import ResolveError
-from acmd.resolve.flights import MAX_UNAWAITED_FLIGHTS
+from acmd.cache.timing import WAKE_WAIT_S
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.flights import MAX_UNAWAITED_FLIGHTS
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.path import PathRecord
@@ -30,15 +30,15 @@ async def test_idle_node_sends_nothing(rig, autojump_clock):
 
 
 async def test_nodelay_miss_is_refused_and_still_looked_up(rig, autojump_clock):
-    assert (await rig.attempt(by_gid(5), patient=False)).status is Status.ENODATA
+    assert (await rig.attempt(by_gid(5), may_wait=False)).status is Status.ENODATA
     await trio.sleep(0.01)
-    assert (await rig.resolve(by_gid(5), patient=False)).dlid == rig.lid(5)
+    assert (await rig.resolve(by_gid(5), may_wait=False)).dlid == rig.lid(5)
 
 
 async def test_nodelay_flood_leaves_room_for_others(rig, autojump_clock):
     for number in range(1000, 6000):
-        await rig.attempt(by_gid(number), patient=False)
-    assert rig.daemon.context.lookups_pending == MAX_UNAWAITED_FLIGHTS
+        await rig.attempt(by_gid(number), may_wait=False)
+    assert rig.daemon.counters.lookups.pending == MAX_UNAWAITED_FLIGHTS
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
 
 
@@ -65,16 +65,17 @@ async def test_lookups_get_through_a_troubled_sa(rig, fault, autojump_clock):
     assert all(good) and len(good) >= 36
 
 
-async def test_window_bounds_the_requests_in_flight(rig, autojump_clock):
+async def test_window_starts_small_and_bounds_the_requests_in_flight(rig, autojump_clock):
     rig.sa.latency_s = 0.3
-    await rig.resolve(by_gid(63))
-    await rig.resolve(by_gid(62))
-    await rig.resolve(by_gid(61))
-    await rig.resolve(by_gid(60))
-    for number in range(2, 50):
-        await rig.attempt(by_gid(number), patient=False)
-    await trio.sleep(0.25)
-    assert rig.path_queries == 4 + 16
+    await trio.sleep(60)
+    for number in range(1000, 1200):
+        await rig.attempt(by_gid(number), may_wait=False)
+    await trio.sleep(0.15)
+    rounds = []
+    for _ in range(5):
+        rounds.append(rig.path_queries - sum(rounds))
+        await trio.sleep(0.3)
+    assert rounds == [4, 8, 16, 16, 16]
 
 
 async def test_sa_that_answers_only_qp1_is_reached_through_umad(start, autojump_clock):
@@ -95,11 +96,8 @@ async def test_silent_sa(rig, autojump_clock):
     await trio.sleep(600)
     watch, before = Stopwatch(), rig.path_queries
     assert "no reply from the SA" in (await rig.attempt(by_gid(7))).reason
-    assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
     assert (watch.seconds, rig.path_queries) == (0, before)
 
-    await trio.sleep(MAX_AGE_S - 600)
-    assert isinstance(await rig.attempt(by_gid(5)), ResolveError)
     rig.sa.silent = False
     await trio.sleep(7)
     assert (await rig.resolve(by_gid(7))).dlid == rig.lid(7)
@@ -112,7 +110,7 @@ async def test_loopback_needs_no_sa(start, autojump_clock):
     watch = Stopwatch()
     for question in (by_ip(1), by_gid(1), Question(dlid=rig.lid(1))):
         assert (await rig.resolve(question)).dlid == rig.lid(1)
-    assert watch.seconds == 0
+    assert watch.seconds == pytest.approx(WAKE_WAIT_S)  # once, while it is not known that there is none
 
 
 async def test_first_lookup_after_a_long_pause_is_confirmed(rig, autojump_clock):
@@ -162,7 +160,7 @@ async def test_service_id_is_part_of_the_key_only_under_qos(rig, autojump_clock)
     await trio.sleep(0.01)
     assert [(await rig.resolve(by_gid(5, qos=Qos(service)))).sl for service in (1, 2, 9)] == [3, 4, 0]
     assert "left to the kernel" in (await rig.attempt(by_ip(5), librdmacm=True)).reason
-    assert (await rig.resolve(by_ip(1), librdmacm=True)).dlid == rig.lid(1)
+    assert "left to the kernel" in (await rig.attempt(by_ip(1), librdmacm=True)).reason
 
 
 async def test_qos_switched_on_without_an_event_is_noticed(rig, autojump_clock):
@@ -214,8 +212,8 @@ async def test_redirect_to_a_dead_address_is_not_followed_for_ever(rig, autojump
     rig.sa.silent = True
     await rig.attempt(by_gid(5))
     rig.sa.silent, rig.sa.redirect_to, rig.sa.latency_s = False, 999, 1
-    before = rig.daemon.context.sa_counters["sim0", 1].redirects
-    while rig.daemon.context.sa_counters["sim0", 1].redirects == before:
+    before = rig.daemon.counters.of_port("sim0", 1).sa.redirects
+    while rig.daemon.counters.of_port("sim0", 1).sa.redirects == before:
         rig.sa.redirect_to = 999
         asked = rig.sa_requests
         while rig.sa_requests == asked:

@@ -1,14 +1,15 @@
 """Ports, partitions, adapters and own addresses, as they change."""
 
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
 
 from acmd.host.interfaces import DeviceError, EventKind
-from acmd.resolve.errors import ResolveError
-from acmd.sim.host import SimChannel, SimDevice
+from acmd.lookup.errors import ResolveError
+from acmd.sim.channel import SimChannel
+from acmd.sim.host import SimDevice
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -77,13 +78,13 @@ async def test_partitions_with_gaps_and_limited_membership(start, autojump_clock
 
 
 async def test_default_names_are_those_of_ib_acme(two_ports, autojump_clock):
-    listed = [[str(address) for address in each.addresses] for each in two_ports.daemon.node.listed_endpoints()]
+    listed = [[str(address) for address in each.own.addresses] for each in two_ports.daemon.node.listed_endpoints()]
     assert listed == [["node00001-2", "198.18.0.2"], ["node00001", "node00001-1", "198.18.0.1"]]
 
 
 async def test_repeated_line_in_the_address_file_loses_nothing(start, autojump_clock):
     rig = await start(files={"ibacm_addr.cfg": "a SIM0 1 default\nA sim0 1 7fff\nb sim0 1 ffff\nc other0 1 ffff"})
-    assert [str(address) for address in rig.daemon.node.listed_endpoints()[0].addresses] == ["a", "b", "198.18.0.1"]
+    assert [str(address) for address in rig.daemon.node.listed_endpoints()[0].own.addresses] == ["a", "b", "198.18.0.1"]
 
 
 async def test_address_moves_between_ports(two_ports, autojump_clock):
@@ -146,7 +147,7 @@ async def test_full_membership_is_used_where_a_port_has_both(start, autojump_clo
 
 
 async def test_failed_multicast_attach_blocks_no_other_lookup(start, monkeypatch, autojump_clock):
-    monkeypatch.setattr(SimChannel, "attach", Mock(side_effect=[DeviceError("no room"), None]))
+    monkeypatch.setattr(SimChannel, "attach", AsyncMock(side_effect=[DeviceError("no room"), None]))
     rig = await start()
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
     assert "no room" in rig.daemon.reporter.problems()[0].text

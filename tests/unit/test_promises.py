@@ -7,16 +7,18 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache.freshness import MAX_AGE_S
-from acmd.resolve.rechecks import Rechecks
+from acmd.cache import timing
+from acmd.lookup.confirmations import Confirmation, Confirmations
 from acmd.serve.memo import Memo
-from acmd.sim.model import node_gid, node_ip
+from acmd.sim.model import node_gid, node_ip, number_of_gid
 from acmd.sim.subnet import Subnet
+from acmd.wire.origins import Origin
 from acmd.wire.path import PathRecord
 from tests.unit.rig import Stopwatch, gather, ip_request, path_in, path_request
 
 PEERS = range(2, 26)
-RIGHT_WITHIN_S, REPLY_WITHIN_S = 10, 15
+RIGHT_WITHIN_S = 10
+REPLY_WITHIN_S = 15
 
 
 class BrokenPromise(AssertionError):
@@ -35,18 +37,21 @@ class Story:
         self.rig, self.subnet, self.clients, self.chance = rig, rig.subnet, clients, random.Random(seed)
         self.questions = [(kind, number) for kind in ("ip", "gid", "lid") for number in PEERS]
         self.true_until = defaultdict(dict)
+        self.owned_until = defaultdict(dict)
         self.sa_healthy_since = trio.current_time()
         self.asked = self.succeeded = 0
 
     def truth(self, kind, number):
         owner = self.subnet.owner(node_ip(number)).number if kind == "ip" else number
         wanted = PathRecord(dlid=number + 1) if kind == "lid" else PathRecord(node_gid(owner))
-        path = self.subnet.sa.path(self.subnet.ports[1], wanted)
+        path = self.subnet.sa.path(self.subnet.ports[1], wanted._replace(pkey=0xFFFF))
         return path and PathRecord.decode(path)
 
     def note_truth(self):
         for question in self.questions:
             self.true_until[question][self.truth(*question)] = trio.current_time()
+        for number in PEERS:
+            self.owned_until[number][self.subnet.owner(node_ip(number)).number] = trio.current_time()
 
     def swap_lids(self, number):
         one, other = self.subnet.ports[number], self.subnet.ports[self.chance.choice(PEERS)]
@@ -82,14 +87,14 @@ class Story:
             chance.choice(peer_changes)()
         elif roll < 0.7:
             chance.choice(own_events)()
-            for (kind, _), answers in self.true_until.items():
-                if kind != "ip":  # an event drops paths; the owner of an address may still be an old one
-                    answers.clear()
+            self.true_until.clear()  # an event drops paths; the owner of an address may still be an old one
         elif roll < 0.8:
             vars(subnet.sa).update(chance.choice(faults))
+            subnet.echo_loss = chance.choice([0, 0.3])
             self.sa_healthy_since = None
         else:
             vars(subnet.sa).update(silent=False, loss=0, busy=0, tables="yes", latency_s=0.001)
+            subnet.echo_loss = 0
             subnet.sa.redirect_to = chance.choice([0, 0, 999])
             self.sa_healthy_since = trio.current_time()
 
@@ -99,7 +104,7 @@ class Story:
             "gid": path_request(dgid=node_gid(number)),
             "lid": path_request(dlid=number + 1),
         }
-        watch, asked_at = Stopwatch(), trio.current_time()
+        watch = Stopwatch()
         reply = await client.ask(request[kind])
         require(reply and watch.seconds <= REPLY_WITHIN_S, "never silent")
         self.asked += 1
@@ -107,12 +112,18 @@ class Story:
             return None
         self.succeeded += 1
         require(path.slid == self.subnet.ports[1].lid and self.subnet.ports[1].up, "no path from before an own event")
-        if path != self.truth(kind, number):
-            # An address and its path age apart, so an old owner may come with a path that is current.
-            answers = self.true_until[kind, number]
-            ages = [asked_at - until for old, until in answers.items() if old and (old == path or kind == "ip")]
-            require(ages and min(ages) <= MAX_AGE_S, "never a path that was not true lately")
+        if kind == "ip":  # an address and its path age apart, so an old owner may come with a path that is current
+            owner = number_of_gid(path.dgid)
+            is_owner = self.subnet.owner(node_ip(number)).number == owner
+            self.require_recent(is_owner, self.owned_until[number].get(owner))
+            kind, number = "gid", owner
+        self.require_recent(path == self.truth(kind, number), self.true_until[kind, number].get(path))
         return path
+
+    @staticmethod
+    def require_recent(is_true, true_until):
+        recent = true_until is not None and trio.current_time() - true_until < RIGHT_WITHIN_S
+        require(is_true or recent, "every answer was true within 10 s")
 
     async def ask_some(self, questions):
         return await gather(*(partial(self.ask, c, *q) for c, q in zip(self.clients, questions, strict=False)))
@@ -123,7 +134,7 @@ class Story:
         before, asked, watch = self.rig.sa_requests, self.asked, Stopwatch()
         for _ in range(self.chance.randrange(4)):
             await self.ask_some(self.chance.sample(self.questions, len(self.clients)))
-            await trio.sleep(self.chance.choice([0, 0.3, 2, 7]))
+            await trio.sleep(self.chance.choice([0, 0.3, 2, 7, 10.5]))
         if self.sa_healthy_since is not None and trio.current_time() - watch.seconds - self.sa_healthy_since > 10:
             allowed = self.asked - asked + 2 * watch.seconds + 8
             require(self.rig.sa_requests - before <= allowed, "never more SA load than with no daemon")
@@ -131,7 +142,7 @@ class Story:
                 await self.settle()
 
     async def settle(self):
-        """Let earlier rechecks drain; then a few questions, kept in use for 10 s, must be answered exactly."""
+        """Let earlier samples drain; then a few questions must be answered exactly 10 s on, in use or not."""
         await trio.sleep(70)
         before = self.rig.sa_requests
         await trio.sleep(self.chance.choice([30, 1000]))
@@ -141,11 +152,13 @@ class Story:
         self.note_truth()
         self.swap_lids(questions[0][1])
 
+        every_s = self.chance.choice([0.25, RIGHT_WITHIN_S])
+
         async def keep_asking(client, question):
             watch = Stopwatch()
             while watch.seconds < RIGHT_WITHIN_S:
                 await self.ask(client, *question)
-                await trio.sleep(0.25)
+                await trio.sleep(every_s)
             require(await self.ask(client, *question) == self.truth(*question), "right within 10 s")
 
         await gather(*(partial(keep_asking, *pair) for pair in zip(self.clients, questions, strict=False)))
@@ -167,11 +180,17 @@ async def test_promises_hold(start, seed, autojump_clock):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "promise"),
-    [(Rechecks, "hit", "right within 10 s"), (Memo, "clear", "own event|not true lately|right within")],
+    ("owner", "method", "fault", "promise"),
+    [
+        (timing, "CONFIRMED_FOR_S", 12, "within 10 s"),
+        (Confirmations, "latest", lambda *_: Confirmation(trio.current_time(), Origin.ECHO), "within 10 s"),
+        (Memo, "expire", lambda *_: None, "within 10 s"),
+        (Memo, "clear", lambda *_: None, "own event|within 10 s"),
+    ],
 )
-async def test_planted_fault_is_caught(start, monkeypatch, owner, method, promise, autojump_clock):
-    monkeypatch.setattr(owner, method, lambda *arguments, **options: None)
+async def test_planted_fault_is_caught(start, monkeypatch, owner, method, fault, promise, autojump_clock):
+    monkeypatch.setattr(owner, method, fault)
     with pytest.raises(Exception) as caught:
-        await tell(start, 0)
+        for seed in range(6):
+            await tell(start, seed)
     assert caught.group_contains(BrokenPromise, match=promise)

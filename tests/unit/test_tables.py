@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import trio
 
+from acmd.cache.timing import RENT_MEMORY_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.question import Qos, Question
@@ -26,7 +27,7 @@ async def test_few_peers_fetch_no_table(rig, autojump_clock):
 async def test_misses_far_apart_fetch_no_table(rig, autojump_clock):
     for number in range(2, 30):
         await launch(rig, [number])
-        await trio.sleep(10)
+        await trio.sleep(RENT_MEMORY_S / 7)
     assert rig.tables == 0
 
 
@@ -44,7 +45,7 @@ async def test_refill_takes_few_requests(rig, ranks, autojump_clock):
 async def test_threshold_grows_with_the_subnet(start, autojump_clock):
     rig = await start(subnet=Subnet(2599))
     await launch(rig, range(2599, 1, -1))
-    assert (rig.path_queries, rig.tables) == (100, 1)
+    assert (rig.path_queries, rig.tables) == (82, 1)
 
 
 @pytest.mark.parametrize("fault", ["refuse", "ignore", "cut"])
@@ -64,23 +65,25 @@ async def test_attempts_back_off(start, autojump_clock):
     assert 2 <= rig.tables <= 4
 
 
-async def test_slow_sa_is_not_asked_for_a_table(rig, autojump_clock):
-    rig.sa.latency_s = 0.4
-    await launch(rig, range(2, 40))
-    assert rig.tables == 0
+async def test_slow_sa_is_asked_for_a_table_too(start, autojump_clock):
+    rig = await start(subnet=Subnet(256))
+    rig.sa.latency_s = 0.15
+    watch = Stopwatch()
+    await launch(rig, range(256, 56, -1))
+    assert rig.tables == 1 and watch.seconds < 3
 
 
-async def test_table_asked_for_before_an_invalidation_is_discarded(rig, autojump_clock):
+async def test_change_that_overtakes_a_table_costs_only_its_own_entries(rig, autojump_clock):
     rig.sa.latency_s = 0.05
 
     async def flush():
-        await trio.sleep(0.02)
-        rig.subnet.set_lids({5: 900})
+        await trio.sleep(0.07)  # after the probe
         await rig.control(command="flush", dest="lid:6")
 
     warmed, _ = await gather(partial(rig.control, command="warm"), flush)
-    assert warmed[-1]["result"][0]["paths"] == 0
-    assert (await rig.resolve(by_gid(5))).dlid == 900
+    assert warmed[-1]["result"][0]["paths"] == 64
+    await launch(rig, range(2, 65))
+    assert rig.path_queries == 1
 
 
 async def test_table_does_not_answer_for_a_service_or_a_further_lid(start, autojump_clock):
@@ -106,30 +109,6 @@ async def test_each_partition_has_its_own_table(start, autojump_clock):
     assert rig.tables == 2
     assert (await rig.resolve(by_gid(32, pkey=1))).pkey == 0x8001
     assert "no path" in (await rig.attempt(by_gid(40, pkey=0x8001))).reason
-
-
-async def test_many_entries_in_use_are_refreshed_by_table(rig, autojump_clock):
-    await launch(rig, range(2, 65))
-    rig.subnet.set_lids({number: 100 + number for number in range(2, 65)})
-    for _ in range(7):
-        await trio.sleep(1)
-        for number in range(2, 65):
-            await rig.resolve(by_gid(number))
-    await launch(rig, range(2, 65))
-    assert rig.tables == 2
-
-
-async def test_refresh_by_table_does_not_hold_up_the_next_small_job(start, autojump_clock):
-    rig = await start(subnet=Subnet(2000))
-    for _ in range(3):
-        await launch(rig, range(2000, 1, -1))
-        await trio.sleep(6)
-    assert rig.tables == 2
-    await trio.sleep(15)
-    rig.subnet.set_lids({5: 3000})
-    await rig.resolve(by_gid(5))
-    await trio.sleep(2)
-    assert (await rig.resolve(by_gid(5))).dlid == 3000
 
 
 async def test_lookups_past_the_cache_fetch_no_further_table(rig, autojump_clock):

@@ -61,7 +61,7 @@ def test_path_record_fields_lie_where_the_specification_puts_them():
 
 def test_component_masks():
     assert PathRecord(GID_A, GID_B, slid=1, pkey=0xFFFF).mask == 0x202C
-    assert path_query(PathRecord(sgid=GID_B, pkey=0xFFFF), Method.GET_TABLE).mask == 0x3808
+    assert path_query(PathRecord(sgid=GID_B, pkey=0xFFFF), method=Method.GET_TABLE).mask == 0x3808
     assert PathRecord(service_id=1, mtu=0x84, rate=3).mask == 0b11 | 0b11 << 16 | 1 << 19
 
 

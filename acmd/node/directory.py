@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from acmd.config.addresses import Assignment
-from acmd.host.interfaces import Interface
-from acmd.resolve.active import ActivePort
-from acmd.resolve.context import Context
-from acmd.resolve.endpoint import Endpoint, OwnAddress
-from acmd.resolve.errors import ResolveError
-from acmd.resolve.port import Port
+from acmd.config.settings import Settings
+from acmd.host.interfaces import Host, Interface
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.own import OwnAddress
+from acmd.node.active import ActivePort
+from acmd.node.endpoint import Endpoint
+from acmd.node.port import Port
 from acmd.wire.acm import Status
 from acmd.wire.address import NAME, Address
 from acmd.wire.ib import NO_GID, Gid, partition
@@ -21,8 +22,12 @@ from acmd.wire.question import Question
 
 
 class Source(NamedTuple):
+    """Where a question starts from."""
+
+    port: ActivePort
     endpoint: Endpoint
     gid: Gid
+    pkey: int  # to put to the SA; 0 lets it choose
     ifindexes: tuple[int, ...]
     address: Address | None = None
 
@@ -32,44 +37,52 @@ def _refusal(reason: str) -> ResolveError:
 
 
 def default_assignments(host_name: str, ports: list[Port]) -> Iterator[Assignment]:
-    """The names that `ib_acme -A` would write, which peers expect."""
-    named = [(host_name, port) for port in ports if port.active][:1]
+    """The names that `ib_acme -A` would write, which peers expect. A port that restarts keeps its own."""
+    named = [(host_name, port) for port in ports if port.active or (port.info.usable and not port.fault)][:1]
     for name, port in named + [(f"{host_name}-{n}", port) for n, port in enumerate(ports, 1)]:
         address = Address(NAME, name.encode().lower()[:63])
         yield Assignment(address, name[:63], port.info.device.lower(), port.info.number, None)
 
 
 class Directory:
-    """A snapshot: any change of ports, addresses or settings makes a new one."""
+    """A snapshot, made anew on any change of ports, addresses or settings. It gives each endpoint its addresses."""
 
-    def __init__(self, context: Context, ports: list[Port], interfaces: list[tuple[Address, Interface]]) -> None:
-        self._network, self._ports = context.host.network, ports
+    def __init__(
+        self, host: Host, settings: Settings, ports: list[Port], interfaces: list[tuple[Address, Interface]]
+    ) -> None:
+        self._network = host.network
+        self._ports = ports
+        self._interfaces = dict(interfaces)
         self.active = [port.active for port in ports if port.active]
         self.by_ifindex: dict[int, Endpoint] = {}
-        self._interfaces = dict(interfaces)
-        owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
+        self._owners: dict[Address, list[Source]] = {}
 
-        by_name = {(port.info.device.lower(), port.info.number): port for port in self.active}
-        assignments = context.settings.assignments
-        for line in default_assignments(context.host.name, ports) if assignments is None else assignments:
-            if port := by_name.get((line.device, line.port)):
-                endpoint = port.endpoints.get(partition(line.pkey)) if line.pkey else port.first_endpoint
-                interface = self._interfaces.get(line.address)
-                # Where the file and a live interface disagree about an address, the file is out of date.
-                if endpoint and (interface is None or self._endpoint_of(interface) is endpoint):
-                    owned[endpoint].setdefault(line.address, OwnAddress(line.spelling, port.info.gids[0], None))
+        owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
+        lines = default_assignments(host.name, ports) if settings.assignments is None else settings.assignments
+        for line in lines:
+            if endpoint := self._endpoint_for(line):
+                owned[endpoint].setdefault(line.address, OwnAddress(line.spelling, endpoint.info.gids[0], None))
         for address, interface in interfaces:
             if endpoint := self._endpoint_of(interface):
                 self.by_ifindex[interface.ifindex] = endpoint
                 owned[endpoint][address] = OwnAddress(str(address), interface.gid, interface)
 
-        self._owners: dict[Address, list[Source]] = {}
         for port in self.active:
             for endpoint in port.endpoints.values():
-                endpoint.assign(owned[endpoint])
-                for address, own in endpoint.addresses.items():
-                    ifindexes = (own.interface.ifindex,) if own.interface else endpoint.ifindexes
-                    self._owners.setdefault(address, []).append(Source(endpoint, own.gid, ifindexes, address))
+                endpoint.assign(owned[endpoint], settings.hosts)
+                for address, own in owned[endpoint].items():
+                    ifindexes = (own.interface.ifindex,) if own.interface else endpoint.own.ifindexes
+                    source = Source(port, endpoint, own.gid, endpoint.pkey, ifindexes, address)
+                    self._owners.setdefault(address, []).append(source)
+
+    def _endpoint_for(self, line: Assignment) -> Endpoint | None:
+        for port in self.active:
+            if (port.info.device.lower(), port.info.number) == (line.device, line.port):
+                endpoint = port.endpoints.get(partition(line.pkey)) if line.pkey else port.first_endpoint
+                interface = self._interfaces.get(line.address)
+                # Where the file and a live interface disagree about an address, the file is out of date.
+                return endpoint if interface is None or self._endpoint_of(interface) is endpoint else None
+        return None
 
     def _endpoint_of(self, interface: Interface) -> Endpoint | None:
         port = next((port for port in self.active if interface.gid in port.info.gids), None)
@@ -77,12 +90,13 @@ class Directory:
 
     def own_gid(self, address: Address, source: Source) -> Gid | None:
         """The GID of one of this node's addresses, if it is in the source's partition."""
-        if own := source.endpoint.addresses.get(address):
+        owners = self._owners.get(address)
+        if not owners:
+            return None
+        if own := source.endpoint.own.addresses.get(address):
             return own.gid
         wanted = partition(source.endpoint.pkey)
-        return next(
-            (each.gid for each in self._owners.get(address, ()) if partition(each.endpoint.pkey) == wanted), None
-        )
+        return next((each.gid for each in owners if partition(each.endpoint.pkey) == wanted), None)
 
     def owner(self, address: Address) -> Source:
         owners = self._owners.get(address)
@@ -95,20 +109,19 @@ class Directory:
 
     def select(self, question: Question) -> Source:
         address = question.source
-        if address is None and question.dest and question.dest.is_ip:
+        if address is None and question.dest and question.dest.is_ip and not question.port:
             address = self._network.source_for(question.dest)
             if address is None:
                 raise _refusal(f"there is no route to {question.dest}; check ip route")
         if address is None:
             port = self._port_for(question)
             endpoint = self._endpoint_in(port, question.pkey)
-            return Source(endpoint, port.info.gids[0] if question.sgid == NO_GID else question.sgid, endpoint.ifindexes)
+            gid = port.info.gids[0] if question.sgid == NO_GID else question.sgid
+            pkey = endpoint.pkey if partition(question.pkey) or question.dest else port.default_pkey
+            return Source(port, endpoint, gid, pkey, endpoint.own.ifindexes)
         source = self.owner(address)
-        if (
-            question.pkey
-            and (endpoint := self._endpoint_in(source.endpoint.port, question.pkey)) is not source.endpoint
-        ):
-            return Source(endpoint, source.gid, endpoint.ifindexes)
+        if question.pkey and (endpoint := self._endpoint_in(source.port, question.pkey)) is not source.endpoint:
+            return Source(source.port, endpoint, source.gid, endpoint.pkey, endpoint.own.ifindexes)
         return source
 
     def _port_for(self, question: Question) -> ActivePort:

@@ -1,0 +1,33 @@
+"""How many ports a subnet has, which sets the price of a table. The SA has no cheap way to tell."""
+
+from __future__ import annotations
+
+import bisect
+
+_MOST_LIDS = 2048
+
+
+class SubnetSize:
+    """Counted once a table has come, and until then judged by the LIDs seen, which an SM hands out from 1.
+
+    LMC multiplies LIDs, and a few may lie far from the rest. The SM's own often does, so it is never noted.
+    """
+
+    def __init__(self) -> None:
+        self.ports = 1
+        self.counted = False
+        self._seen: list[int] = []
+
+    def note_lid(self, lid: int, lmc: int) -> None:
+        number = lid >> lmc
+        at = bisect.bisect_left(self._seen, number)
+        if self.counted or number in self._seen[at : at + 1] or len(self._seen) >= _MOST_LIDS:
+            return
+        self._seen.insert(at, number)
+        median = self._seen[(len(self._seen) - 1) // 2]
+        self.ports = self._seen[bisect.bisect_right(self._seen, 4 * median) - 1]
+
+    def note_table(self, paths: int) -> None:
+        """The SA visits every port for any table, so the largest counts."""
+        self.ports = max(self.ports, paths) if self.counted else paths
+        self.counted = True

@@ -1,0 +1,1 @@
+"""One port's paths and tables, one endpoint's addresses; joining and confirming lookups."""

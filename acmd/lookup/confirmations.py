@@ -1,0 +1,143 @@
+"""When each peer of a port was last confirmed, and the echoes that keep that recent.
+
+Nothing is sent to a peer that nobody asked for: every echo begins with a hit.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from itertools import islice
+from typing import NamedTuple
+
+import trio
+
+from acmd.cache.bounded import Bounded
+from acmd.cache.counters import EchoCounters
+from acmd.cache.entry import CachedPath
+from acmd.cache.timing import AHEAD_DELAY_S, CONFIRM_AHEAD_S, FAILURE_MEMORY_S
+from acmd.cache.trust import EchoTrust
+from acmd.fabric.echoes import Echo, Echoes, peer_of
+from acmd.fabric.observer import Happening, Observer
+from acmd.host.interfaces import Channel
+from acmd.host.logs import NOTICE
+from acmd.lookup.flights import Wait
+from acmd.lookup.lifetime import Lifetime
+from acmd.lookup.terms import Terms
+from acmd.wire.origins import Origin, Step
+
+log = logging.getLogger(__name__)
+
+MAX_PEERS = 65536
+UNANSWERED = "echoes go unanswered, so the SA confirms every path, at a cost to it; see acmctl doctor"
+_AHEAD = "ahead"  # the share of the echoes that nobody waits for
+_STARTS_PER_TURN = 128
+
+
+class Confirmation(NamedTuple):
+    at: float
+    by: Origin
+
+
+class Confirmations:
+    """It owns the port's echoes, and the time of each peer's latest answer."""
+
+    def __init__(
+        self,
+        label: str,
+        open_channel: Callable[[int], Awaitable[Channel | None]],
+        trust: EchoTrust,
+        counters: EchoCounters,
+        lifetime: Lifetime,
+        observer: Observer,
+        *,
+        enabled: bool,
+    ) -> None:
+        self._label = label
+        self._trust = trust
+        self._observer = observer
+        self.enabled = enabled
+        self.echoes = Echoes(open_channel, lifetime.spawn, counters, self._ended)
+        self._answered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)
+        self._unanswered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)
+        self._ahead: dict[bytes, bytes] = {}  # a path for each peer
+        self._some_ahead = trio.Event()
+        lifetime.spawn(self.echoes.run)
+        lifetime.spawn(self._echo_ahead)
+
+    @property
+    def by_echo(self) -> bool:
+        """Otherwise only the SA confirms."""
+        return self.enabled and self._trust.trusted
+
+    def latest(self, entry: CachedPath) -> Confirmation:
+        """A preloaded entry that no echo has confirmed is as old as can be."""
+        echoed_at = self._answered_at.get(peer_of(entry.path), -math.inf)
+        given_at = -math.inf if entry.origin is Origin.PRELOAD else entry.given_at
+        return Confirmation(echoed_at, Origin.ECHO) if echoed_at > given_at else Confirmation(given_at, entry.origin)
+
+    def echo_first(self, path: bytes, terms: Terms, now: float) -> Wait | None:
+        """For a hit whose confirmation is too old. None: it is up to the SA."""
+        if not self.by_echo or self._just_unanswered(peer_of(path), now):
+            return None
+        return Wait(Step.PATH, self.echoes.start(path, terms.share).done)
+
+    def serving(self, path: bytes, confirmation: Confirmation, now: float) -> None:
+        """For a hit that is confirmed."""
+        if self._unanswered_at:
+            self._blame_echoes(peer_of(path), confirmation, now)
+        if not self.by_echo:
+            self.retry(path, now)
+        elif now - confirmation.at >= CONFIRM_AHEAD_S:
+            self._ahead[peer_of(path)] = path
+            self._some_ahead.set()
+
+    def retry(self, path: bytes, now: float) -> None:
+        """A port whose echoes went unanswered tries one now and again."""
+        if self.enabled and self._trust.take_retry(now):
+            self.echoes.start(path, _AHEAD)
+
+    def _just_unanswered(self, peer: bytes, now: float) -> bool:
+        return now - self._unanswered_at.get(peer, -math.inf) < FAILURE_MEMORY_S
+
+    def _blame_echoes(self, peer: bytes, confirmation: Confirmation, now: float) -> None:
+        """If the SA has given the very path on which an echo went unanswered."""
+        if self._unanswered_at.get(peer, math.inf) <= confirmation.at:
+            del self._unanswered_at[peer]
+            was_trusted = self._trust.trusted
+            self._trust.unanswered(peer, now)
+            if was_trusted and not self._trust.trusted:
+                log.warning("%s: %s", self._label, UNANSWERED)
+                self._observer.happened(Happening.ECHOES, self._label, UNANSWERED)
+
+    def _ended(self, echo: Echo) -> None:
+        if echo.confirmed_at is None:
+            self._unanswered_at.put(echo.peer, trio.current_time())
+            return
+        self._answered_at.put(echo.peer, echo.confirmed_at)
+        self._unanswered_at.pop(echo.peer, None)
+        if not self._trust.trusted:
+            log.log(NOTICE, "%s: echoes are answered again", self._label)
+            self._observer.happened(Happening.ECHOES, self._label, "echoes are answered again")
+        self._trust.answered()
+
+    async def _echo_ahead(self) -> None:
+        while True:
+            await self._some_ahead.wait()
+            await trio.sleep(AHEAD_DELAY_S)
+            due = iter(self._ahead.items())
+            self._ahead = {}
+            self._some_ahead = trio.Event()
+            while batch := list(islice(due, _STARTS_PER_TURN)):
+                now = trio.current_time()
+                for peer, path in batch:
+                    old = now - self._answered_at.get(peer, -math.inf) >= CONFIRM_AHEAD_S
+                    if (
+                        old
+                        and self.by_echo
+                        and peer not in self.echoes.running
+                        and not self._just_unanswered(peer, now)
+                    ):
+                        self.echoes.start(path, _AHEAD)
+                await trio.lowlevel.checkpoint()

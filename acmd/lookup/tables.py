@@ -1,0 +1,160 @@
+"""Fetching a port's whole table of paths, once single queries have cost the SA as much, however slow it is."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Collection, Iterator
+from functools import partial
+
+import trio
+
+from acmd.cache.counters import PortCounters
+from acmd.cache.keys import PathKey, TableKey
+from acmd.cache.rent import Account, Rent
+from acmd.cache.size import SubnetSize
+from acmd.cache.timing import SA_WORD_S, table_price
+from acmd.fabric.observer import Happening, Observer
+from acmd.fabric.sa import SaClient, SaState
+from acmd.host.interfaces import PortInfo
+from acmd.host.processes import Process
+from acmd.lookup.answers import Answers
+from acmd.lookup.flights import Flight, Flights
+from acmd.lookup.lifetime import Lifetime
+from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, NO_GID, partition
+from acmd.wire.origins import Step
+from acmd.wire.path import RECORD, pkey_of
+from acmd.wire.sa import SaMad
+
+log = logging.getLogger(__name__)
+
+
+def paths_in(reply: SaMad) -> Iterator[bytes]:
+    """The whole records of a table."""
+    starts = range(0, len(reply.data) - RECORD.size + 1, reply.stride) if reply.stride >= RECORD.size else ()
+    return (reply.data[at : at + RECORD.size] for at in starts)
+
+
+class Tables:
+    """It owns the port's rent, and the tables that are on their way."""
+
+    def __init__(
+        self,
+        port: PortInfo,
+        sa: SaClient,
+        answers: Answers,
+        size: SubnetSize,
+        counters: PortCounters,
+        lifetime: Lifetime,
+        observer: Observer,
+    ) -> None:
+        self._port = port
+        self._sa = sa
+        self._answers = answers
+        self._size = size
+        self._counters = counters.sa
+        self._observer = observer
+        self._rent = Rent()
+        self._flights: Flights[TableKey, int] = Flights(lifetime, Step.PATH, counters.lookups)
+        self._arrivals: dict[TableKey, trio.Event] = {}  # of the tables that misses still wait for
+        self._quiet_partitions = _quiet_partitions(port)
+
+    def _is_listed(self, key: PathKey) -> bool:
+        """A table holds paths between base LIDs, and none through a router."""
+        if key.slid != self._port.lid or key.dlid % (1 << self._port.lmc):
+            return False
+        return key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
+
+    def account(self, key: PathKey) -> Account | None:
+        """Where this miss pays its rent, if a table could answer it."""
+        can_ask = self._sa.umad is not None and (partition(key.pkey) in self._quiet_partitions or not self._sa.qos)
+        return self._rent.account(key.table) if can_ask and self._is_listed(key) else None
+
+    def count_kernel_miss(self, key: PathKey) -> None:
+        """Either we or the kernel will ask. A peer that a recent table lacked is likely gone, and does not count."""
+        now = trio.current_time()
+        cache = self._answers.cache
+        table = cache.tables.get(key.table)
+        lacked = table is not None and now - table.filled_at < SA_WORD_S and cache.get(key) is None
+        if not lacked and (account := self.account(key)):
+            account.pay(key, now, answered=False)
+
+    def arrival(self, key: PathKey, asker: Process) -> trio.Event | None:
+        """What this miss should wait for: a table that is on its way, or that the misses so far have paid for."""
+        now = trio.current_time()
+        name = key.table
+        account = self.account(key)
+        idle = name not in self._flights.running and self._sa.state is SaState.UP
+        if account and idle and self._rent.may_buy(name, now) and account.reaches(table_price(self._size.ports), now):
+            # Without a P_Key the SA gives each peer's first common partition, and OpenSM's default one comes last.
+            asked = name if partition(name.pkey) in self._quiet_partitions else name._replace(pkey=0)
+            self._start(name, asked, asker, account.answered)
+        return self._arrivals.get(name) if self._is_listed(key) else None
+
+    def fetch(self, name: TableKey, asker: Process) -> Flight[int]:
+        """At an operator's word. The result is the number of paths loaded."""
+        return self._flights.running.get(name) or self._start(name, name, asker, ())
+
+    def _start(self, name: TableKey, asked: TableKey, asker: Process, expected: Collection[PathKey]) -> Flight[int]:
+        flight = self._flights.join(name, partial(self._fetch, name, asked, asker, expected))
+        self._arrivals[name] = trio.Event()
+        return flight
+
+    def _release_misses(self, name: TableKey) -> None:
+        if name in self._arrivals:
+            self._arrivals.pop(name).set()
+
+    async def _fetch(self, name: TableKey, asked: TableKey, asker: Process, expected: Collection[PathKey]) -> int:
+        begun = trio.current_time()
+        mark = self._answers.cache.mark
+        taken = 0
+        try:
+            reply = await self._sa.ask_table(asked.query, asker, partial(self._release_misses, name))
+            count = len(reply.data) // reply.stride if reply and reply.stride else 0
+            if reply and count:
+                paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
+                taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
+            cut = reply is not None and (
+                not count or len(reply.data) % reply.stride or self._lacks(name, expected, mark)
+            )
+            if reply and not cut:
+                self._succeeded(name, count, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
+            else:
+                self._failed(name, f"only {taken} paths of a table" if taken else "no table")
+            return taken
+        finally:
+            self._rent.account(name).close()
+            self._release_misses(name)
+
+    def _lacks(self, name: TableKey, expected: Collection[PathKey], mark: int) -> bool:
+        """Whether it misses more of the peers that were there a moment ago than may have left since."""
+        cache = self._answers.cache
+        table = cache.tables.get(name)
+        kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
+        found = [key for key in kept if table and (entry := table.find(key)) and entry.given_at == table.filled_at]
+        return len(found) < len(kept) * 3 / 4
+
+    def _succeeded(self, name: TableKey, count: int, text: str) -> None:
+        log.info("%s: %s", self._port.label, text)
+        self._observer.happened(Happening.TABLE, self._port.label, text)
+        self._rent.bought(name)
+        self._size.note_table(count)
+
+    def _failed(self, name: TableKey, what: str) -> None:
+        text = f"the SA gave {what}; paths are asked for singly"
+        log.info("%s: %s", self._port.label, text)
+        self._observer.happened(Happening.TABLE, self._port.label, text)
+        self._counters.table_failures += 1
+        self._rent.failed(name, trio.current_time(), random.random())
+
+
+def _quiet_partitions(port: PortInfo) -> set[int]:
+    """Those that a table may name unasked; 0 stands for naming none.
+
+    OpenSM logs and flushes an error for each port that we can see and that the named partition lacks. All ports are
+    in the default partition, and a limited member sees few of them through it.
+    """
+    others = port.partitions.keys() - {DEFAULT_PARTITION}
+    if port.partitions.get(DEFAULT_PARTITION, 0) & FULL_MEMBER or not others:
+        return {0, DEFAULT_PARTITION}
+    return {0, *others} if len(others) == 1 else {0}

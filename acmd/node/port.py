@@ -1,0 +1,185 @@
+"""One port of an adapter, through all its events. No path from before an event is served after it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from acmd.cache.counters import Counters
+from acmd.config.options import Options
+from acmd.fabric.observer import Happening, Observer
+from acmd.host.interfaces import Device, DeviceError, Network, PortInfo
+from acmd.host.logs import NOTICE
+from acmd.lookup.lifetime import Lifetime
+from acmd.node.active import ActivePort
+from acmd.node.channels import Channels
+from acmd.node.memory import PortMemory
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 2.0
+_SHORTEST_REREAD_GAP_S = 1.0  # each P_Key that is read is a command to the firmware
+
+
+class Port:
+    """It owns the active port, if there is one, and the memory that outlives it.
+
+    `restart` ends the active port at once. The next starts from what the adapter then reads, which may take a while.
+    """
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        device: Device,
+        info: PortInfo,
+        options: Options,
+        network: Network,
+        counters: Counters,
+        observer: Observer,
+        on_change: Callable[[], None],
+        invalidate: Callable[[], None],
+    ) -> None:
+        self._nursery = nursery
+        self._device = device
+        self._options = options
+        self._network = network
+        self._count_fault = counters.count_fault
+        self._observer = observer
+        self._on_change = on_change
+        self._invalidate = invalidate
+        self.info = info
+        self.counters = counters.of_port(info.device, info.number)
+        self.active: ActivePort | None = None
+        self.fault: str | None = None
+        self.was_active = False
+        self.starting_since: float | None = None
+        self._memory = PortMemory()
+        self._lifetime = Lifetime(nursery, self._fail)
+        self._doubted = trio.Event()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why an InfiniBand port serves nothing."""
+        if self.active or not self.info.infiniband:
+            return None
+        if self.starting_since is not None and not self.fault:
+            return "the adapter has not answered yet; see dmesg"
+        return self.fault or "the port is not active; check its cable and the subnet manager with ibstat"
+
+    def restart(self, info: PortInfo | None = None) -> None:
+        """`info` is given if it has just been read."""
+        self._begin_anew()
+        self.starting_since = trio.current_time()
+        self._lifetime.spawn(partial(self._live, self._lifetime, info))
+        self._on_change()
+
+    def reconfigure(self, options: Options) -> None:
+        self._options = options
+        self.restart()
+        self._memory.reconfigure()
+
+    def read_again(self) -> None:
+        """Not every change is announced: mlx5 and mlx4 raise no SM_CHANGE, and the kernel swallows GID_CHANGE."""
+        self._doubted.set()
+
+    def look_for_umad(self) -> None:
+        """ib_umad may have been loaded since the port started without it."""
+        if self.active and self.active.sa.umad is None:
+            self._lifetime.spawn(self._restart_with_umad)
+
+    async def _restart_with_umad(self) -> None:
+        with suppress(DeviceError):
+            (await self._device.open_umad(self.info)).close()
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self.restart()
+
+    def stop(self) -> None:
+        self._begin_anew()
+        self._memory.close_queue_pairs()
+
+    def _begin_anew(self) -> None:
+        self._lifetime.end()
+        self._lifetime = Lifetime(self._nursery, self._fail)
+        self.active = None
+        self.starting_since = None
+
+    async def _read(self) -> PortInfo:
+        self._doubted = trio.Event()
+        ports = await self._device.ports()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return ports[self.info.number - 1]
+
+    async def _live(self, lifetime: Lifetime, info: PortInfo | None) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._adopt(info or await self._read())
+        if self.info.usable:
+            await self._activate(lifetime)
+        self.fault = None
+        self.starting_since = None
+        self._report()
+        self._on_change()
+        while self.info.infiniband:
+            await self._doubted.wait()
+            if (info := await self._read()) != self.info:
+                log.info("%s: it has changed without an event", info.label)
+                self.restart(info)
+            await trio.sleep(_SHORTEST_REREAD_GAP_S)
+
+    def _adopt(self, info: PortInfo) -> None:
+        # Peers confirm us at our queue pair, so it stays when only the SM has changed. After a change of
+        # LID it must not: ibacm takes note of a peer's new LID only together with a new queue pair.
+        if info._replace(sm_lid=0, sm_sl=0) != self.info._replace(sm_lid=0, sm_sl=0):
+            self._memory.close_queue_pairs()
+        if self._options.route_prot == "acm":  # those entries hold LIDs
+            self._memory.learned.clear()
+        self.info = info
+
+    async def _activate(self, lifetime: Lifetime) -> None:
+        info = self.info
+        self._memory.size.note_lid(info.lid, info.lmc)
+        channels = Channels(self._device, info, self._options, self._memory, lifetime)
+        await channels.open_for_sa()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.active = ActivePort(
+            info,
+            self._options,
+            self._network,
+            channels,
+            self._memory,
+            self.counters,
+            lifetime,
+            self._observer,
+            self._invalidate,
+        )
+        self.active.sa.on_silence = self.read_again
+        self.was_active = True
+
+    def _report(self) -> None:
+        info = self.info
+        text = f"active, at LID {info.lid} with the SM at LID {info.sm_lid}" if self.active else self.trouble
+        if text:
+            log.log(NOTICE, "%s: %s", info.label, text)
+            self._observer.happened(Happening.PORT, info.label, text)
+
+    def _fail(self, error: Exception) -> None:
+        """Only this port starts again, whether the fault is the adapter's or our own."""
+        if isinstance(error, DeviceError):
+            self.fault = str(error)
+            log.warning("%s: %s", self.info.label, error)
+        else:
+            self.fault = f"restarting after an internal error ({type(error).__name__}); see the log"
+            self._count_fault()
+            log.error("%s: restarting after an internal error", self.info.label, exc_info=error)
+        self._observer.happened(Happening.PORT, self.info.label, self.fault)
+        self.stop()
+        self._lifetime.spawn(self._retry)
+        self._on_change()
+
+    async def _retry(self) -> None:
+        await trio.sleep(RETRY_S)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.restart()
