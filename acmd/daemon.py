@@ -32,10 +32,11 @@ from acmd.resolve.resolver import Resolver
 from acmd.resolve.statistics import Statistics
 from acmd.resolve.upkeep import Upkeep
 from acmd.serve.clients import Clients
-from acmd.serve.handover import hand_over
+from acmd.serve.handover import Handover, UncleanStop
 from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
+from acmd.serve.reloads import Reloads
 from acmd.serve.requests import Requests
 from acmd.serve.statistics import DoorStatistics
 from acmd.wire.text import printable
@@ -50,11 +51,12 @@ class Surroundings:
     """What the process has prepared for the daemon."""
 
     listeners: Listeners
-    read_settings: Callable[[], Settings]
+    read_settings: Callable[[float], Settings]  # given the memory that they may take
     reopen_log: Callable[[Settings], None] = lambda settings: None
     notifier: Notifier = field(default_factory=Notifier)
     netlink: socket.socket | None = None
-    connections: list[tuple[socket.socket, bytes, bytes]] = field(default_factory=list)
+    handover: Handover = field(default_factory=Handover)
+    unclean_stop: UncleanStop | None = None  # of the previous process
     notes: list[str] = field(default_factory=list)
     simulated: bool = False
 
@@ -63,6 +65,7 @@ class Daemon:
     def __init__(self, host: Host, settings: Settings, around: Surroundings) -> None:
         self._around, self._notifier, self._first_options = around, around.notifier, settings.options
         self._memo = Memo()
+        self.reloads = Reloads(around.read_settings, self._apply)
         self.counters = Counters()
         self.node = Node(host, settings, self.counters, Observer(), self._memo.clear)
         self.resolver = Resolver(self.node, self.counters, LookupObserver())
@@ -84,15 +87,15 @@ class Daemon:
             self.reporter,
             self.recorder,
             configuration,
-            self.reload,
+            self.reloads.reload,
         )
         self._control = ControlDoor(commands, self.counters.count_fault)
         self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.counters.count_fault)
-        self._reloading = trio.Lock()
         self._doors = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until `stop`. However it ends, waiting clients are answered and their connections passed on."""
+        failed = True
         try:
             async with trio.open_nursery() as fabric:
                 await fabric.start(self.node.run)
@@ -100,13 +103,16 @@ class Daemon:
                     await self._serve(task_status)
                 await self.node.take_leave()
                 fabric.cancel_scope.cancel()
+            failed = False
         finally:
-            hand_over(self._notifier, self._clients.release())
+            self._around.handover.end(self._clients.release(), failed=failed)
 
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listeners = self._around.listeners
         async with trio.open_nursery() as doors:
-            doors.start_soon(self._clients.run, self._around.connections)
+            await doors.start(self._clients.run, self._around.handover.claim())
+            doors.start_soon(self._around.handover.run, self._clients)
+            doors.start_soon(self.reloads.run)
             doors.start_soon(self._control.serve, listeners.control)
             if self._kernel:
                 doors.start_soon(self._kernel.run)
@@ -116,34 +122,34 @@ class Daemon:
                 doors.start_soon(self._keep_systemd_informed)
             gc.freeze()  # a collection that walked every module would stall clients for milliseconds
             log.log(logs.NOTICE, "acmd %s serves %s", __version__, ", ".join(self.reporter.listeners))
-            self._notifier.send("READY=1", self._status_line())
             task_status.started()
 
     def stop(self) -> None:
-        self._notifier.send("STOPPING=1")
+        self._notifier.notify_nowait("STOPPING=1")
         self._doors.cancel()
 
-    async def reload(self) -> list[str]:
-        """Read the files again, dropping no client. Returns what is wrong with them."""
-        async with self._reloading:
-            settings = await trio.to_thread.run_sync(self._around.read_settings, abandon_on_cancel=True)
-            later = changed_options(self._first_options, settings.options, AT_RESTART)
-            notes = [f"{name} has changed, and takes effect when acmd is restarted" for name in later]
-            settings = replace(settings, problems=settings.problems + notes)
-            self._around.reopen_log(settings)
-            await self.node.apply(settings)
-            log.log(logs.NOTICE, "the configuration was read again")
-            return settings.problems
+    async def _apply(self, settings: Settings) -> list[str]:
+        """Go on with new settings, dropping no client. Returns what is wrong with them."""
+        later = changed_options(self._first_options, settings.options, AT_RESTART)
+        notes = [f"{name} has changed, and takes effect when acmd is restarted" for name in later]
+        settings = replace(settings, problems=settings.problems + notes)
+        self._around.reopen_log(settings)
+        await self.node.apply(settings)
+        log.log(logs.NOTICE, "the configuration was read again")
+        return settings.problems
 
     def _status_line(self) -> str:
         problems = self.reporter.problems()
         summary = f"{len(self.node.directory.active)} active port(s), {len(self._clients.connections)} client(s)"
+        if self._around.handover.lacks_keeper:
+            summary += ", no keeper"
         return "STATUS=" + summary + (f"; {printable(problems[0].text)}" if problems else "")
 
     async def _keep_systemd_informed(self) -> None:
         """From the loop that serves clients, so that the watchdog notices when that hangs."""
+        await self._notifier.notify("READY=1", self._status_line())
         while True:
             with trio.move_on_after(self._notifier.watchdog_s / 3 or float("inf")):
                 await self.node.changed.wait()
                 await trio.sleep(_STATUS_SETTLE_S)
-            self._notifier.send("WATCHDOG=1", self._status_line())
+            await self._notifier.notify("WATCHDOG=1", self._status_line())

@@ -26,9 +26,13 @@ from acmd.host.kernel import open_kernel_socket
 from acmd.host.machine import Machine
 from acmd.host.process import CannotStart
 from acmd.host.systemd import Notifier
-from acmd.serve.handover import take_over
+from acmd.keeper.protocol import KEEPER_SOCKET
+from acmd.serve.handover import Handover, UncleanStop
+from acmd.serve.keeper_link import KeeperLink
 from acmd.serve.listeners import open_listeners
-from acmd.wire.control import RUN_DIR
+from acmd.serve.reloads import Unreadable, read_unless_blocked
+from acmd.serve.store import inherit
+from acmd.wire.control import CONTROL_SOCKET, RUN_DIR
 from acmd.wire.text import printable
 
 log = logging.getLogger(__name__)
@@ -80,17 +84,41 @@ def open_log(settings: Settings, *, journal: bool = False, default: str | None =
         log.warning("%s", message, extra={"bounded": True})
 
 
+def first_settings(files: Files) -> Settings:
+    """A daemon that waited for a file would keep its clients waiting too."""
+    try:
+        return read_unless_blocked(files.read)
+    except Unreadable as error:
+        cause = str(error)
+    try:
+        settings = read_unless_blocked(partial(files.read, with_hosts=False))
+    except Unreadable:
+        return Settings(problems=[f"the defaults apply until a reload: {cause}"])
+    return replace(settings, problems=[*settings.problems, f"{settings.options.addr_data_file} is not used: {cause}"])
+
+
+def left_behind(run_dir: Path) -> UncleanStop | None:
+    """Call it with the lock held. A process that ends in any orderly way removes its control socket."""
+    return UncleanStop(None) if os.path.exists(run_dir / CONTROL_SOCKET) else None
+
+
 def serve(arguments: argparse.Namespace, files: Files) -> None:
-    settings, notifier = files.read(), Notifier()
+    notifier = Notifier()
+    inherited = inherit()
+    handover = Handover(notifier, inherited, KeeperLink(KEEPER_SOCKET) if inherited.listeners else None)
+    handover.begin()
     on_ready = process.detach() if not (arguments.foreground or arguments.systemd) else lambda: None
+    settings = first_settings(files)
     with process.single_instance(settings.options.lock_file):
         reopen_log = partial(open_log, journal=arguments.systemd)
         reopen_log(settings)
-        inherited = take_over(notifier)
+        unclean_stop = handover.unclean_stop or left_behind(Path(RUN_DIR))
         with open_listeners(
             Path(RUN_DIR), settings.options, inherited.listeners, systemd=arguments.systemd
         ) as listeners:
-            around = Surroundings(listeners, files.read, reopen_log, notifier, connections=inherited.connections)
+            around = Surroundings(
+                listeners, files.read, reopen_log, notifier, handover=handover, unclean_stop=unclean_stop
+            )
             try:
                 around.netlink = open_kernel_socket(inherited.netlink)
             except OSError as error:
@@ -102,7 +130,8 @@ def serve(arguments: argparse.Namespace, files: Files) -> None:
 def simulate(arguments: argparse.Namespace, files: Files) -> None:
     from acmd.sim.subnet import Subnet
 
-    settings, run_dir = files.read(), arguments.run_dir
+    settings = first_settings(files)
+    run_dir = arguments.run_dir
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -110,8 +139,9 @@ def simulate(arguments: argparse.Namespace, files: Files) -> None:
     with process.single_instance(run_dir / "acmd.pid"):
         reopen_log = partial(open_log, default="stderr")
         reopen_log(settings)
+        unclean_stop = left_behind(run_dir)
         with open_listeners(run_dir, settings.options, [], private=True) as listeners:
-            around = Surroundings(listeners, files.read, reopen_log, simulated=True)
+            around = Surroundings(listeners, files.read, reopen_log, unclean_stop=unclean_stop, simulated=True)
             trio.run(run, lambda: Subnet(arguments.simulate).host(1), settings, around, lambda: None)
 
 
@@ -127,6 +157,6 @@ async def run(
             async for number in signals:
                 if number != signal.SIGHUP:
                     break
-                nursery.start_soon(daemon.reload)
+                daemon.reloads.request()
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a second one must not cut the clean-up short
             daemon.stop()

@@ -52,7 +52,7 @@ class Files:
         usual = self.directory / name
         return None if _is_absent(usual) else usual
 
-    def read(self, room_bytes: float = math.inf) -> Settings:
+    def read(self, room_bytes: float = math.inf, *, with_hosts: bool = True) -> Settings:
         """The settings, whose hosts take no more memory than `room_bytes`."""
         problems = Problems()
         options = Options()
@@ -63,8 +63,9 @@ class Files:
         if address_path := self._find(self.addresses, "ibacm_addr.cfg"):
             found = read_assignments(address_path, problems, allow_ips=options.ips_in_address_file)
             assignments = found if os.path.exists(address_path) else None
+        with_hosts = with_hosts and options.addr_preload
         try:
-            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if options.addr_preload else {}
+            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if with_hosts else {}
         except TooManyHosts as error:
             return Settings(options, assignments, {}, [*problems.messages, str(error)], sources, too_large=str(error))
         return Settings(options, assignments, hosts, problems.messages, sources)

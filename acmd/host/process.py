@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from acmd.host import logs
+
 
 class CannotStart(Exception):
     """Its text names the cause and the next step."""
@@ -48,6 +50,7 @@ def detach() -> Callable[[], None]:
     os.chdir("/")
 
     def started() -> None:
+        logs.flush()
         with open(os.devnull, "r+") as null:
             for fd in range(3):
                 os.dup2(null.fileno(), fd)

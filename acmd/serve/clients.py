@@ -18,9 +18,10 @@ from time import monotonic
 
 import trio
 
+from acmd.keeper.sockets import hang_up
 from acmd.resolve.resolver import Resolver
-from acmd.serve.admission import Admission
-from acmd.serve.connection import Connection, may_be_librdmacm
+from acmd.serve.admission import Admission, owner_of
+from acmd.serve.connection import Connection, Parked
 from acmd.serve.requests import Deferred, Requests
 from acmd.wire import acm
 from acmd.wire.format import Malformed
@@ -67,32 +68,62 @@ class Clients:
         self._memo = requests.memo
         self._epoll = select.epoll()
         self.admission = Admission()
-        self._listeners = {listener.fileno(): listener for listener in listeners}
+        self.listeners = list(listeners)
+        self._accepting: dict[int, socket.socket] = {}
         self.connections: dict[int, Connection] = {}
         self.requests_by_fd: Counter[int] = Counter()
         self.dropped = 0
         self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
         self._partial_since: dict[Connection, float] = {}
         self._some_partial = trio.Event()
-        for fd in self._listeners:
-            self._epoll.register(fd, select.EPOLLIN)
         self._event_fd = resolver.event_fd
         self._port_events = select.poll()
         if self._event_fd is not None:
             self._epoll.register(self._event_fd, select.EPOLLIN)
             self._port_events.register(self._event_fd, select.POLLIN)
 
-    async def run(self, inherited: Iterable[tuple[socket.socket, bytes, bytes]] = ()) -> None:
-        """`inherited` are the connections of the previous process, with what it had read and not yet sent."""
+    async def run(
+        self, inherited: Iterable[Parked] = (), task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._expire_partial_requests)
-            for connected, inbox, outbox in inherited:
-                client = self._adopt(connected, may_be_librdmacm(connected))
-                client.inbox, client.outbox = inbox, outbox
-                self._advance(client)
+            self._nursery.start_soon(self.admission.run)
+            self.adopt(inherited)
+            task_status.started()
             while True:
                 await trio.lowlevel.wait_readable(self._epoll.fileno())
                 self._take_turn()
+
+    def start_accepting(self) -> None:
+        """For as long as there is no keeper to do it."""
+        for listener in self.listeners:
+            self._accepting[listener.fileno()] = listener
+            self._epoll.register(listener, select.EPOLLIN)
+
+    def stop_accepting(self) -> None:
+        while self._accepting:
+            self._epoll.unregister(self._accepting.popitem()[0])
+
+    def accept(self, listener: socket.socket) -> list[int]:
+        """Take in some of those who wait, and return their descriptors."""
+        fds = []
+        for newcomer in self.admission.accept(listener):
+            fds.append(newcomer.fileno())
+            self._admit(Parked(newcomer))
+        return fds
+
+    def adopt(self, connections: Iterable[Parked]) -> None:
+        """All are taken in before any is served, so that a fault of ours loses none."""
+        for client in [self._admit(parked) for parked in connections]:
+            if client and (client.inbox or client.outbox):
+                self._advance(client)
+
+    def descriptors(self) -> list[int]:
+        return [*self.connections, *self.admission.half_closed]
+
+    def socket_of(self, fd: int) -> socket.socket | None:
+        held = self.connections.get(fd) or self.admission.half_closed.get(fd)
+        return held.socket if held else None
 
     def _take_turn(self) -> None:
         poll = self._epoll.poll
@@ -123,20 +154,21 @@ class Clients:
         requests = _read_each(fds)
         # A request of None is in no memo.
         replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
-        others = []
+        misses = []
         if not all(replies):
             for fd, request, reply in zip(fds, requests, replies, strict=True):
                 if not reply:  # kept at once, so that it reaches the next process even after a fault of ours
-                    others.append(self.connections[fd])
-                    others[-1].inbox = request or b""
-            fds, replies = list(compress(fds, replies)), list(filter(None, replies))
+                    misses.append(self.connections[fd])
+                    misses[-1].inbox = request or b""
+            fds = list(compress(fds, replies))
+            replies = list(filter(None, replies))
         sent = _write_each(fds, replies)
         self._memo.served += replies
         if sum(sent) != sum(map(len, replies)):
             for fd, reply, size in zip(fds, replies, sent, strict=True):
                 self.connections[fd].outbox = reply[size:]
                 self._advance(self.connections[fd])
-        for client in others:
+        for client in misses:
             if client.inbox:
                 self._advance(client)
             else:
@@ -156,10 +188,8 @@ class Clients:
 
     def _attend(self, fd: int, mask: int) -> None:
         """Handle anything but an idle client."""
-        if listener := self._listeners.get(fd):
-            librdmacm = may_be_librdmacm(listener)
-            for newcomer in self.admission.accept(listener, len(self.connections)):
-                self._adopt(newcomer, librdmacm)
+        if listener := self._accepting.get(fd):
+            self.accept(listener)
         elif client := self.connections.get(fd):
             if client.outbox:
                 self._advance(client)
@@ -170,11 +200,15 @@ class Clients:
             else:
                 self._watch(client, 0)  # its next request can wait in the socket
 
-    def _adopt(self, connected: socket.socket, librdmacm: bool) -> Connection:
-        connected.setblocking(False)
-        client = Connection(connected, librdmacm)
+    def _admit(self, parked: Parked) -> Connection | None:
+        parked.socket.setblocking(False)
+        owner = owner_of(parked.socket)
+        if not self.admission.admit(parked.socket, owner):
+            return None
+        client = Connection(parked, owner)
         self._epoll.register(client.fd, client.events)
-        self.connections[client.fd], self._idle[client.fd] = client, self._memo.replies(librdmacm=librdmacm)
+        self.connections[client.fd] = client
+        self._idle[client.fd] = self._memo.replies(client.audience)
         self.requests_by_fd[client.fd] = 0
         return client
 
@@ -200,7 +234,8 @@ class Clients:
                 if client.outbox:
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]
                 elif size := acm.request_size(client.inbox):
-                    request, client.inbox = client.inbox[:size], client.inbox[size:]
+                    request = client.inbox[:size]
+                    client.inbox = client.inbox[size:]
                     self._partial_since.pop(client, None)
                     self._answer(client, request)
                 else:
@@ -215,7 +250,7 @@ class Clients:
             return
 
         if not (client.waiting or client.outbox or client.inbox):
-            self._idle[client.fd] = self._memo.replies(librdmacm=client.librdmacm)
+            self._idle[client.fd] = self._memo.replies(client.audience)
         else:
             self._idle.pop(client.fd, None)
             if not (client.waiting or client.outbox):
@@ -229,7 +264,8 @@ class Clients:
         client.waiting = request, scope  # so that even a fault of ours leaves it with a reply
         reply = self._requests.answer(request, client)
         if isinstance(reply, bytes):
-            client.waiting, client.outbox = None, reply
+            client.waiting = None
+            client.outbox = reply
         else:
             self._nursery.start_soon(self._await_reply, client, reply, scope)
 
@@ -237,7 +273,8 @@ class Clients:
         with scope:
             reply = await deferred()
         if client.waiting:
-            client.waiting, client.outbox = None, reply
+            client.waiting = None
+            client.outbox = reply
             self._advance(client)
 
     def _watch(self, client: Connection, events: int) -> None:
@@ -261,7 +298,8 @@ class Clients:
         self._idle.pop(client.fd, None)
         self._partial_since.pop(client, None)
         self._epoll.unregister(client.fd)
-        client.socket.close()
+        self.admission.leave(client.uid)
+        hang_up(client.socket)
 
     async def _expire_partial_requests(self) -> None:
         while True:
@@ -273,7 +311,7 @@ class Clients:
             if not self._partial_since:
                 self._some_partial = trio.Event()
 
-    def release(self) -> list[Connection]:
+    def release(self) -> list[Parked]:
         """After `run` has ended: refuse what was waiting, and give up the connections."""
         for client in self.connections.values():
             if client.waiting:
@@ -282,5 +320,5 @@ class Clients:
                 with suppress(OSError):
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]
         self._epoll.close()
-        self.admission.close()
-        return list(self.connections.values())
+        served = [Parked(client.socket, client.inbox, client.outbox) for client in self.connections.values()]
+        return served + [Parked(half_closed) for half_closed in self.admission.release()]

@@ -4,32 +4,55 @@ from __future__ import annotations
 
 import select
 import socket
-from functools import cached_property
+from enum import IntEnum, auto
+from typing import NamedTuple
 
 import trio
 
-from acmd.host.credentials import credentials
+from acmd.host.credentials import Credentials
+from acmd.host.namespaces import shares_our_network
 from acmd.host.processes import Process
 
-LIBRDMACM_SOCKET, IB_ACME_SOCKET = "ibacm.sock", "ibacm-unix.sock"
+LIBRDMACM_SOCKET = "ibacm.sock"
+IB_ACME_SOCKET = "ibacm-unix.sock"
 
 
-def may_be_librdmacm(ours: socket.socket) -> bool:
-    """Only ib_acme's own socket is known not to be librdmacm's. Over TCP the two cannot be told apart."""
-    return not (ours.family == socket.AF_UNIX and str(ours.getsockname()).endswith(IB_ACME_SOCKET))
+class Audience(IntEnum):
+    """Kinds of client that may get different replies to one request."""
+
+    IB_ACME = auto()  # on its own socket, where it asks what the host would be told, from wherever it runs
+    LIBRDMACM = auto()
+    TCP = auto()  # where the two cannot be told apart
+    CONTAINED = auto()  # librdmacm in another network namespace, where the host's addresses and routes mean nothing
+
+
+def audience_of(connected: socket.socket) -> Audience:
+    if connected.family != socket.AF_UNIX:
+        return Audience.TCP
+    if str(connected.getsockname()).endswith(IB_ACME_SOCKET):
+        return Audience.IB_ACME
+    return Audience.LIBRDMACM if shares_our_network(connected) else Audience.CONTAINED
+
+
+class Parked(NamedTuple):
+    """A connection that nobody serves at the moment, with what was read from it and what is yet to be sent."""
+
+    socket: socket.socket
+    inbox: bytes = b""
+    outbox: bytes = b""
 
 
 class Connection:
-    def __init__(self, connected: socket.socket, librdmacm: bool) -> None:
-        self.socket, self.fd, self.librdmacm = connected, connected.fileno(), librdmacm
-        self.inbox = self.outbox = b""
+    """A client that is being served. It owns the socket."""
+
+    def __init__(self, parked: Parked, owner: Credentials) -> None:
+        self.socket = parked.socket
+        self.fd = parked.socket.fileno()
+        self.pid = owner.pid
+        self.uid = owner.uid
+        self.process = Process(owner.pid, owner.uid)
+        self.audience = audience_of(parked.socket)
+        self.inbox = parked.inbox
+        self.outbox = parked.outbox
         self.waiting: tuple[bytes, trio.CancelScope] | None = None  # the request that is being looked up
         self.events = select.EPOLLIN  # what epoll watches it for
-
-    @cached_property
-    def process(self) -> Process:
-        return Process(*credentials(self.socket))
-
-    @property
-    def pid(self) -> int:
-        return self.process.pid

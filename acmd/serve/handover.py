@@ -1,66 +1,87 @@
-"""Passing client connections from one process to the next, through systemd's descriptor store.
+"""Passing client connections from one process to the next: through the keeper, or else through systemd's store.
 
-librdmacm never reconnects, and dies of SIGPIPE if its connection closes. Connections are in the store only between
-two processes: one that stayed there through a crash could hold a request that was read and will never be answered.
+librdmacm never reconnects, and dies of SIGPIPE if its connection closes. Somebody else holds each inherited
+connection until it is served, so a start-up may fail at any point.
 """
 
 from __future__ import annotations
 
-import json
-import os
-import socket
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from acmd.host.systemd import Notifier, inherited_descriptors
-from acmd.serve.connection import Connection
+from acmd.host.systemd import Notifier
+from acmd.serve.clients import Clients
+from acmd.serve.connection import Parked
+from acmd.serve.keeper_link import KeeperLink
+from acmd.serve.store import Inheritance, empty_store, store
 
-# Short, since LISTEN_FDNAMES repeats it for each client and may not exceed 128 KiB.
-_CONNECTION, _BUFFERS = "conn", "buffers"
-
-
-@dataclass
-class Inheritance:
-    listeners: list[socket.socket] = field(default_factory=list)
-    netlink: socket.socket | None = None
-    connections: list[tuple[socket.socket, bytes, bytes]] = field(default_factory=list)  # with inbox and outbox
+log = logging.getLogger(__name__)
 
 
-def _identity(fd: int) -> str:
-    return str(os.fstat(fd).st_ino)
+@dataclass(frozen=True, slots=True)
+class UncleanStop:
+    """The previous process was killed, crashed, or ended on an error."""
+
+    at: float | None  # seconds since 1970; only the keeper knows
 
 
-def take_over(notifier: Notifier) -> Inheritance:
-    inheritance, connections, buffers = Inheritance(), [], {}
-    for fd, name in inherited_descriptors():
-        if name == _BUFFERS:
-            with open(fd, "rb") as file:
-                file.seek(0)
-                buffers = json.load(file)
-            continue
-        inherited = socket.socket(fileno=fd)
-        if inherited.family == socket.AF_NETLINK:
-            inheritance.netlink = inherited
-        elif inherited.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            inheritance.listeners.append(inherited)
-        else:
-            connections.append(inherited)
-    for connected in connections:
-        inbox, outbox = map(bytes.fromhex, buffers.get(_identity(connected.fileno()), ("", "")))
-        inheritance.connections.append((connected, inbox, outbox))
-    notifier.unstore(_CONNECTION)
-    notifier.unstore(_BUFFERS)
-    return inheritance
+class Handover:
+    """Owns the connections before the daemon serves them and after, and the link to the keeper."""
 
+    def __init__(
+        self, notifier: Notifier | None = None, inherited: Inheritance | None = None, keeper: KeeperLink | None = None
+    ) -> None:
+        self._notifier = notifier or Notifier()
+        self._inherited = inherited or Inheritance()
+        self._keeper = keeper
+        self.unclean_stop: UncleanStop | None = None
 
-def hand_over(notifier: Notifier, connections: Sequence[Connection]) -> None:
-    if notifier.listening:
-        buffers = {_identity(c.fd): (c.inbox.hex(), c.outbox.hex()) for c in connections if c.inbox or c.outbox}
-        with open(os.memfd_create(_BUFFERS), "w") as file:
-            json.dump(buffers, file)
-            file.flush()
-            notifier.store(_BUFFERS, [file.fileno()])
-        notifier.store(_CONNECTION, [client.fd for client in connections])
-        notifier.barrier()
-    for client in connections:
-        client.socket.close()
+    @property
+    def lacks_keeper(self) -> bool:
+        """Whether there should be one, and is none."""
+        return bool(self._keeper and not self._keeper.attached)
+
+    def begin(self) -> None:
+        """The first step of a start-up. It gives the keeper all that systemd passed, where there is a keeper."""
+        if not self._keeper:
+            return
+        try:
+            unclean_at = self._keeper.attach(self._inherited.listeners, self._inherited.connections)
+        except OSError:
+            return
+        if unclean_at:
+            self.unclean_stop = UncleanStop(unclean_at)
+        for parked in self.claim():
+            parked.socket.close()
+
+    def claim(self) -> list[Parked]:
+        """The last step, which blocks: the connections that are from now on this process's alone."""
+        if self._inherited.stored:
+            empty_store(self._notifier)
+        connections = self._inherited.connections
+        self._inherited = Inheritance()
+        return connections
+
+    async def run(self, clients: Clients) -> None:
+        if self.lacks_keeper:
+            log.warning("there is no keeper, so a crash of acmd would kill connected programs; see acmd-keeper.socket")
+        clients.start_accepting()
+        if self._keeper:
+            await self._keeper.run(clients)
+
+    def end(self, connections: Sequence[Parked], *, failed: bool) -> None:
+        if not self._leave_with_keeper(connections, failed=failed) and connections and self._notifier.listening:
+            store(self._notifier, connections)
+        for parked in connections:
+            parked.socket.close()
+
+    def _leave_with_keeper(self, connections: Sequence[Parked], *, failed: bool) -> bool:
+        if not self._keeper:
+            return False
+        try:
+            self._keeper.leave(connections, failed=failed)
+        except OSError as error:
+            log.warning("the keeper did not take the connections, so they go to systemd: %s", error)
+            return False
+        return True

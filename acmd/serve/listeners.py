@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from acmd.config.options import Options
 from acmd.host.process import CannotStart
+from acmd.host.tcp_owners import prepare_tcp_owners
 from acmd.serve.connection import IB_ACME_SOCKET, LIBRDMACM_SOCKET
 from acmd.wire.control import CONTROL_SOCKET
 
-IB_ACME_PORT_FILE, LIBRDMACM_PORT_FILE = "ibacm-tcp.port", "ibacm.port"
+IB_ACME_PORT_FILE = "ibacm-tcp.port"
+LIBRDMACM_PORT_FILE = "ibacm.port"
 _BACKLOG = 16384  # the kernel lowers it to net.core.somaxconn
 
 
@@ -95,4 +97,5 @@ def open_listeners(
             listener.setblocking(False)
             if listener.family != socket.AF_UNIX:
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # its connections inherit this
+                prepare_tcp_owners()
         yield Listeners(clients, control, metrics, failures)

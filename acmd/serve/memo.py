@@ -10,6 +10,7 @@ import math
 from collections import Counter, defaultdict
 
 from acmd.resolve.inquiry import Answer, Tally
+from acmd.serve.connection import Audience
 
 MAX_REPLIES = 16384
 _STEP_S = 0.25  # replies leave in groups, at most this much too early
@@ -19,21 +20,21 @@ class Memo:
     """Whoever serves from it calls `expire` first if `expires_at` has come, and adds what it has sent to `served`."""
 
     def __init__(self) -> None:
-        # By request. librdmacm is refused some of what other clients get, so it has replies of its own.
-        self._replies: dict[bool, dict[bytes, bytes]] = {True: {}, False: {}}
+        # By request. One audience is refused what another gets, so each has replies of its own.
+        self._replies: dict[Audience, dict[bytes, bytes]] = {audience: {} for audience in Audience}
         self._tallies: dict[bytes, Tally] = {}  # by reply
         self._leaving: defaultdict[float, list[tuple[dict[bytes, bytes], bytes]]] = defaultdict(list)
         self.expires_at = math.inf
         self.served: list[bytes] = []  # since `settle`
 
-    def replies(self, *, librdmacm: bool) -> dict[bytes, bytes]:
-        return self._replies[librdmacm]
+    def replies(self, audience: Audience) -> dict[bytes, bytes]:
+        return self._replies[audience]
 
-    def remember(self, request: bytes, reply: bytes, answer: Answer, now: float, *, librdmacm: bool) -> None:
+    def remember(self, request: bytes, reply: bytes, answer: Answer, now: float, audience: Audience) -> None:
         self.expire(now)
         if len(self._tallies) >= 4 * MAX_REPLIES:  # of replies that have left while others stayed
             self.clear()
-        replies = self._replies[librdmacm]
+        replies = self._replies[audience]
         if answer.repeat_until < now + _STEP_S or request in replies or len(replies) >= MAX_REPLIES:
             return
         leaves_at = answer.repeat_until - answer.repeat_until % _STEP_S

@@ -12,12 +12,13 @@ from acmd.config.options import Options
 from acmd.resolve.endpoints import EndpointQueries
 from acmd.resolve.inquiry import Answer, Inquiry, ResolveError, Wait
 from acmd.resolve.resolver import Resolver
-from acmd.serve.connection import Connection
+from acmd.serve.connection import Audience, Connection
 from acmd.serve.memo import Memo
 from acmd.wire import acm
 from acmd.wire.acm import Status
 from acmd.wire.origins import Step
 from acmd.wire.path import PathRecord
+from acmd.wire.question import Question
 
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 
@@ -29,8 +30,12 @@ class Requests:
         self._resolver = resolver
         self._endpoints = endpoints
         self.memo = memo
-        # The socket unit opens librdmacm's doors whatever the options say. With a TCP mode, TCP is ib_acme's only one.
-        self._hidden = options.hide_from_librdmacm and options.server_mode not in ("loop", "open")
+        # The socket unit opens librdmacm's doors whatever the options say.
+        self._hidden_from: set[Audience] = set()
+        if options.hide_from_librdmacm:
+            self._hidden_from = {Audience.LIBRDMACM, Audience.CONTAINED}
+            if options.server_mode not in ("loop", "open"):  # with these, TCP is ib_acme's door
+                self._hidden_from.add(Audience.TCP)
 
     def answer(self, message: bytes, client: Connection) -> bytes | Deferred:
         """The reply if it needs no waiting, or else the function that waits for it."""
@@ -51,8 +56,9 @@ class Requests:
         return acm.endpoint_reply(message, endpoint) if endpoint else acm.error_reply(message, Status.EINVAL)
 
     def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Deferred:
-        librdmacm = client.librdmacm and request.fits_librdmacm
-        if librdmacm and self._hidden:
+        librdmacm = request.fits_librdmacm and client.audience is not Audience.IB_ACME
+        hidden = librdmacm and client.audience in self._hidden_from
+        if hidden or (client.audience is Audience.CONTAINED and _has_address(request.question)):
             self._resolver.count_refusal(None)
             return acm.refusal(message, Status.ENODATA)
         inquiry = Inquiry(request.question, asker=client.process, may_wait=not request.nodelay, librdmacm=librdmacm)
@@ -72,7 +78,7 @@ class Requests:
 
     def _success(self, message: bytes, answer: Answer, client: Connection) -> bytes:
         reply = acm.path_reply(message, answer.path, answer.chosen_source)
-        self.memo.remember(message, reply, answer, trio.current_time(), librdmacm=client.librdmacm)
+        self.memo.remember(message, reply, answer, trio.current_time(), client.audience)
         return reply
 
     async def _query_sa(self, message: bytes, record: PathRecord, client: Connection) -> bytes:
@@ -80,6 +86,10 @@ class Requests:
             return acm.sa_query_reply(message, Status.SUCCESS, await self._resolver.query_sa(record, client.process))
         except ResolveError as error:
             return acm.sa_query_reply(message, error.status)
+
+
+def _has_address(question: Question) -> bool:
+    return bool(question.source or question.dest)
 
 
 def _failure(message: bytes, error: ResolveError) -> bytes:

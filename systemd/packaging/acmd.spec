@@ -53,10 +53,13 @@ fi
 %defattr(-,root,root,-)
 /usr/bin/acmctl
 /usr/sbin/acmd
+/usr/sbin/acm-keeper
 /usr/lib/acmd
 %ghost @python@
 /usr/lib/systemd/system/acmd.service
 /usr/lib/systemd/system/acmd.socket
+/usr/lib/systemd/system/acmd-keeper.service
+/usr/lib/systemd/system/acmd-keeper.socket
 /usr/share/acmd
 /usr/share/bash-completion/completions/acmctl
 /usr/share/zsh/site-functions/_acmctl

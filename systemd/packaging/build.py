@@ -16,7 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parents[1]
 VERSION = runpy.run_path(str(PROJECT / "acmd/__init__.py"))["__version__"]
-COMMANDS = {"usr/sbin/acmd": "acmd.main", "usr/bin/acmctl": "acmd.ctl.main"}
+COMMANDS = {"usr/sbin/acmd": "acmd.main", "usr/sbin/acm-keeper": "acmd.keeper.main", "usr/bin/acmctl": "acmd.ctl.main"}
 SCRIPT_PARTS = ("activate", "deactivate", "clean")
 
 
@@ -81,7 +81,7 @@ def stage_documents(root: Path, zsh_functions: str) -> None:
 
 def stage(root: Path, *, python: str, zsh_functions: str) -> None:
     stage_program(root, python)
-    install_tree(PROJECT / "systemd", "acmd.*", root / "usr/lib/systemd/system")
+    install_tree(PROJECT / "systemd", "acmd*.s*", root / "usr/lib/systemd/system")
     stage_documents(root, zsh_functions)
 
 

@@ -1,14 +1,21 @@
-"""What a restart, an upgrade, a stop, a crash and a hang do to connected programs. None is ever left waiting."""
+"""What a restart, an upgrade, a stop, a crash and a hang do to connected programs. None is killed or left waiting."""
 
-import signal
+from contextlib import closing
 
 import pytest
 
-from tests.kernel.clients import Route, dlid_in, path_request
-from tests.kernel.guest import Ended
+from tests.kernel.clients import RdmaProgram, Route, dlid_in, path_request
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER, SL_FROM_KERNEL_QUERY
 
-WATCHDOG_S, ABORT_S = 20, 5
+WATCHDOG_S = 20
+ABORT_S = 5
+KEEPER = "acmd-keeper.service"
+
+
+def is_unharmed(program) -> bool:
+    """As with no daemon: rdma_getaddrinfo gives no path, and the kernel then finds it."""
+    no_paths = [program.getaddrinfo(PEER.ipv4).dlid for _ in range(3)] == [0] * 3
+    return no_paths and program.route(PEER.ipv4).dlid == PEER.lid
 
 
 def test_a_program_resolves_in_a_loop_through_ten_restarts(guest, running, program):
@@ -63,47 +70,94 @@ def test_a_plain_sigterm_keeps_connections_too(guest, running, program):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
 
 
-def test_a_stop_closes_connections_and_the_next_client_starts_the_service_again(guest, running, program, make_crowd):
+def test_connections_wait_through_a_stop_and_the_next_client_starts_the_service(guest, running, program, make_crowd):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     guest.run("systemctl stop acmd")
-    with pytest.raises(Ended) as ended:
-        program.getaddrinfo(PEER.ipv4)
-    assert ended.value.status == -signal.SIGPIPE
+    guest.sleep(6)
     newcomer = make_crowd()
     newcomer.send(path_request(PEER))
     assert [dlid_in(reply) for reply in newcomer.receive()] == [PEER.lid]
-
-
-def test_with_the_sockets_stopped_too_programs_use_the_kernel_at_once(guest, running, program):
-    guest.run("systemctl stop acmd.socket")
-    assert running.show("ActiveState") == "inactive"
-    route = program.route_ib(PEER)
-    assert route.leads(FIRST, PEER, SL_FROM_KERNEL_QUERY) and route.seconds < 0.1
-
-
-def test_a_killed_daemon_comes_back_and_leaves_no_client_waiting(guest, subnet, running, program, make_crowd):
-    # A connection that has been through the descriptor store must not be kept open by it.
-    waiting = make_crowd()
-    waiting.send(b"")
-    guest.run("systemctl restart acmd")
-    running.wait_for_ports()
-    subnet.set_sa(ignore=["acmd"])
-    waiting.send(path_request(PEER))
-    pid = running.pid
-    guest.run(f"kill -KILL {pid}")
-    assert waiting.receive() == [b""]
-    subnet.set_sa(ignore=[])
-    running.wait_for_successor(pid)
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
 
 
-def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest, running, program, kernel):
+def test_with_the_sockets_stopped_too_programs_use_the_kernel(guest, running, program):
+    with closing(RdmaProgram(guest)) as connected:
+        assert connected.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+        guest.run("systemctl stop acmd.socket")
+        assert running.show("ActiveState") == "inactive"
+        route = program.route_ib(PEER)
+        assert route.leads(FIRST, PEER, SL_FROM_KERNEL_QUERY) and route.seconds < 0.1
+        assert is_unharmed(program)
+        assert not guest.succeeds(f"systemctl stop {KEEPER}")
+        guest.run("systemctl stop acmd-keeper.socket")  # as removing the package does
+        assert is_unharmed(connected)
+    guest.wait_until(lambda: running.show("ActiveState", KEEPER) == "inactive")
+
+
+def test_programs_outlive_a_kill_of_the_whole_service(guest, subnet, running, program, make_crowd):
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    waiting = make_crowd(100)
+    subnet.take_path_queries()
+    subnet.set_sa(ignore=["acmd"])
+    waiting.send(path_request(OTHER_PEER))
+    guest.wait_until(subnet.take_path_queries)
     pid = running.pid
-    guest.run(f"kill -STOP {pid}")
-    program.tell(f"info {PEER.ipv4}")
-    assert kernel.route_ib(PEER).leads(FIRST, PEER, SL_FROM_KERNEL_QUERY)
-    assert Route(**program.hear(WATCHDOG_S + ABORT_S + 5)).leads(FIRST, PEER)
-    assert running.pid != pid
+    guest.run("systemctl kill --signal KILL acmd")
+    assert waiting.receive() == [b""]
+    subnet.set_sa(ignore=[])
+    assert is_unharmed(program)
+    running.wait_for_successor(pid)
+    assert is_unharmed(program)
+    with closing(RdmaProgram(guest)) as newcomer:
+        assert newcomer.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+
+
+def test_a_looping_program_outlives_the_keepers_death_and_then_a_crash(guest, running, program):
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    keeper = running.show("MainPID", KEEPER)
+    guest.run(f"kill -KILL {keeper}")
+    guest.wait_until(lambda: running.show("MainPID", KEEPER) not in ("0", keeper))
+    guest.sleep(1)
+    program.ask(f"loop {PEER.ipv4}")
+    guest.run(f"kill -SEGV {running.pid}")
+    guest.sleep(0.2)
+    counts = program.ask("stop")
+    assert counts["answered"] and counts["refused"] and not counts["different"]
+    assert is_unharmed(program)
+    running.wait_for_ports()
+
+
+def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest, running, program, kernel):
+    with closing(RdmaProgram(guest)) as connected:
+        assert connected.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+        pid = running.pid
+        guest.run(f"kill -STOP {pid}")
+        connected.tell(f"info {PEER.ipv4}")
+        program.tell(f"info {PEER.ipv4}")
+        assert kernel.route_ib(PEER).leads(FIRST, PEER, SL_FROM_KERNEL_QUERY)
+        assert Route(**program.hear(WATCHDOG_S + ABORT_S + 5)).leads(FIRST, PEER)
+        assert running.pid != pid
+        assert not connected.hear()["dlid"]
+        assert is_unharmed(connected)
+
+
+def test_connections_in_systemds_store_pass_to_the_keeper(guest, service, program, make_crowd, cleanup):
+    """With no keeper the daemon leaves them as 0.1.0 does, so this is also the upgrade from that."""
+    cleanup.callback(guest.run, "systemctl unmask --runtime acmd-keeper.socket")
+    guest.run("systemctl stop acmd-keeper.socket; systemctl mask --runtime acmd-keeper.socket")
+    service.start()
+    assert "no keeper" in service.show("StatusText")
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    crowd = make_crowd(50)
+    crowd.send(path_request(PEER)[:30])
+    guest.sleep(0.2)
+    guest.run("systemctl unmask --runtime acmd-keeper.socket; /mnt/package/DEBIAN/postinst configure 0.1.0")
+    crowd.send(path_request(PEER)[30:])
+    assert [dlid_in(reply) for reply in crowd.receive()] == [PEER.lid]
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert service.show("NFileDescriptorStore") == "0"
+    guest.run("systemctl kill --signal KILL acmd")
+    assert is_unharmed(program)
 
 
 def test_a_healthy_daemon_keeps_the_watchdog_fed(guest, service):
@@ -115,7 +169,7 @@ def test_a_healthy_daemon_keeps_the_watchdog_fed(guest, service):
 
 
 @pytest.mark.parametrize("failure", ["/bin/false", "/bin/sleep infinity"], ids=["fails", "hangs"])
-def test_a_daemon_that_can_never_start_leaves_no_client_waiting(guest, running, program, make_crowd, failure):
+def test_a_daemon_that_can_never_start_harms_no_program(guest, running, program, make_crowd, failure):
     connected = make_crowd()
     connected.send(path_request(PEER))
     connected.receive()
@@ -124,7 +178,8 @@ def test_a_daemon_that_can_never_start_leaves_no_client_waiting(guest, running, 
     connected.send(path_request(PEER))
     assert program.route_ib(PEER).leads(FIRST, PEER, SL_FROM_KERNEL_QUERY)
     assert connected.receive() == [b""]
-    assert running.show("ActiveState", "acmd.socket") == "failed"
+    assert is_unharmed(program)
+    guest.wait_until(lambda: running.show("ActiveState", "acmd.socket") == "failed")
 
     # The way out that docs/service.md gives.
     running.override()

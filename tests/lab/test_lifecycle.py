@@ -1,7 +1,9 @@
 """Starting, reloading and stopping: the flags, ibacm's files and lock, and what is left behind."""
 
 import os
+import resource
 import signal
+import time
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.lab.daemons import (
     Daemon,
     address_lines,
     has_joined,
+    memory_mib,
     resolves_itself,
     start_acmd,
     start_ibacm,
@@ -137,6 +140,43 @@ def test_sighup_rereads_the_files_and_drops_no_client(fabric):
         becomes(lambda: client.ask(src("new"), dst("peer")).path, true_path(host, 3))
         assert client.ask(src("old"), dst("peer")).path is None
     assert fabric.sent(1, "path", transport="umad")
+
+
+def test_forty_sighups_are_one_reload_or_two(fabric):
+    daemon = start_acmd(fabric.host(1))
+    for _ in range(40):
+        daemon.process.send_signal(signal.SIGHUP)
+        time.sleep(0.001)
+    assert daemon.host.run(BIN / "acmctl", "reload").returncode == 0
+    daemon.stop()
+    assert 1 <= daemon.log().count("read again") <= 3
+
+
+def test_a_file_that_blocks_hangs_neither_the_start_nor_a_reload_nor_the_exit(fabric):
+    host = fabric.host(1)
+    write_files(host, "addr_preload acm_hosts", address_lines(host.name, "alias"))
+    os.mkfifo(host.etc / "ibacm_hosts.data")
+    daemon = Daemon(host, ACMD).wait_until(resolves_itself)
+    assert lookup(host, src("alias"), dst("alias"))
+    assert "ibacm_hosts.data is not used" in daemon.log()
+
+    blocked = host.run(BIN / "acmctl", "reload")
+    assert blocked.returncode and "the old settings stay" in blocked.stderr
+    write_files(host, hosts=hosts_file([2]))
+    assert host.run(BIN / "acmctl", "reload").returncode == 0
+    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+    assert within(3, daemon.stop) == 0
+
+
+def test_a_hosts_file_too_large_for_the_memory_limit_leaves_the_old_settings(fabric):
+    host = fabric.host(1)
+    daemon = start_acmd(host, hosts=hosts_file([2]))
+    limit = int((memory_mib(daemon.process.pid, "VmData") + 40) * 2**20)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (limit, limit))
+    write_files(host, hosts="".join(f"peer{number} {node_gid(3)}\n" for number in range(400_000)))
+    refused = host.run(BIN / "acmctl", "reload")
+    assert refused.returncode and "ibacm_hosts.data" in refused.stderr and "memory limit" in refused.stderr
+    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
 
 
 def test_an_idle_daemon_uses_no_cpu_and_sends_nothing(fabric):

@@ -1,13 +1,17 @@
 """Which doors are open under each option, and what clients find in /run."""
 
+import json
+import socket
 import stat
+from contextlib import closing
 
 import pytest
 
-from tests.lab.client import ACME_SOCKET, RDMACM_SOCKET, TCP_PORT, Client, dst
-from tests.lab.daemons import ACMD, start_acmd
+from tests.lab.client import ACME_SOCKET, RDMACM_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve
+from tests.lab.daemons import ACMD, start_acmd, write_files
 from tests.lab.fabric.nodes import hosts_file, node_ip
-from tests.lab.programs import ib_acme_path, librdmacm_path, true_path
+from tests.lab.programs import getaddrinfo_command, ib_acme_path, librdmacm_path, true_path
+from tests.lab.units import Units
 
 SOCKETS, PORT_FILES = {ACME_SOCKET, RDMACM_SOCKET}, {"ibacm.port", "ibacm-tcp.port"}
 AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
@@ -72,3 +76,42 @@ def test_any_user_can_resolve_whatever_the_umask(fabric):
     for name in SOCKETS:
         done = host.run(*AS_NOBODY, "ib_acme", "-S", f"/run/{name}", "-f", "i", "-d", node_ip(2))
         assert f"dlid: {true_path(host, 2).dlid}\n" in done.stdout
+
+
+@pytest.mark.parametrize("mode", ["", "server_mode loop", "server_mode open"])
+def test_under_socket_activation_the_option_alone_hides_acmd_from_librdmacm(fabric, mode):
+    host = fabric.host(1)
+    write_files(host, f"acme_plus_kernel_only yes\n{mode}", hosts=hosts_file([2]))
+    with closing(Units(host)) as units:
+        units.start_daemon()
+        for _ in range(3):  # so that a reply for another door is in the memo
+            assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
+            assert lookup(host, dst(node_ip(2)), door=TCP_PORT) == (true_path(host, 2) if mode else None)
+            assert lookup(host, dst(node_ip(2)), door=RDMACM_SOCKET) is None
+        assert librdmacm_path(host, node_ip(2)) is None
+
+
+def test_librdmacm_in_another_network_namespace_gets_what_it_would_with_no_daemon(fabric):
+    def result_in(*namespaces):
+        output = host.run("unshare", *namespaces, *getaddrinfo_command(node_ip(2)), check=True).stdout
+        return [json.loads(line) for line in output.splitlines()]
+
+    host = fabric.host(1)
+    with_no_daemon = result_in("--net")
+    start_acmd(host, hosts=hosts_file([2]))
+    on_the_host = result_in()
+    assert on_the_host != with_no_daemon
+    assert result_in("--net") == with_no_daemon
+    assert result_in("--user", "--map-root-user", "--pid", "--fork", "--mount", "--ipc") == on_the_host
+
+
+def test_a_memoized_reply_does_not_reach_another_network_namespace_but_paths_by_gid_do(fabric):
+    host = start_acmd(fabric.host(1), hosts=hosts_file([2])).host
+    with Client(host, RDMACM_SOCKET) as inside, socket.socket(socket.AF_UNIX) as outside:
+        outside.connect(str(host.run_dir / RDMACM_SOCKET))
+        for _ in range(3):
+            assert inside.ask(dst(node_ip(2))).path == true_path(host, 2)
+            outside.send(resolve(dst(node_ip(2))))
+            assert Reply(outside.recv(999)).path is None
+        outside.send(resolve(path(dgid=2)))
+        assert Reply(outside.recv(999)).path == true_path(host, 2)

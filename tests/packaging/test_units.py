@@ -7,12 +7,14 @@ from tests.packaging.packages import UNITS, output_of, require
 
 def test_the_sandbox_scores_2_5_or_less():
     require("systemd-analyze")
-    output_of("systemd-analyze", "security", "--offline=true", "--threshold=25", UNITS / "acmd.service")
+    for unit in ("acmd.service", "acmd-keeper.service"):
+        output_of("systemd-analyze", "security", "--offline=true", "--threshold=25", UNITS / unit)
 
 
 def test_the_installed_units_verify(machine, deb):
     machine.run(f"dpkg-deb --fsys-tarfile {machine.upload(deb)} | tar -x --keep-directory-symlink -C /")
-    assert machine.run("systemd-analyze verify --man=no --recursive-errors=no acmd.service acmd.socket") == ""
+    units = "acmd.service acmd.socket acmd-keeper.service acmd-keeper.socket"
+    assert machine.run(f"systemd-analyze verify --man=no --recursive-errors=no {units}") == ""
 
 
 def test_the_slowest_run_of_failures_still_reaches_the_start_limit():

@@ -7,9 +7,11 @@ from unittest.mock import Mock
 import pytest
 import trio
 
-from acmd import daemon
 from acmd.host.interfaces import EventKind, PortEvent
 from acmd.serve.clients import MAX_BATCH, PARTIAL_REQUEST_S
+from acmd.serve.connection import Parked
+from acmd.serve.handover import Handover
+from acmd.serve.store import Inheritance
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import acm
@@ -156,7 +158,7 @@ async def test_stop_refuses_what_is_waiting(rig, autojump_clock):
 async def test_inherited_connection_goes_on_in_mid_request(start, autojump_clock):
     ours, theirs = socket.socketpair()
     request = ip_request(5)
-    rig = await start(connections=[(theirs, request[:30], b"unsent")])
+    rig = await start(handover=Handover(inherited=Inheritance(connections=[Parked(theirs, request[:30], b"unsent")])))
     with ours:
         ours.send(request[30:])
         await trio.sleep(1)
@@ -166,15 +168,16 @@ async def test_inherited_connection_goes_on_in_mid_request(start, autojump_clock
 
 async def test_internal_error_leaves_no_request_unaccounted_for(cleanup, short_dir, monkeypatch, autojump_clock):
     """The one that struck it is refused, and those read with it go to the next process."""
-    subnet, handed_over = Subnet(8), []
-    rig = Rig(cleanup, short_dir, subnet, subnet.host(1), {})
+    subnet = Subnet(8)
+    handover = Mock(wraps=Handover(), end=Mock())
+    rig = Rig(cleanup, short_dir, subnet, subnet.host(1), {}, handover=handover)
     clients = [await rig.connect() for _ in range(8)]
     for client in clients:
         await client.stream.send_all(ip_request(5))
     monkeypatch.setattr(acm, "decode_request", Mock(side_effect=ZeroDivisionError))
-    monkeypatch.setattr(daemon, "hand_over", lambda notifier, connections: handed_over.extend(connections))
     with pytest.RaisesGroup(ZeroDivisionError, flatten_subgroups=True):
         await rig.daemon.run()
+    [handed_over] = handover.end.call_args.args
     assert [connection.inbox for connection in handed_over] == [b""] + [ip_request(5)] * 7
     assert (await clients[0].reply())[2] == Status.ENODATA
     for connection in handed_over:

@@ -134,7 +134,7 @@ async def test_reload_changes_names_and_keeps_the_cache(rig, autojump_clock):
     (rig.folder / "ibacm_addr.cfg").write_text("other sim0 1 default")
     (rig.folder / "ibacm_opts.cfg").write_text("server_port 7000")
     autojump_clock.autojump_threshold = 5  # the files are read in a thread
-    assert await rig.daemon.reload() == ["server_port has changed, and takes effect when acmd is restarted"]
+    assert await rig.daemon.reloads.reload() == ["server_port has changed, and takes effect when acmd is restarted"]
     await rig.resolve(Question(Address.parse("other"), dgid=node_gid(5)))
     assert (await rig.attempt(Question(node_name(1), dgid=node_gid(5)))).status is Status.ESRCADDR
     assert rig.path_queries == 1

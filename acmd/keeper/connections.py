@@ -1,0 +1,110 @@
+"""The connections that the keeper holds."""
+
+from __future__ import annotations
+
+import select
+import socket
+from collections import OrderedDict
+
+from acmd.keeper import protocol
+from acmd.keeper.sockets import drain, half_close, is_half_closed
+
+# A client that has closed its sending side cannot meet SIGPIPE, so a lent one is then left to the daemon.
+_LENT = select.EPOLLRDHUP
+_WAITING = 0  # its requests stay in the socket for the next daemon
+_REFUSING = select.EPOLLIN  # at its next request it is half-closed, and from then on drained
+_GONE = select.EPOLLHUP | select.EPOLLERR | select.EPOLLRDHUP
+
+
+class Connections:
+    """Owns a copy of each connection until its client leaves. Each is either lent to the daemon or parked."""
+
+    def __init__(self, epoll: select.epoll) -> None:
+        self._epoll = epoll
+        self._sockets: dict[int, socket.socket] = {}
+        self._fds: dict[bytes, int] = {}  # by identity
+        self._parked: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._states: dict[int, bytes] = {}  # kept while lent too, since the daemon may stop before it has looked
+        self._not_taken: set[int] = set()  # lent, but certainly not read from
+
+    def __len__(self) -> int:
+        return len(self._sockets)
+
+    def _hold(self, connection: socket.socket, events: int) -> int:
+        fd = self._fds.setdefault(protocol.identity(connection), connection.fileno())
+        if fd in self._sockets:
+            connection.close()
+            self._epoll.modify(fd, events)
+        else:
+            self._sockets[fd] = connection
+            self._epoll.register(fd, events)
+        return fd
+
+    def add_lent(self, connection: socket.socket) -> None:
+        fd = self._hold(connection, _LENT)
+        self._parked.pop(fd, None)
+        self._not_taken.discard(fd)
+
+    def park(self, connection: socket.socket, state: bytes = b"") -> None:
+        fd = self._hold(connection, _WAITING)
+        self._parked[fd] = None
+        self._states[fd] = state
+
+    def add_refusing(self, connection: socket.socket) -> None:
+        self._parked[self._hold(connection, _REFUSING)] = None
+
+    def lend(self, link: socket.socket) -> None:
+        """Send every parked connection. Those that the link does not take stay parked."""
+        while self._parked:
+            fd = next(iter(self._parked))
+            connection = self._sockets[fd]
+            protocol.send(link, protocol.LEND, protocol.identity(connection) + self._states.get(fd, b""), [connection])
+            del self._parked[fd]
+            self._not_taken.add(fd)
+            self._epoll.modify(fd, _LENT)
+
+    def mark_taken(self, identities: bytes) -> None:
+        for at in range(0, len(identities), protocol.IDENTITY_SIZE):
+            self._not_taken.discard(self._fds.get(identities[at : at + protocol.IDENTITY_SIZE], -1))
+
+    def take_back(self, *, unread: bool) -> None:
+        """The daemon has gone. Unless it is known not to have read them, the lent ones can never be served again.
+
+        Every request has transaction ID 0, so one reply too many would give each later lookup the path of the one
+        before, and one too few would leave the program waiting for ever.
+        """
+        for fd, connection in self._sockets.items():
+            if fd not in self._parked:
+                self._parked[fd] = None
+                if not (unread or fd in self._not_taken):
+                    half_close(connection)
+                self._epoll.modify(fd, _REFUSING if is_half_closed(connection) else _WAITING)
+        self._not_taken.clear()
+
+    def refuse_parked(self) -> None:
+        for fd in self._parked:
+            self._epoll.modify(fd, _REFUSING)
+
+    def refuse_lost(self, identity: bytes) -> None:
+        if identity in self._fds:
+            self._epoll.modify(self._fds[identity], _REFUSING)
+
+    def attend(self, fd: int, events: int, *, serving: bool) -> None:
+        connection = self._sockets[fd]
+        if events & _GONE:
+            self._close(fd)
+        elif serving and fd in self._parked:
+            self._epoll.modify(fd, _WAITING)  # it is about to be lent
+        else:
+            half_close(connection)
+            if not drain(connection):
+                self._close(fd)
+
+    def _close(self, fd: int) -> None:
+        connection = self._sockets.pop(fd)
+        del self._fds[protocol.identity(connection)]
+        self._parked.pop(fd, None)
+        self._states.pop(fd, None)
+        self._not_taken.discard(fd)
+        self._epoll.unregister(fd)
+        connection.close()

@@ -1,0 +1,41 @@
+"""The `acm-keeper` command, which only systemd runs. Its name is one that `pkill acmd` does not match."""
+
+from __future__ import annotations
+
+import os
+import resource
+import socket
+import sys
+
+from acmd.keeper import protocol
+from acmd.keeper.keeper import Keeper
+
+_SYSTEMD_FD = 3
+_RELEASE_S = 3.0
+_USAGE = "usage: acm-keeper [--release]\nIt is run by acmd-keeper.service and acmd.socket; see acmd(8)."
+
+
+def main() -> int:
+    if sys.argv[1:] == ["--release"]:
+        return release()
+    if sys.argv[1:] or os.environ.get("LISTEN_PID") != str(os.getpid()):
+        print(_USAGE, file=sys.stderr)
+        return 2
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    Keeper(socket.socket(fileno=_SYSTEMD_FD)).run()
+    return 0
+
+
+def release() -> int:
+    """Return once the keeper has let go of the listeners."""
+    try:
+        with protocol.connect(protocol.KEEPER_SOCKET, _RELEASE_S) as link:
+            protocol.send(link, protocol.RELEASE)
+            protocol.receive(link)
+    except (FileNotFoundError, ConnectionRefusedError):
+        pass  # there is no keeper
+    except OSError as error:
+        print(f"acm-keeper: the keeper has not let go of the listeners: {error}", file=sys.stderr)
+        return 1
+    return 0
