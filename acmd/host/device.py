@@ -46,7 +46,7 @@ class VerbsDevice:
 
     async def ports(self) -> list[PortInfo]:
         self._check_open()
-        return self._worker.run(self._reader.read)
+        return await self._worker.run(self._reader.read)
 
     async def events(self) -> list[PortEvent]:
         self._check_open()
@@ -66,22 +66,22 @@ class VerbsDevice:
         self._made = [each for each in self._made if not each.freed] + [channel]
         return channel
 
-    def _open(self, make: Callable[[], C]) -> C:
+    async def _open(self, make: Callable[[], C]) -> C:
         self._check_open()
-        channel = self._worker.run(partial(self._make, make))
+        channel = await self._worker.run(partial(self._make, make), AdapterChannel.free)
         self._check_open()
         self._channels = [each for each in self._channels if not each.freed] + [channel]
         return channel
 
     async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair:
-        return self._open(partial(UdQueuePair, self._worker, self._binding, port.number, pkey_index, depth))
+        return await self._open(partial(UdQueuePair, self._worker, self._binding, port.number, pkey_index, depth))
 
     async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         agent = SA_REPORTS if reports else SA_REPLIES
-        return self._open(partial(UmadChannel, self._worker, port, port.sa_pkey_index, agent))
+        return await self._open(partial(UmadChannel, self._worker, port, port.sa_pkey_index, agent))
 
     async def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
-        return self._open(partial(UmadChannel, self._worker, port, pkey_index, CM_REPLIES))
+        return await self._open(partial(UmadChannel, self._worker, port, pkey_index, CM_REPLIES))
 
     def close(self) -> None:
         if self._closed:

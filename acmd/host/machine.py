@@ -41,7 +41,7 @@ class Machine:
 
     async def open_device(self, name: str) -> Device:
         worker = self._workers.setdefault(name, Worker(name))
-        binding = worker.run(partial(self._bind, name))
+        binding = await worker.run(partial(self._bind, name), lambda binding: binding.close())
         return VerbsDevice(name, binding, worker, self._waiting_events)
 
     async def devices_changed(self) -> None:

@@ -87,7 +87,7 @@ class UdQueuePair(AdapterChannel):
 
     async def attach(self, mgid: Gid, mlid: int) -> None:
         self._check_open()
-        self._worker.run(partial(self._attach, mgid, mlid))
+        await self._worker.run(partial(self._attach, mgid, mlid))
 
     def _attach(self, mgid: Gid, mlid: int) -> None:
         if self._group != (mgid, mlid):

@@ -10,11 +10,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
+import trio
+
+from acmd.host.interfaces import DeviceError
 from acmd.host.threads import start_thread
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+PATIENCE_S = 10  # a firmware command takes milliseconds, and the reading of a whole port a few hundred of them
 
 
 class Worker:
@@ -51,14 +56,39 @@ class Worker:
             except Exception:
                 log.exception("%s: internal error in the adapter's thread", self._name)
 
-    def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], undo: Callable[[T], object] = lambda result: None) -> T:
+        """If the wait is cancelled or times out, `work` either never starts or has its result given to `undo`."""
         future: Future[T] = Future()
+        done = trio.Event()
+        token = trio.lowlevel.current_trio_token()
 
         def job() -> None:
             try:
                 future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        def discard() -> None:
+            if not future.exception():
+                undo(future.result())
 
         self.submit(job)
+        try:
+            with trio.move_on_after(PATIENCE_S) as patience:
+                await done.wait()
+            if patience.cancelled_caught and not future.done():
+                raise DeviceError(f"the adapter has not answered for {PATIENCE_S} s; see the kernel's log")
+        except BaseException:
+            if not self._withdraw(job):
+                self.submit(discard)
+            raise
         return future.result()
+
+    def _withdraw(self, job: Callable[[], object]) -> bool:
+        with self._lock:
+            waiting = job in self._jobs
+            if waiting:
+                self._jobs.remove(job)
+            return waiting

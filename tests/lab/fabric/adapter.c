@@ -56,6 +56,13 @@ static int as_words(void *out, int count, const char *line)
 	return line ? 0 : -1;
 }
 
+/* What a real adapter does by a firmware command waits here, for as long as a test has the adapter hang. */
+static void firmware(const char *device)
+{
+	while (sysfs_line(DEVICE "/lab_hung", device))
+		usleep(10000);
+}
+
 /* ---- the umad character device ---- */
 
 static unsigned char umad_agents[MAX_FD]; /* 0: another kind of file; else 1 + agents so far */
@@ -201,6 +208,7 @@ __be64 ibv_get_device_guid(struct ibv_device *dev)
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
+	firmware(context->device->name);
 	*attr = (struct ibv_device_attr){
 		.node_guid = ibv_get_device_guid(context->device), .max_pkeys = PKEYS,
 		.max_qp = 1024, .max_qp_wr = 16384, .max_sge = 1, .max_cq = 1024, .max_cqe = 65536,
@@ -212,6 +220,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *out)
 {
+	firmware(context->device->name);
 	const char *name = context->device->name, *layer = sysfs_line(PORT "/link_layer", name, port);
 
 	if (!layer)
@@ -234,6 +243,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
+	firmware(context->device->name);
 	*gid = (union ibv_gid){};
 	as_words(gid, 8, sysfs_line(PORT "/gids/%d", context->device->name, port, index));
 	return is_present(context->device) && index < GIDS ? 0 : -1;
@@ -241,6 +251,7 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ib
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
 {
+	firmware(context->device->name);
 	*pkey = htobe16(as_number(sysfs_line(PORT "/pkeys/%d", context->device->name, port, index)));
 	return index < PKEYS ? 0 : -1;
 }
@@ -393,6 +404,7 @@ static void *receive(void *arg)
 
 struct ibv_context *ibv_open_device(struct ibv_device *dev)
 {
+	firmware(dev->name);
 	char adapter[128];
 	snprintf(adapter, sizeof adapter, "%s/%s", getenv("LAB_HOST"), dev->name);
 	int events = is_present(dev) ? wire_connect("events", adapter, 0) : -1;
@@ -403,12 +415,30 @@ struct ibv_context *ibv_open_device(struct ibv_device *dev)
 			    .post_send = post_send, .post_recv = post_recv });
 }
 
-int ibv_close_device(struct ibv_context *context) { close(context->async_fd); free(context); return 0; }
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd, .context = context); }
-int ibv_dealloc_pd(struct ibv_pd *pd) { free(pd); return 0; }
+int ibv_close_device(struct ibv_context *context)
+{
+	firmware(context->device->name);
+	close(context->async_fd);
+	free(context);
+	return 0;
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	firmware(context->device->name);
+	return NEW(struct ibv_pd, .context = context);
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+	firmware(pd->context->device->name);
+	free(pd);
+	return 0;
+}
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
 {
+	firmware(pd->context->device->name);
 	return NEW(struct ibv_mr, .context = pd->context, .pd = pd, .addr = addr, .length = length, .lkey = 1);
 }
 
@@ -417,7 +447,12 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	return ibv_reg_mr(pd, addr, length, access);
 }
 
-int ibv_dereg_mr(struct ibv_mr *mr) { free(mr); return 0; }
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+	firmware(mr->context->device->name);
+	free(mr);
+	return 0;
+}
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
@@ -445,11 +480,18 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_context,
 			     struct ibv_comp_channel *channel, int vector)
 {
+	firmware(context->device->name);
 	return &NEW(struct cq, .ring = calloc(depth, sizeof(struct ibv_wc)),
 		    .verbs = { .context = context, .channel = channel, .cq_context = cq_context, .cqe = depth })->verbs;
 }
 
-int ibv_destroy_cq(struct ibv_cq *cq) { free(((struct cq *)cq)->ring); free(cq); return 0; }
+int ibv_destroy_cq(struct ibv_cq *cq)
+{
+	firmware(cq->context->device->name);
+	free(((struct cq *)cq)->ring);
+	free(cq);
+	return 0;
+}
 
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
 {
@@ -463,6 +505,7 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
+	firmware(pd->context->device->name);
 	static unsigned made_so_far;
 	if (init->qp_type != IBV_QPT_UD) {
 		errno = EOPNOTSUPP;
@@ -479,6 +522,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 
 int ibv_destroy_qp(struct ibv_qp *verbs)
 {
+	firmware(verbs->context->device->name);
 	struct qp *qp = (struct qp *)verbs;
 	shutdown(qp->wire, SHUT_RDWR);
 	pthread_join(qp->receiver, NULL);
@@ -490,6 +534,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
 
 int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
 {
+	firmware(verbs->context->device->name);
 	struct qp *qp = (struct qp *)verbs;
 	if (mask & IBV_QP_STATE)
 		verbs->state = qp->attr.qp_state = attr->qp_state;
@@ -516,10 +561,12 @@ int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask, struc
 
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
+	firmware(qp->context->device->name);
 	return send_frame(((struct qp *)qp)->wire, ATTACH, gid, sizeof *gid);
 }
 
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
+	firmware(qp->context->device->name);
 	return send_frame(((struct qp *)qp)->wire, DETACH, gid, sizeof *gid);
 }

@@ -7,7 +7,9 @@ import shutil
 import socket
 import struct
 import subprocess
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from tests.lab.clock import lab_clock
 from tests.lab.fabric.nodes import node_ip, node_ip6, node_name, port_guid
@@ -118,6 +120,15 @@ class Host:
         ports[0].raise_events(Event.DEVICE_FATAL)
         self.fabric.control(removed=[port.name for port in ports])
         self._announce("remove", ports[0].device)
+
+    @contextmanager
+    def hung(self, adapter: int) -> Iterator[None]:
+        """Meanwhile no firmware command of the adapter returns. Its packets and events still flow."""
+        self.write_sysfs(f"infiniband/lab{adapter}", {"lab_hung": 1})
+        try:
+            yield
+        finally:
+            (self.sys / f"infiniband/lab{adapter}/lab_hung").unlink()
 
     def _announce(self, action: str, device: str) -> None:
         """Have the kernel send a uevent, within this host's network alone."""
