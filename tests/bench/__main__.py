@@ -41,6 +41,7 @@ SCENARIOS = {
         scale.growth,
         scale.together,
         full_subnet.full,
+        full_subnet.partitions,
         sa_load.costs,
         sa_load.model,
     )
@@ -48,7 +49,7 @@ SCENARIOS = {
 
 
 def main() -> str | None:
-    listing = "".join(f"\n  {name:10}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
+    listing = "".join(f"\n  {name:12}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.bench",
         description=__doc__,

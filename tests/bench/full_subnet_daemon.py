@@ -1,6 +1,6 @@
-"""acmd with eight ports on a full simulated subnet. Usage: python -m tests.bench.full_subnet_daemon RUN_DIR
+"""acmd with eight ports on a simulated subnet. Usage: python -m tests.bench.full_subnet_daemon RUN_DIR full|partitions
 
-Once it serves, it prints the MiB that the simulator takes; then a line for each table that it is asked for.
+Once it serves, it prints the MiB that the simulator takes; then a line for each table of the full subnet.
 """
 
 import os
@@ -20,29 +20,40 @@ from tests.lab.daemons import memory_mib
 
 LIDS = 48_000
 OWN_NODES = range(1, 9)
+PARTITIONED_NODES = 2048
+PKEYS = (0xFFFF, *range(0x8001, 0x8080))
 
 
 class PreparedSa(SimSa):
     """It shares the daemon's thread, so it computes its tables beforehand: a real SA does that on another machine."""
 
     def prepare(self, ports: list[SimPort]) -> None:
-        self._prepared = {
-            port.number: SimSa._table(self, port, PathRecord(sgid=port.gid, slid=port.lid, pkey=0xFFFF))
-            for port in ports
-        }
+        self._prepared = {port.number: SimSa.table(self, port, PathRecord(pkey=0xFFFF), 0) for port in ports}
 
-    def _table(self, port: SimPort, asked: PathRecord) -> bytes | int:
+    def table(self, port: SimPort, asked: PathRecord, mask: int) -> bytes:
         print("table", flush=True)
         return self._prepared[port.number]
 
 
-async def serve(run_dir: Path) -> None:
-    before_mib = memory_mib(os.getpid())
+def full() -> Subnet:
     subnet = Subnet(LIDS - 1)
-    files = Files(directory=run_dir)
-    subnet.sa = PreparedSa(subnet, subnet.sa.lid)
+    subnet.sa = PreparedSa(subnet, lid=subnet.sa.lid)
     subnet.sa.prepare([subnet.ports[number] for number in OWN_NODES])
+    return subnet
+
+
+def partitions() -> Subnet:
+    subnet = Subnet(PARTITIONED_NODES)
+    for port in subnet.ports:
+        port.pkeys = PKEYS
+    return subnet
+
+
+async def serve(run_dir: Path, layout: str) -> None:
+    before_mib = memory_mib(os.getpid())
+    subnet = {"full": full, "partitions": partitions}[layout]()
     simulator_mib = memory_mib(os.getpid()) - before_mib
+    files = Files(directory=run_dir)
     settings = files.read()
     with open_listeners(run_dir, settings.options, [], private=True) as listeners:
         around = Surroundings(listeners, files.read, simulated=True)
@@ -52,4 +63,4 @@ async def serve(run_dir: Path) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(serve, Path(sys.argv[1]))
+    trio.run(serve, Path(sys.argv[1]), sys.argv[2])

@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from acmd.cache.freshness import rechecks_per_s
-from acmd.cache.trigger import table_threshold
-
+from acmd.cache.timing import samples_per_s, table_price
 from tests.bench.contender import Contender, stock_and_ours
 from tests.bench.report import Table
 from tests.lab.daemons import cpu_seconds
@@ -78,13 +76,13 @@ def model() -> Table:
     for nodes in SIZES:
         every_rank = RANKS_PER_NODE * (nodes - 1)
         every_peer = nodes - 1
-        by_table = table_threshold(nodes) + 1 + nodes * table_path_s / query_s
+        by_table = table_price(nodes) + 1 + nodes * table_path_s / query_s
         queries_per_node = {
             "Boot": (0, *at_boot),
             "Launch": (every_rank, every_peer, by_table),
             "Failover, idle": (0, *at_failover),
             "Failover, then a launch": (every_rank, at_failover.ibacm, at_failover.acmd + by_table),
-            "Steady use, each second": (STEADY_LOOKUPS_PER_S, 0, rechecks_per_s(nodes)),
+            "Steady use, each second": (STEADY_LOOKUPS_PER_S, 0, samples_per_s(nodes)),
         }
         table.rows += [(event, nodes, *(nodes * n * query_s for n in each)) for event, each in queries_per_node.items()]
     return table
