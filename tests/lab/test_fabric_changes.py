@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.lab.client import Client, dst, lookup, lookups_in_turn, path, resolve, src
-from tests.lab.clock import skip_time
+from tests.lab.clock import hurried, skip_time
 from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, has_joined, listens, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.fabric.port import Event
@@ -221,3 +221,13 @@ def test_paths_joins_and_peers_recover_when_the_sm(fabric, node, transport):
     becomes(lambda: lookup(peer, dst(host.ip6)), true_path(peer, 1))
     assert fabric.has_joined(1)
     assert fabric.has_joined(2)
+
+
+@pytest.mark.parametrize("transport", ["verbs", "umad"])
+def test_an_sm_that_moved_with_no_event_is_found(fabric, transport):
+    host = start_acmd(fabric.host(1), f"sa_transport {transport}", ready=has_joined).host
+    fabric.move_sm_unannounced(6)
+    expected = true_path(host, 3)
+    with hurried():
+        becomes(lambda: lookup(host, path(dgid=3)), expected, 20)
+        wait_for(lambda: fabric.has_joined(1), "the join at the new SM", 10)

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.lab.client import dst, lookup, lookups_in_turn, path
-from tests.lab.daemons import has_joined, start_acmd
+from tests.lab.clock import hurried
+from tests.lab.daemons import BIN, has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import AS_AF_IB, ib_acme_path, librdmacm_path, true_path, true_paths
+from tests.lab.waiting import becomes
 
 STORAGE = 0x1061D2F
 MESSAGES = 0x1060400
@@ -35,7 +37,8 @@ def test_librdmacm_is_sent_on_to_the_kernel_and_ib_acme_is_answered(host):
         assert librdmacm_path(host, node_ip(2)) is None
         assert librdmacm_path(host, node_gid(2), **AS_AF_IB) is None
         assert ib_acme_path(host, "-f", "i", "-d", node_ip(2)) == true_path(host, 2)
-    assert librdmacm_path(host, host.ip) == lookup(host, dst(host.ip)) == true_path(host, 1)
+    assert librdmacm_path(host, host.ip) is None  # the policy applies to a port's path to itself too
+    assert lookup(host, dst(host.ip)) == true_path(host, 1)
 
 
 def test_the_refusal_can_be_turned_off(host):
@@ -48,3 +51,24 @@ def test_without_qos_a_new_service_id_is_not_a_miss(fabric):
     answers = lookups_in_turn(host, [path(dgid=2, service_id=STORAGE + port) for port in range(20)])
     assert answers == [true_path(host, 2)] * 20
     assert fabric.sent(1, "path") == 1
+
+
+def test_a_service_on_a_fixed_port_earns_a_table_of_its_own(host):
+    start_acmd(host, ready=has_joined)
+    for tables, service in enumerate((STORAGE, MESSAGES), 1):
+        before = host.fabric.sent(1, "path")
+        answers = lookups_in_turn(host, [path(dgid=node, service_id=service) for node in PEERS])
+        assert answers == true_paths(host, PEERS, service_id=service)
+        assert host.fabric.sent(1, "table") == tables
+        assert host.fabric.sent(1, "path") - before <= 12
+
+
+def test_a_false_declaration_is_found_out_and_reported(host):
+    start_acmd(host, "qos_refuse_librdmacm no", ready=has_joined)
+    requests = [path(dgid=2, service_id=service) for service in (OTHER, STORAGE)]
+    expected = [true_path(host, 2, service_id=service) for service in (OTHER, STORAGE)]
+    with hurried():
+        becomes(lambda: lookups_in_turn(host, requests), expected, 30)
+    assert lookup(host, path(dgid=3, service_id=OTHER)).sl == 0
+    assert lookup(host, path(dgid=3, service_id=MESSAGES)).sl == 5
+    assert "qos_refuse_librdmacm" in host.run(BIN / "acmctl", "check").stdout

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from tests.lab.client import Client, dst, launch, lookup, lookups_in_turn, path
-from tests.lab.clock import hurried
+from tests.lab.clock import hurried, skip_time
 from tests.lab.daemons import address_lines, has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.programs import true_path, true_paths
-from tests.lab.waiting import becomes_in_a_hurry, stays, wait_for, within
+from tests.lab.waiting import stays, wait_for, within
 
 BLUE = 0x8123
 PEERS = range(2, 65)
@@ -117,5 +117,6 @@ def test_many_paths_in_use_are_refreshed_by_table(make_fabric):
     assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
     fabric.restart_sm(lids={node: 200 + node for node in PEERS}, reregister=False)
     before = fabric.sent(1)
-    becomes_in_a_hurry(lambda: lookups_in_turn(host, BY_GID), true_paths(host, PEERS))
+    skip_time(10)
+    assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
     assert fabric.sent(1) - before <= 20
