@@ -44,10 +44,11 @@ from acmd.wire.text import printable
 log = logging.getLogger(__name__)
 
 _STATUS_SETTLE_S = 1.0
+_UNCLEAN_STOP = "the previous acmd did not stop cleanly"
 
 
 @dataclass
-class Surroundings:
+class Resources:
     """What the process has prepared for the daemon."""
 
     listeners: Listeners
@@ -62,23 +63,30 @@ class Surroundings:
 
 
 class Daemon:
-    def __init__(self, host: Host, settings: Settings, around: Surroundings) -> None:
-        self._around, self._notifier, self._first_options = around, around.notifier, settings.options
+    """Owns the node and every door, from the moment that the listeners are open until the connections are passed on."""
+
+    def __init__(self, host: Host, settings: Settings, resources: Resources) -> None:
+        self._resources = resources
+        self._notifier = resources.notifier
+        self._first_options = settings.options
         self._memo = Memo()
-        self.reloads = Reloads(around.read_settings, self._apply)
+        self.reloads = Reloads(resources.read_settings, self._apply)
         self.counters = Counters()
         self.node = Node(host, settings, self.counters, Observer(), self._memo.clear)
         self.resolver = Resolver(self.node, self.counters, LookupObserver())
         requests = Requests(self.resolver, EndpointQueries(self.node, self.counters), self._memo, settings.options)
-        self._clients = Clients(self.resolver, requests, around.listeners.clients)
-        self._kernel = KernelClients(self.resolver, around.netlink) if around.netlink else None
-        addresses = [address_text(listener) for listener in around.listeners.clients]
-        notes = around.notes + around.listeners.failures
+        self._clients = Clients(self.resolver, requests, resources.listeners.clients)
+        self._kernel = KernelClients(self.resolver, resources.netlink) if resources.netlink else None
+        addresses = [address_text(listener) for listener in resources.listeners.clients]
+        notes = resources.notes + resources.listeners.failures
         for note in notes:
             log.warning("%s", note)
         doors = DoorStatistics(self._clients, self._kernel)
-        self.reporter = Reporter(Statistics(self.node, self.counters), doors, addresses, notes, around.simulated)
+        self.reporter = Reporter(Statistics(self.node, self.counters), doors, addresses, notes, resources.simulated)
         self.recorder = Recorder()
+        if resources.unclean_stop:
+            self.recorder.event(_UNCLEAN_STOP, resources.unclean_stop.at)
+            log.log(logs.NOTICE, _UNCLEAN_STOP)
         configuration = Configuration(settings, lambda: self.node.settings)
         commands = Commands(
             self.resolver,
@@ -105,13 +113,13 @@ class Daemon:
                 fabric.cancel_scope.cancel()
             failed = False
         finally:
-            self._around.handover.end(self._clients.release(), failed=failed)
+            self._resources.handover.end(self._clients.release(), failed=failed)
 
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
-        listeners = self._around.listeners
+        listeners = self._resources.listeners
         async with trio.open_nursery() as doors:
-            await doors.start(self._clients.run, self._around.handover.claim())
-            doors.start_soon(self._around.handover.run, self._clients)
+            await doors.start(self._clients.run, self._resources.handover.claim())
+            doors.start_soon(self._resources.handover.run, self._clients)
             doors.start_soon(self.reloads.run)
             doors.start_soon(self._control.serve, listeners.control)
             if self._kernel:
@@ -133,7 +141,7 @@ class Daemon:
         later = changed_options(self._first_options, settings.options, AT_RESTART)
         notes = [f"{name} has changed, and takes effect when acmd is restarted" for name in later]
         settings = replace(settings, problems=settings.problems + notes)
-        self._around.reopen_log(settings)
+        self._resources.reopen_log(settings)
         await self.node.apply(settings)
         log.log(logs.NOTICE, "the configuration was read again")
         return settings.problems
@@ -141,7 +149,7 @@ class Daemon:
     def _status_line(self) -> str:
         problems = self.reporter.problems()
         summary = f"{len(self.node.directory.active)} active port(s), {len(self._clients.connections)} client(s)"
-        if self._around.handover.lacks_keeper:
+        if self._resources.handover.lacks_keeper:
             summary += ", no keeper"
         return "STATUS=" + summary + (f"; {printable(problems[0].text)}" if problems else "")
 

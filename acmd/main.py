@@ -19,7 +19,7 @@ from acmd.arguments import build_parser
 from acmd.config.lines import Problems
 from acmd.config.routes import read_routes
 from acmd.config.settings import Files, Settings
-from acmd.daemon import Daemon, Surroundings
+from acmd.daemon import Daemon, Resources
 from acmd.host import logs, process
 from acmd.host.interfaces import Host
 from acmd.host.kernel import open_kernel_socket
@@ -116,15 +116,15 @@ def serve(arguments: argparse.Namespace, files: Files) -> None:
         with open_listeners(
             Path(RUN_DIR), settings.options, inherited.listeners, systemd=arguments.systemd
         ) as listeners:
-            around = Surroundings(
+            resources = Resources(
                 listeners, files.read, reopen_log, notifier, handover=handover, unclean_stop=unclean_stop
             )
             try:
-                around.netlink = open_kernel_socket(inherited.netlink)
+                resources.netlink = open_kernel_socket(inherited.netlink)
             except OSError as error:
                 if error.errno != errno.EPROTONOSUPPORT:  # a kernel without RDMA netlink has no queries to offer
-                    around.notes.append(f"the kernel's path queries are not served: {error.strerror}")
-            trio.run(run, Machine, settings, around, on_ready)
+                    resources.notes.append(f"the kernel's path queries are not served: {error.strerror}")
+            trio.run(run, Machine, settings, resources, on_ready)
 
 
 def simulate(arguments: argparse.Namespace, files: Files) -> None:
@@ -141,15 +141,15 @@ def simulate(arguments: argparse.Namespace, files: Files) -> None:
         reopen_log(settings)
         unclean_stop = left_behind(run_dir)
         with open_listeners(run_dir, settings.options, [], private=True) as listeners:
-            around = Surroundings(listeners, files.read, reopen_log, unclean_stop=unclean_stop, simulated=True)
-            trio.run(run, lambda: Subnet(arguments.simulate).host(1), settings, around, lambda: None)
+            resources = Resources(listeners, files.read, reopen_log, unclean_stop=unclean_stop, simulated=True)
+            trio.run(run, lambda: Subnet(arguments.simulate).host(1), settings, resources, lambda: None)
 
 
 async def run(
-    make_host: Callable[[], Host], settings: Settings, around: Surroundings, on_ready: Callable[[], None]
+    make_host: Callable[[], Host], settings: Settings, resources: Resources, on_ready: Callable[[], None]
 ) -> None:
     with trio.open_signal_receiver(*SIGNALS) as signals:
-        daemon = Daemon(make_host(), settings, around)
+        daemon = Daemon(make_host(), settings, resources)
         async with trio.open_nursery() as nursery:
             await nursery.start(daemon.run)
             on_ready()

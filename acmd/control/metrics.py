@@ -42,7 +42,7 @@ DAEMON_MEASURES: list[Measure[StatusReport]] = [
     Measure("internal_errors_total", "Errors of the daemon's own; each left a trace in its log.", lambda s: s.faults),
     Measure("log_lines_lost_total", "Lines that the log could not take.", lambda s: s.log_lines_lost),
     Measure("clients", "Connected ACM clients.", lambda s: s.clients.connected),
-    Measure("clients_refused_total", "Clients turned away for want of descriptors.", lambda s: s.clients.refused),
+    Measure("clients_refused_total", "Clients turned away, beyond their user's share.", lambda s: s.clients.refused),
     Measure("clients_dropped_total", "Clients dropped for a malformed request.", lambda s: s.clients.dropped),
     Measure(
         "unrouted_requests_total",

@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from acmd.config.settings import Files
-from acmd.daemon import Daemon, Surroundings
+from acmd.daemon import Daemon, Resources
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import SimPort
 from acmd.sim.sa import SimSa
@@ -56,9 +56,9 @@ async def serve(run_dir: Path, layout: str) -> None:
     files = Files(directory=run_dir)
     settings = files.read()
     with open_listeners(run_dir, settings.options, [], private=True) as listeners:
-        around = Surroundings(listeners, files.read, simulated=True)
+        resources = Resources(listeners, files.read, simulated=True)
         async with trio.open_nursery() as nursery:
-            await nursery.start(Daemon(subnet.host(*OWN_NODES), settings, around).run)
+            await nursery.start(Daemon(subnet.host(*OWN_NODES), settings, resources).run)
             print(simulator_mib, flush=True)
 
 

@@ -17,7 +17,7 @@ import pytest
 from acmd.keeper.keeper import PATIENCE_S
 from acmd.serve.admission import MAX_CLIENTS
 from tests.lab.client import ACME_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve
-from tests.lab.daemons import ACMD, start_acmd, write_files
+from tests.lab.daemons import ACMD, BIN, start_acmd, write_files
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import true_path
 from tests.lab.units import Units
@@ -178,6 +178,26 @@ def test_a_connection_that_the_daemon_never_saw_is_served_by_the_next(units, con
     units.daemon.end(signal.SIGKILL)
     units.launch_daemon()
     assert client.receive().path == true_path(units.host, 2)
+
+
+def test_the_history_has_an_unclean_stop_with_its_time(units):
+    def unclean_stops():
+        shown = units.host.run(BIN / "acmctl", "history", "--json", check=True).stdout
+        return [each["time"] for each in json.loads(shown)["entries"] if "did not stop cleanly" in str(each)]
+
+    units.daemon.end(signal.SIGKILL)
+    killed = time.time()
+    time.sleep(1)
+    units.start_daemon()
+    assert unclean_stops() == [pytest.approx(killed, abs=0.9)]
+    units.daemon.end(signal.SIGTERM)
+    units.start_daemon()
+    assert unclean_stops() == []
+    units.keeper.end(signal.SIGKILL)
+    units.daemon.end(signal.SIGKILL)
+    units.start_keeper()
+    units.start_daemon()
+    assert len(unclean_stops()) == 1
 
 
 def test_a_restart_keeps_16384_clients_and_their_half_sent_requests(units, connect):

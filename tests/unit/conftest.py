@@ -36,10 +36,10 @@ async def start(cleanup, short_dir, nursery):
     """Start a daemon, on node 1 of a subnet of 64 unless told otherwise, and let it find the SA and join."""
     numbers = itertools.count()
 
-    async def start(options="", *, subnet=None, host=None, files=None, settle_s=0.5, **surroundings):
+    async def start(options="", *, subnet=None, host=None, files=None, settle_s=0.5, **resources):
         subnet = subnet or Subnet(64)
         files = {"ibacm_opts.cfg": options, **(files or {})}
-        rig = Rig(cleanup, short_dir / str(next(numbers)), subnet, host or subnet.host(1), files, **surroundings)
+        rig = Rig(cleanup, short_dir / str(next(numbers)), subnet, host or subnet.host(1), files, **resources)
         await nursery.start(rig.run)
         await trio.sleep(settle_s)
         return rig

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import trio
 
 from acmd.config.settings import Files
-from acmd.daemon import Daemon, Surroundings
+from acmd.daemon import Daemon, Resources
 from acmd.lookup.errors import ResolveError
 from acmd.resolve.inquiry import Inquiry
 from acmd.serve.listeners import open_listeners
@@ -85,7 +85,7 @@ class Client:
 
 
 class Rig:
-    def __init__(self, stack: ExitStack, folder, subnet, host, files, **surroundings):
+    def __init__(self, stack: ExitStack, folder, subnet, host, files, **resources):
         self.subnet, self.sa, self.host, self.folder, self._stack = subnet, subnet.sa, host, folder, stack
         folder.mkdir(exist_ok=True)
         for name, text in files.items():
@@ -94,7 +94,7 @@ class Rig:
         settings = read()
         assert not settings.problems
         self.listeners = stack.enter_context(open_listeners(folder, settings.options, [], private=True))
-        self.daemon = Daemon(host, settings, Surroundings(self.listeners, read, simulated=True, **surroundings))
+        self.daemon = Daemon(host, settings, Resources(self.listeners, read, simulated=True, **resources))
         self.stopped = trio.Event()
 
     async def run(self, task_status):
