@@ -45,7 +45,8 @@ def test_an_adapter_hangs_while_the_other_serves_and_then_recovers(fabric, comma
     becomes(lambda: lookup(host, path(sgid=HUNG, dgid=2)), expected)
 
     wait_for(lambda: fabric.has_joined(HUNG), "the second adapter's join")
-    assert daemon.stop() == 0
+    with host.hung(1):
+        assert daemon.stop() == 0
 
 
 @with_each_binding
