@@ -16,6 +16,7 @@ from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
 from acmd.control.commands import Commands
 from acmd.control.configuration import Configuration
+from acmd.control.doctor import Doctor
 from acmd.control.door import ControlDoor
 from acmd.control.metrics import render_metrics
 from acmd.control.recorder import Recorder
@@ -25,9 +26,10 @@ from acmd.host import logs
 from acmd.host.interfaces import Host
 from acmd.host.systemd import Notifier
 from acmd.node.node import Node
+from acmd.resolve.checkup import Checkup
 from acmd.resolve.endpoints import EndpointQueries
 from acmd.resolve.listing import Listing
-from acmd.resolve.observers import LookupObserver, Observer
+from acmd.resolve.reach import Reach
 from acmd.resolve.resolver import Resolver
 from acmd.resolve.statistics import Statistics
 from acmd.resolve.upkeep import Upkeep
@@ -72,8 +74,12 @@ class Daemon:
         self._memo = Memo()
         self.reloads = Reloads(resources.read_settings, self._apply)
         self.counters = Counters()
-        self.node = Node(host, settings, self.counters, Observer(), self._memo.clear)
-        self.resolver = Resolver(self.node, self.counters, LookupObserver())
+        self.recorder = Recorder()
+        if resources.unclean_stop:
+            self.recorder.event(_UNCLEAN_STOP, resources.unclean_stop.at)
+            log.log(logs.NOTICE, _UNCLEAN_STOP)
+        self.node = Node(host, settings, self.counters, self.recorder, self._memo.clear)
+        self.resolver = Resolver(self.node, self.counters, self.recorder)
         requests = Requests(self.resolver, EndpointQueries(self.node, self.counters), self._memo, settings.options)
         self._clients = Clients(self.resolver, requests, resources.listeners.clients)
         self._kernel = KernelClients(self.resolver, resources.netlink) if resources.netlink else None
@@ -82,19 +88,18 @@ class Daemon:
         for note in notes:
             log.warning("%s", note)
         doors = DoorStatistics(self._clients, self._kernel)
-        self.reporter = Reporter(Statistics(self.node, self.counters), doors, addresses, notes, resources.simulated)
-        self.recorder = Recorder()
-        if resources.unclean_stop:
-            self.recorder.event(_UNCLEAN_STOP, resources.unclean_stop.at)
-            log.log(logs.NOTICE, _UNCLEAN_STOP)
+        statistics = Statistics(self.node, self.counters)
+        self.reporter = Reporter(statistics, doors, self.recorder, addresses, notes, resources.simulated)
         configuration = Configuration(settings, lambda: self.node.settings)
+        reach = Reach(self.node, self.resolver)
         commands = Commands(
             self.resolver,
             Listing(self.node),
             Upkeep(self.node),
             self.reporter,
-            self.recorder,
             configuration,
+            reach,
+            Doctor(Checkup(self.node, host.network, reach), self.reporter, configuration, resources.netlink),
             self.reloads.reload,
         )
         self._control = ControlDoor(commands, self.counters.count_fault)
@@ -106,6 +111,7 @@ class Daemon:
         failed = True
         try:
             async with trio.open_nursery() as fabric:
+                fabric.start_soon(self.recorder.run)
                 await fabric.start(self.node.run)
                 with self._doors:
                     await self._serve(task_status)

@@ -7,19 +7,24 @@ from collections.abc import Iterable
 from typing import Generic
 
 from acmd.control.streams import LineStream
-from acmd.host.credentials import Credentials
+from acmd.host.processes import Process
 from acmd.wire.commands import Item
 from acmd.wire.control import encode_line
 
 
 class Call(Generic[Item]):
-    def __init__(self, stream: LineStream, caller: Credentials) -> None:
+    def __init__(self, stream: LineStream, caller: Process) -> None:
         self._stream = stream
         self.caller = caller
 
     @property
     def is_privileged(self) -> bool:
         return self.caller.uid in (0, os.geteuid())
+
+    @property
+    def restricted_to(self) -> int | None:
+        """The user whose processes alone the caller may see, if not everybody's."""
+        return None if self.is_privileged else self.caller.uid
 
     async def send_items(self, items: Iterable[Item]) -> None:
         await self._stream.send(b"".join(encode_line(item=item) for item in items))

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import trio
 
 from acmd.control.call import Call
 from acmd.control.configuration import Configuration
+from acmd.control.doctor import Doctor
 from acmd.control.history import as_seen_by
 from acmd.control.metrics import render_metrics
-from acmd.control.recorder import Recorder
 from acmd.control.reports import Reporter
 from acmd.host import logs
 from acmd.resolve.explain import explain
 from acmd.resolve.listing import Listing, batches
+from acmd.resolve.reach import Reach
 from acmd.resolve.resolver import Resolver
 from acmd.resolve.upkeep import Upkeep
 from acmd.wire.commands import (
     Command,
     Destinations,
+    Diagnose,
     Flush,
     GetActivity,
     GetConfig,
@@ -29,6 +32,7 @@ from acmd.wire.commands import (
     GetStatus,
     Item,
     ListCache,
+    Ping,
     Probe,
     Reload,
     Resolve,
@@ -38,6 +42,7 @@ from acmd.wire.commands import (
     Warm,
 )
 from acmd.wire.control import ControlError, Refusal
+from acmd.wire.diagnosis import Diagnosis, PingReport
 from acmd.wire.entries import AddressEntry, CacheEntry, Difference, Flushed, Listed, LookupReport, Verified, Warmed
 from acmd.wire.history import HistoryEntry, HistoryExtent, PastEvent
 from acmd.wire.ib import gid_text, partition
@@ -55,15 +60,18 @@ class Commands:
         listing: Listing,
         upkeep: Upkeep,
         reporter: Reporter,
-        recorder: Recorder,
         configuration: Configuration,
+        reach: Reach,
+        doctor: Doctor,
         reload: Callable[[], Awaitable[list[str]]],
     ) -> None:
         self._resolver = resolver
         self._listing = listing
         self._upkeep = upkeep
         self._reporter = reporter
-        self._recorder = recorder
+        self._recorder = reporter.recorder
+        self._reach = reach
+        self._doctor = doctor
         self._configuration = configuration
         self._reload_files = reload
         self.handlers: dict[type[Command[Any, Any]], Callable[[Any, Call[Any]], Awaitable[object]]] = {}
@@ -74,6 +82,8 @@ class Commands:
         self._handle(GetHistory, self._history)
         self._handle(Probe, self._probe)
         self._handle(Resolve, self._resolve)
+        self._handle(Ping, self._ping)
+        self._handle(Diagnose, self._diagnose)
         self._handle(ListCache, self._cache)
         self._handle(Verify, self._verify)
         self._handle(Flush, self._flush)
@@ -111,7 +121,7 @@ class Commands:
         return self._reporter.status()
 
     async def _activity(self, command: GetActivity, call: Call[None]) -> Activity:
-        return Activity(self._reporter.status(), self._reporter.processes())
+        return self._reporter.activity(call.restricted_to)
 
     async def _metrics(self, command: GetMetrics, call: Call[None]) -> str:
         return render_metrics(self._reporter.status()).decode()
@@ -131,14 +141,30 @@ class Commands:
         return HistoryExtent(self._recorder.started, history.dropped)
 
     async def _probe(self, command: Probe, call: Call[None]) -> Probed:
-        unanswered = await self._upkeep.probe()
+        unanswered = await self._upkeep.probe(call.caller)
         return Probed(self._reporter.status(), unanswered)
 
     async def _resolve(self, command: Resolve, call: Call[None]) -> LookupReport:
+        question = self._question(command)
+        if command.service_id is not None:
+            question = question._replace(qos=Qos(_below(1 << 64, "service_id", command.service_id)))
+        report = await explain(self._resolver, question, call.caller, no_cache=command.no_cache)
+        if command.suggest and report.error:
+            return replace(report, shared_pkey=await self._reach.shared_partition(question, call.caller))
+        return report
+
+    async def _ping(self, command: Ping, call: Call[None]) -> PingReport:
+        return await self._reach.ping(self._question(command), call.caller)
+
+    async def _diagnose(self, command: Diagnose, call: Call[None]) -> Diagnosis:
+        peers = self._targets(command.dest or ())
+        return await self._doctor.diagnose(peers, call.caller, with_table=command.table)
+
+    def _question(self, command: Resolve | Ping) -> Question:
         dest = self._target(command.dest)
         port = parse_local_port(command.source) if command.source else None
         source = Target() if port or command.source is None else self._target(command.source)
-        question = Question(
+        return Question(
             source=source.address,
             dest=dest.address,
             sgid=source.gid,
@@ -146,10 +172,8 @@ class Commands:
             slid=source.lid,
             dlid=dest.lid,
             pkey=_below(1 << 16, "pkey", command.pkey),
-            qos=Qos(_below(1 << 64, "service_id", command.service_id)),
             port=port,
         )
-        return await explain(self._resolver, question, no_cache=command.no_cache)
 
     async def _cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
         pkey = _below(1 << 16, "pkey", command.pkey)
@@ -172,7 +196,9 @@ class Commands:
         return Listed(count)
 
     async def _verify(self, command: Verify, call: Call[Difference]) -> Verified:
-        return await self._upkeep.verify(lambda difference: call.send_items([difference]), call.send_progress)
+        return await self._upkeep.verify(
+            lambda difference: call.send_items([difference]), call.send_progress, call.caller
+        )
 
     async def _flush(self, command: Flush, call: Call[None]) -> Flushed:
         if command.dest is None:
@@ -184,7 +210,7 @@ class Commands:
         return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
 
     async def _warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
-        return await self._upkeep.warm(call.send_progress)
+        return await self._upkeep.warm(call.send_progress, call.caller)
 
     async def _reload(self, command: Reload, call: Call[None]) -> Reloaded:
         problems = await self._reload_files()

@@ -16,6 +16,7 @@ from acmd.control.call import Call
 from acmd.control.commands import Commands
 from acmd.control.streams import Hangup, LineStream, LineTooLong, serve_lines
 from acmd.host.credentials import credentials
+from acmd.host.processes import Process
 from acmd.wire.codec import WrongShape, from_json
 from acmd.wire.control import MAX_REQUEST_LINE, ControlError, Refusal, encode_line
 
@@ -39,7 +40,7 @@ class ControlDoor:
         await serve_lines(listener, MAX_REQUEST_LINE, self._converse)
 
     async def _converse(self, stream: LineStream) -> None:
-        caller = credentials(stream.socket)
+        caller = Process(*credentials(stream.socket))
         unprivileged = self._held.total() - self._held[0]
         if caller.uid and (self._held[caller.uid] >= MAX_PER_USER or unprivileged >= MAX_UNPRIVILEGED):
             await stream.send(_error(Refusal.FAILED, "you have too many connections to acmd; close some"))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from acmd.wire.status import PortReport, PortState, Severity, StatusReport
+from acmd.wire.status import PortReport, PortState, Severity, StatusReport, Waits
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -70,6 +71,7 @@ PORT_MEASURES: list[Measure[PortReport]] = [
     Measure("sa_up", "Whether the SA answers.", lambda p: p.sa.state != "silent" if p.sa else None),
     Measure("sa_latency_seconds", "The SA's smoothed response time.", lambda p: p.sa.latency_s if p.sa else None),
     Measure("sa_window", "How many SA requests may be in flight.", lambda p: p.sa.window if p.sa else None),
+    Measure("echoes_on", "Whether echoes confirm paths.", lambda p: p.echoes == "on" if p.echoes else None),
     Measure("cached_paths", "Paths in the cache.", lambda p: p.paths),
     Measure("hits_total", "Requests answered at once.", lambda p: p.requests.hits),
     Measure("misses_total", "Requests that waited or were refused.", lambda p: p.requests.others),
@@ -80,6 +82,11 @@ PORT_MEASURES: list[Measure[PortReport]] = [
     Measure("sa_resends_total", "SA requests sent again for want of a reply.", lambda p: p.sa_counters.resends),
     Measure("sa_timeouts_total", "SA requests given up.", lambda p: p.sa_counters.timeouts),
     Measure("sa_busy_total", "BUSY replies from the SA.", lambda p: p.sa_counters.busy),
+    Measure("echoes_total", "Echoes sent, repeats included.", lambda p: p.echo_counters.sent),
+    Measure("echo_replies_total", "Echoes that were answered.", lambda p: p.echo_counters.answered),
+    Measure("echo_failures_total", "Echoes given up.", lambda p: p.echo_counters.unanswered),
+    Measure("passed_on_total", "Requests left to the kernel on purpose.", lambda p: p.requests.passed_on),
+    Measure("table_evictions_total", "Tables freed to stay within the cap.", lambda p: p.table_evictions),
     Measure("tables_total", "Path tables asked for.", lambda p: p.sa_counters.tables),
     Measure(
         "table_failures_total", "Path tables refused, ignored or cut short.", lambda p: p.sa_counters.table_failures
@@ -87,6 +94,14 @@ PORT_MEASURES: list[Measure[PortReport]] = [
     Measure("rechecks_total", "Cached paths put to the SA again.", lambda p: p.sa_counters.rechecks),
     Measure("path_changes_total", "Cached paths that the SA contradicted.", lambda p: p.sa_counters.changes),
 ]
+
+
+def _histogram(waits: Waits) -> Metric:
+    from prometheus_client.core import HistogramMetricFamily
+
+    buckets = list(zip([*map(str, waits.bounds_s), "+Inf"], accumulate(waits.counts), strict=True))
+    meaning = "The waits of the lookups that were not answered at once."
+    return HistogramMetricFamily("acmd_wait_seconds", meaning, buckets=buckets, sum_value=waits.total_s)
 
 
 @dataclass(frozen=True)
@@ -99,6 +114,8 @@ class _Snapshot:
         yield info.family(["version"], [([status.version], status)])
         for of_daemon in DAEMON_MEASURES:
             yield of_daemon.family([], [([], status)])
+        if status.waits:
+            yield _histogram(status.waits)
         ports = [([port.device, str(port.port)], port) for port in status.ports if port.state is not PortState.ETHERNET]
         for of_port in PORT_MEASURES:
             yield of_port.family(["device", "port"], ports)

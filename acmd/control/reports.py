@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import trio
 
 from acmd import __version__
+from acmd.control.accounts import OTHER_USERS
+from acmd.control.recorder import Recorder
 from acmd.host import logs
+from acmd.host.identities import command_of, owner_of
 from acmd.resolve.statistics import Statistics
-from acmd.wire.status import ClientCounts, KernelCounts, Problem, ProcessRequests, Severity, StatusReport
+from acmd.wire.status import Activity, ClientCounts, KernelCounts, Problem, ProcessRequests, Severity, StatusReport
 
 _MOST_PROCESSES_LISTED = 32
 
@@ -27,18 +29,13 @@ class Doors(Protocol):
     def requests_by_pid(self) -> Counter[int]: ...
 
 
-def _process_name(pid: int) -> str:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/comm").read_text(errors="replace").rstrip("\n")
-    return "?" if pid else "(TCP)"
-
-
 @dataclass
 class Reporter:
     """Puts together what the resolver, the doors and the process each know of themselves."""
 
     statistics: Statistics
     doors: Doors
+    recorder: Recorder
     listeners: list[str]
     notes: list[str]  # what the daemon as a whole goes without
     simulated: bool = False
@@ -65,9 +62,22 @@ class Reporter:
             problems=tuple(self.problems()),
             faults=self.statistics.faults(),
             log_lines_lost=logs.lost_lines(),
+            waits=self.recorder.waits(),
         )
 
-    def processes(self) -> tuple[ProcessRequests, ...]:
-        """The connected processes that have asked most."""
-        busiest = self.doors.requests_by_pid().most_common(_MOST_PROCESSES_LISTED)
-        return tuple(ProcessRequests(pid, _process_name(pid), count) for pid, count in busiest)
+    def activity(self, reader: int | None) -> Activity:
+        """With the uid of a `reader`, other users' processes are given as one."""
+        accounts = self.recorder.accounts.busiest(trio.current_time(), reader)
+        return Activity(self.status(), tuple(self._busiest_processes(reader)), accounts)
+
+    def _busiest_processes(self, reader: int | None) -> Iterator[ProcessRequests]:
+        hidden = 0
+        for pid, count in self.doors.requests_by_pid().most_common(_MOST_PROCESSES_LISTED):
+            if not pid:
+                yield ProcessRequests(0, "(TCP)", count)
+            elif reader is None or reader == owner_of(pid):
+                yield ProcessRequests(pid, command_of(pid) or "?", count)
+            else:
+                hidden += count
+        if hidden:
+            yield ProcessRequests(0, OTHER_USERS, hidden)

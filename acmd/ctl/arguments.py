@@ -66,6 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
     command("status", "show ports, the SA, clients and anything that is degraded")
     _resolve_options(command("resolve", "look up paths"))
     _lookup_options(command("explain", "show each step of a lookup, and what to check if one fails"))
+    silent = "The exit status is 1 if a destination answers on none."
+    _ping_options(command("ping", "echo now, from every port and in every partition that has a path", silent))
     _history_options(command("history", "list failed and slow lookups, and the events around them"))
     _cache_options(command("cache", "list the cached addresses and paths"))
     command("verify", "compare each cached path with the SA's", "Differences are put right, and the exit status is 1.")
@@ -74,6 +76,8 @@ def build_parser() -> argparse.ArgumentParser:
     _top_options(command("top", "watch rates, the SA's latency and who asks most", "q ends it."))
     command("metrics", "print the Prometheus metrics")
     command("config", "show each running option, and where its value came from")
+    cost = "It costs the SA about a dozen small requests a port. The exit status is 1 if something is broken."
+    _doctor_options(command("doctor", "try each port and check the node, changing nothing (root only)", cost))
     _destinations(command("flush", "forget some destinations, or everything (root only)"), "*")
     command("warm", "fetch each port's table of paths, as before a job (root only)")
     command("reload", "read the configuration files again (root only)", "The exit status is 1 if a line is bad.")
@@ -86,11 +90,16 @@ def _destinations(parser: argparse.ArgumentParser, how_many: str, purpose: str =
     parser.add_argument("dest", nargs=how_many, metavar="DEST", type=_checked(expand), help=purpose + _DEST)
 
 
-def _lookup_options(parser: argparse.ArgumentParser) -> None:
+def _ping_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "+")
     add = parser.add_argument
     add("--source", "-s", help="the local port (mlx5_0/1), name, IP address, GID or lid:N to start from")
     add("--pkey", type=_checked(parse_pkey), help="the partition, in hexadecimal")
+
+
+def _lookup_options(parser: argparse.ArgumentParser) -> None:
+    _ping_options(parser)
+    add = parser.add_argument
     add("--service-id", type=_checked(values.service_id), help="the service ID, which counts where the SA has QoS on")
     add("--no-cache", action="store_true", help="ask the SA for the path, even if it is cached")
 
@@ -125,6 +134,13 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
     ports = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
     add("--ports", type=_checked(values.ports), action="extend", default=[], help=ports)
     add("--critical-only", action="store_true", help="exit 0 on a warning; NHC drains a node for any other status")
+
+
+def _doctor_options(parser: argparse.ArgumentParser) -> None:
+    _destinations(parser, "*", "up to 16 Linux nodes to echo: ")
+    add = parser.add_argument
+    add("--table", action="store_true", help="also fetch a table on each port, and hold it against single answers")
+    add("--quiet", "-q", action="store_true", help="print only the warnings and what is broken")
 
 
 def _top_options(parser: argparse.ArgumentParser) -> None:

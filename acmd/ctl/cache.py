@@ -19,14 +19,19 @@ def _where(entry: CacheEntry) -> list[object]:
     return [entry.dest + service, units.port(entry), units.pkey(entry.pkey)]
 
 
+def _confirmed(entry: CacheEntry) -> str | None:
+    by = entry.confirmed_by if isinstance(entry, PathEntry) else entry.origin
+    return f"{by.value}, {units.duration(entry.age_s)}" if by and entry.age_s is not None else None
+
+
 def _address_row(entry: AddressEntry) -> list[object]:
-    return [*_where(entry), entry.gid, entry.origin.value, units.duration(entry.age_s)]
+    return [*_where(entry), entry.gid, entry.origin.value, _confirmed(entry)]
 
 
 def _path_row(entry: PathEntry) -> list[object]:
     path = entry.path
     route = [path.dlid, path.sl, path.mtu_bytes, units.rate(path.rate_gbps)]
-    return [*_where(entry), *route, entry.origin.value, units.duration(entry.age_s), entry.uses]
+    return [*_where(entry), *route, entry.origin.value, entry.uses, _confirmed(entry)]
 
 
 def _identity(entry: CacheEntry) -> tuple[object, ...]:
@@ -48,9 +53,12 @@ def cache(daemon: Daemon, arguments: Namespace) -> int:
     paths = [_path_row(entry) for entry in entries if entry.kind == "path"]
     blocks: list[Block] = []
     if addresses:
-        blocks += [Table(["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "AGE"], addresses), ""]
+        blocks += [Table(["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"], addresses), ""]
     if paths:
-        blocks += [Table(["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "AGE", "USES"], paths), ""]
+        blocks += [
+            Table(["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"], paths),
+            "",
+        ]
     show(*blocks, f"{len(addresses)} address(es), {len(paths)} path(s)")
     return 0
 

@@ -13,7 +13,7 @@ from acmd.wire.commands import Command, Item, Result
 from acmd.wire.control import CONTROL_SOCKET, ControlError, Refusal, encode_line
 
 TIMEOUT_S = 10.0
-LOOKUP_TIMEOUT_S = 300.0  # the daemon has its own, shorter, bound
+LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most
 
 
 class Unreachable(ControlError):

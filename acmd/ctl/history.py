@@ -42,7 +42,7 @@ def _story(entry: HistoryEntry) -> Styled:
 
 
 def _facts(entry: PastLookup) -> list[object]:
-    return [units.duration(entry.wait_s), entry.dest, entry.pid, entry.command, entry.user, entry.job]
+    return [units.duration(entry.wait_s), entry.dest, entry.pid, entry.command, entry.user or entry.uid, entry.job]
 
 
 def _terminal_rows(entries: list[HistoryEntry]) -> Iterator[list[object]]:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from acmd.ctl import cache, changes, check, config, history, lookup, status, top
+from acmd.ctl import cache, changes, check, config, doctor, history, lookup, ping, status, top
 from acmd.ctl.arguments import parse
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import complain
@@ -16,6 +16,7 @@ COMMANDS = {
     "status": status.status,
     "resolve": lookup.resolve,
     "explain": lookup.explain,
+    "ping": ping.ping,
     "history": history.history,
     "cache": cache.cache,
     "verify": cache.verify,
@@ -23,6 +24,7 @@ COMMANDS = {
     "top": top.top,
     "metrics": status.metrics,
     "config": config.config,
+    "doctor": doctor.doctor,
     "flush": changes.flush,
     "warm": changes.warm,
     "reload": changes.reload,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from acmd.wire.status import Activity, PortReport, PortState, Problem, SaReport, StatusReport
+from acmd.wire.status import Activity, PortReport, PortState, Problem, SaAccount, SaReport, StatusReport
 
-_PROCESSES_SHOWN = 10
+_MOST_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class ProcessRates:
 
 
 @dataclass(frozen=True)
+class AccountRates(SaAccount):
+    requests_per_s: float
+
+
+@dataclass(frozen=True)
 class Rates:
     version: str
     pid: int
@@ -43,6 +48,7 @@ class Rates:
     clients: int
     ports: list[PortRates]
     processes: list[ProcessRates]
+    sa_accounts: list[AccountRates]
 
 
 def rates(earlier: Activity, later: Activity) -> Rates:
@@ -65,6 +71,7 @@ def rates(earlier: Activity, later: Activity) -> Rates:
         clients=new.clients.connected,
         ports=[_port_rates(old_ports.get((port.device, port.port), port), port, seconds) for port in new.ports],
         processes=_process_rates(earlier, later, seconds),
+        sa_accounts=_account_rates(earlier, later, seconds),
     )
 
 
@@ -86,9 +93,19 @@ def _port_rates(old: PortReport, new: PortReport, seconds: float) -> PortRates:
 
 
 def _process_rates(old: Activity, new: Activity, seconds: float) -> list[ProcessRates]:
-    before = {each.pid: each.requests for each in old.processes}
-    found = [
-        ProcessRates(each.pid, each.name, each.requests, max(0, each.requests - before.get(each.pid, 0)) / seconds)
-        for each in new.processes
-    ]
-    return sorted(found, key=lambda each: (-each.requests_per_s, -each.requests))[:_PROCESSES_SHOWN]
+    before = {(each.pid, each.name): each.requests for each in old.processes}
+    found = []
+    for each in new.processes:
+        grown = max(0, each.requests - before.get((each.pid, each.name), 0))
+        found.append(ProcessRates(each.pid, each.name, each.requests, grown / seconds))
+    return sorted(found, key=lambda each: (-each.requests_per_s, -each.requests))[:_MOST_SHOWN]
+
+
+def _account_rates(old: Activity, new: Activity, seconds: float) -> list[AccountRates]:
+    """Where rates are equal the daemon's order stands, which is by the last minute or so."""
+    before = {(each.command, each.uid, each.job): each.requests for each in old.sa_accounts}
+    found = []
+    for each in new.sa_accounts:
+        grown = max(0, each.requests - before.get((each.command, each.uid, each.job), 0))
+        found.append(AccountRates(**vars(each), requests_per_s=grown / seconds))
+    return sorted(found, key=lambda each: -each.requests_per_s)[:_MOST_SHOWN]

@@ -43,6 +43,14 @@ def _endpoint_row(port: PortReport, endpoint: EndpointReport) -> list[object]:
     return [units.port(port), units.pkey(endpoint.pkey), joined, addresses or None]
 
 
+def _echo_line(ports: tuple[PortReport, ...]) -> str:
+    sent = sum(port.echo_counters.sent for port in ports)
+    answered = sum(port.echo_counters.answered for port in ports)
+    unanswered = sum(port.echo_counters.unanswered for port in ports)
+    off = ", ".join(units.port(port) or "" for port in ports if port.echoes not in (None, "on"))
+    return f"Echoes:    {sent} sent, {answered} answered, {unanswered} given up" + (f"; off on {off}" if off else "")
+
+
 def status(daemon: Daemon, arguments: Namespace) -> int:
     report = daemon.call(GetStatus())
     if arguments.json:
@@ -53,14 +61,17 @@ def status(daemon: Daemon, arguments: Namespace) -> int:
     kernel = report.kernel
     ports = report.ports
     hits = units.share(requests.hits, requests.total) or "no"
+    count = sum(port.requests.passed_on for port in ports)
+    passed_on = f", {count} passed on" if count else ""
     blocks: list[Block] = [
         headline(report),
         f"Listening: {', '.join(report.listeners)}",
         f"Clients:   {clients.connected} connected, {clients.refused} refused, {clients.dropped} dropped",
-        f"Requests:  {requests.total} in all, {hits} hits, {requests.failed} failed, {requests.shed} shed",
+        f"Requests:  {requests.total} in all, {hits} hits, {requests.failed} failed, {requests.shed} shed{passed_on}",
         "Kernel:    " + (f"{kernel.answered} answered, {kernel.refused} sent on to the SA" if kernel else "not served"),
     ]
     if ports:
+        blocks.append(_echo_line(ports))
         headings = ["PORT", "STATE", "LID", "RATE", "SM", "SA", "LATENCY", "VIA", "QOS", "PATHS"]
         blocks += ["", Table(headings, [_port_row(port) for port in ports])]
     if rows := [_endpoint_row(port, endpoint) for port in ports for endpoint in port.endpoints]:

@@ -12,7 +12,7 @@ from acmd.ctl.connection import Daemon
 from acmd.ctl.keys import pauses
 from acmd.ctl.layout import Block, Table
 from acmd.ctl.output import coloured, fitted, show, show_json
-from acmd.ctl.rates import PortRates, Rates, rates
+from acmd.ctl.rates import AccountRates, PortRates, Rates, rates
 from acmd.ctl.status import headline, problem_lines, state
 from acmd.wire.commands import GetActivity
 from acmd.wire.status import Activity
@@ -22,6 +22,11 @@ def _port_row(port: PortRates) -> list[object]:
     figures = [f"{rate:,.0f}" for rate in (port.hits_per_s, port.misses_per_s, port.sa_requests_per_s)]
     health = [state(sa.state), units.duration(sa.latency_s), sa.window] if (sa := port.sa) else [None] * 3
     return [units.port(port), state(port.state.value), *figures, *health, port.paths]
+
+
+def _account_row(account: AccountRates) -> list[object]:
+    figures = [f"{account.requests_per_s:,.0f}", f"{account.requests:,}"]
+    return [account.command, account.user or account.uid, account.job, *figures]
 
 
 def _blocks(view: Rates) -> list[Block]:
@@ -35,6 +40,8 @@ def _blocks(view: Rates) -> list[Block]:
         *problem_lines(view),
         "",
         Table(headings, [_port_row(port) for port in view.ports]),
+        "",
+        Table(["COMMAND", "USER", "JOB", "SA REQ/S", "SA REQUESTS"], [_account_row(each) for each in view.sa_accounts]),
         "",
         Table(["PID", "PROCESS", "REQUESTS/S", "REQUESTS"], processes),
     ]

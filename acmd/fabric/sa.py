@@ -159,6 +159,13 @@ class SaClient:
         errand = Errand(PROBE, asker, lambda begun: patience_s)
         return await self._talk.converse(errand, partial(self._talk.search, errand, sends))
 
+    async def answers_over(self, transport: str, timeout_s: float, asker: Process) -> bool:
+        """Try that transport twice, and draw no conclusion from it."""
+        channel = self.channels[transport]
+        errand = Errand(PROBE, asker, lambda begun: timeout_s)
+        sends = [(channel, timeout_s / 3), (channel, math.inf)]
+        return await self._talk.converse(errand, partial(self._talk.search, errand, sends)) is not None
+
     def _become(self, state: SaState) -> None:
         if state is self.state:
             return

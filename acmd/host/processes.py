@@ -9,6 +9,7 @@ class Process:
     def __init__(self, pid: int, uid: int) -> None:
         self.pid = pid  # 0 if it is not known, as over TCP
         self.uid = uid
+        self.sa_requests = 0
 
 
 # Each has a share of its own, under a number that no user has.

@@ -24,6 +24,10 @@ class PassedOn(ResolveError):
     """A refusal on purpose, and no failure: the kernel can do better with this question than we can."""
 
 
+class PortUnfit(ResolveError):
+    """The question is for one of our ports, which is down or lacks the partition. Other sources are just not ours."""
+
+
 def passed_on(reason: str) -> PassedOn:
     return PassedOn(Status.ENODATA, Step.PATH, reason)
 

@@ -16,6 +16,7 @@ from acmd.host.interfaces import DeviceError, Network, PortInfo
 from acmd.lookup.confirmations import Confirmations
 from acmd.lookup.lifetime import Lifetime
 from acmd.lookup.paths import PathFinder
+from acmd.lookup.trials import Trials
 from acmd.node.channels import Channels
 from acmd.node.endpoint import Endpoint
 from acmd.node.memory import PortMemory
@@ -52,6 +53,8 @@ class ActivePort:
         self.paths = PathFinder(
             info, options, sa, confirmations, memory.size, memory.policy, counters, lifetime, observer, invalidate
         )
+        self.trials = Trials(sa, self.paths, lifetime, counters.lookups)
+        self.size = memory.size
         sa.on_qos_change = self.paths.qos_changed
         sa.on_port_change = lambda gid: self.paths.forget([gid])
 

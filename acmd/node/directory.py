@@ -9,7 +9,7 @@ from typing import NamedTuple
 from acmd.config.addresses import Assignment
 from acmd.config.settings import Settings
 from acmd.host.interfaces import Host, Interface
-from acmd.lookup.errors import ResolveError
+from acmd.lookup.errors import PortUnfit, ResolveError
 from acmd.lookup.own import OwnAddress
 from acmd.node.active import ActivePort
 from acmd.node.endpoint import Endpoint
@@ -32,8 +32,8 @@ class Source(NamedTuple):
     address: Address | None = None
 
 
-def _refusal(reason: str) -> ResolveError:
-    return ResolveError(Status.ESRCADDR, Step.ENDPOINT, reason)
+def _refusal(reason: str, kind: type[ResolveError] = ResolveError) -> ResolveError:
+    return kind(Status.ESRCADDR, Step.ENDPOINT, reason)
 
 
 def default_assignments(host_name: str, ports: list[Port]) -> Iterator[Assignment]:
@@ -143,11 +143,13 @@ class Directory:
     def _endpoint_in(port: ActivePort, pkey: int) -> Endpoint:
         endpoint = port.endpoints.get(partition(pkey)) if partition(pkey) else port.default_endpoint
         if endpoint is None:
-            raise _refusal(f"{port.info.label} is not in partition {pkey:#06x}; check the SM's partitions.conf")
+            raise _refusal(
+                f"{port.info.label} is not in partition {pkey:#06x}; check the SM's partitions.conf", PortUnfit
+            )
         return endpoint
 
     def _no_port(self, cause: str, gid: Gid | None) -> ResolveError:
         for port in self._ports:
             if port.trouble and (gid in port.info.gids or not self.active):
-                return _refusal(f"{port.info.label}: {port.trouble}")
+                return _refusal(f"{port.info.label}: {port.trouble}", PortUnfit)
         return _refusal(f"{cause}; see acmctl status" if self.active else "there is no InfiniBand port; check ibstat")

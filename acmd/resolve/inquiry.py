@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from acmd.cache.addresses import Owner
 from acmd.cache.counters import RequestCounters
-from acmd.lookup.errors import PassedOn, ResolveError
+from acmd.lookup.errors import PassedOn, PortUnfit, ResolveError
 from acmd.lookup.flights import Wait
 from acmd.lookup.paths import Found
 from acmd.lookup.terms import Terms
@@ -17,7 +17,7 @@ from acmd.wire.address import Address
 from acmd.wire.origins import Step
 from acmd.wire.question import Question
 
-__all__ = ["Answer", "Inquiry", "PassedOn", "ResolveError", "Tally", "Wait"]
+__all__ = ["Answer", "Inquiry", "PassedOn", "PortUnfit", "ResolveError", "Tally", "Wait"]
 
 
 @dataclass(slots=True)

@@ -139,6 +139,19 @@ class Resolver:
     async def query_sa(self, record: PathRecord, asker: Process) -> bytes:
         """The SA's answer to the record as it stands, past the cache."""
         inquiry = Inquiry(question_of(record), asker=asker)
+        begun = trio.current_time()
+        failure = None
+        self._observer.waiting(inquiry)
+        try:
+            return await self._query_sa(record, inquiry)
+        except ResolveError as error:
+            failure = error.copy()
+            raise
+        finally:
+            inquiry.waited_s[Step.PATH] = trio.current_time() - begun
+            self._observer.ended(inquiry, failure)
+
+    async def _query_sa(self, record: PathRecord, inquiry: Inquiry) -> bytes:
         await self._node.settle()
         begun = trio.current_time()
         try:

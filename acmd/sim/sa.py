@@ -117,6 +117,8 @@ class SimSa(SimPaths):
     def _join(self, port: SimPort, request: SaMad) -> bytes | int:
         record = dict(MEMBER_RECORD.parse(request.data))
         mgid = record["mgid"]
+        if request.method == Method.GET:
+            return request.data if (mgid, port.number) in self.members else NO_RECORDS
         if mgid in self.group_pkeys and not (self.group_pkeys[mgid] | record["pkey"]) & FULL_MEMBER:
             return INVALID_REQUEST
         self.group_pkeys.setdefault(mgid, record["pkey"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, get_args
 
+from acmd.wire.diagnosis import Diagnosis, PingReport
 from acmd.wire.entries import CacheEntry, Difference, Flushed, Listed, LookupReport, Verified, Warmed
 from acmd.wire.history import HistoryEntry, HistoryExtent
 from acmd.wire.origins import Origin
@@ -60,6 +61,23 @@ class Resolve(Command[LookupReport, None]):
     pkey: int | None = None
     service_id: int | None = None
     no_cache: bool = False
+    suggest: bool = False  # after a failure, look for a partition that the two ports share
+
+
+@dataclass(frozen=True)
+class Ping(Command[PingReport, None]):
+    name = "ping"
+    dest: str
+    source: str | None = None
+    pkey: int | None = None
+
+
+@dataclass(frozen=True)
+class Diagnose(Command[Diagnosis, None]):
+    name = "doctor"
+    root_only = True
+    dest: Destinations = None  # the peers to echo
+    table: bool = False
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,7 @@ class LookupReport:
     error: FailedStep | None
     cached: bool
     resolved_as: str  # the reading of `dest` that was looked up
+    shared_pkey: int | None = None  # after a failure: a partition in which there is a path
 
 
 @dataclass(frozen=True)

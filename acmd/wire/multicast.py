@@ -24,6 +24,7 @@ MEMBER_RECORD = Format(
     "scope_and_state" / Int8ub,
 )
 _SITE_LOCAL_FULL_MEMBER = 0x51
+_BY_GROUP_AND_PORT = 0b11
 _JOIN_OR_CREATE = 0x1B3F7  # every field that creating the group needs, so the first comer creates it
 
 
@@ -64,3 +65,8 @@ def join_request(port_gid: Gid, pkey: int, rate_code: int, mtu_code: int) -> SaM
         scope_and_state=_SITE_LOCAL_FULL_MEMBER,
     )
     return SaMad(Method.SET, Attribute.MEMBER_RECORD, record, _JOIN_OR_CREATE)
+
+
+def membership_query(mgid: Gid, port_gid: Gid) -> SaMad:
+    record = MEMBER_RECORD.build(mgid=mgid, port_gid=port_gid)
+    return SaMad(Method.GET, Attribute.MEMBER_RECORD, record, _BY_GROUP_AND_PORT)

@@ -114,7 +114,7 @@ class PortReport:
     mtu_bytes: int | None
     requests: RequestCounts
     sa_counters: SaCounts
-    echo_counters: EchoCounts
+    echo_counters: EchoCounts = EchoCounts(0, 0, 0)
     # Only while it is active:
     sa: SaReport | None = None
     echoes: str | None = None  # on, off or unanswered
@@ -122,6 +122,15 @@ class PortReport:
     evictions: int = 0  # of single paths
     table_evictions: int = 0
     endpoints: tuple[EndpointReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Of the lookups that were not answered at once."""
+
+    bounds_s: tuple[float, ...]
+    counts: tuple[int, ...]  # up to each bound from the one before, and then beyond the last
+    total_s: float
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,7 @@ class StatusReport:
     problems: tuple[Problem, ...]
     faults: int = 0  # errors of the daemon's own that it has outlived
     log_lines_lost: int = 0
+    waits: Waits | None = None
 
 
 @dataclass(frozen=True)
@@ -150,9 +160,21 @@ class ProcessRequests:
 
 
 @dataclass(frozen=True)
+class SaAccount:
+    """The SA requests of all processes that have these in common. None: it is not known."""
+
+    command: str | None
+    uid: int | None
+    user: str | None
+    job: str | None
+    requests: int
+
+
+@dataclass(frozen=True)
 class Activity:
     status: StatusReport
     processes: tuple[ProcessRequests, ...]
+    sa_accounts: tuple[SaAccount, ...]
 
 
 @dataclass(frozen=True)

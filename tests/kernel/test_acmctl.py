@@ -1,5 +1,7 @@
 """What acmctl can only show on a real kernel."""
 
+import json
+
 from tests.kernel.subnet import FIRST, PEER
 
 
@@ -17,3 +19,16 @@ def test_top_names_the_clients_from_inside_the_sandbox(guest, running, program):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     program.ask(f"loop {PEER.ipv4}")
     assert "rdma_program" in guest.run("acmctl top --count 1 --interval 0.2")
+
+
+def test_doctor_and_history_work_from_inside_the_sandbox(guest, running):
+    job = "/sys/fs/cgroup/system.slice/slurmstepd.scope/job_4711/step_0"
+    as_job = f"mkdir -p {job}; echo $$ >{job}/cgroup.procs; exec setpriv --reuid 65534 --regid 65534 --clear-groups"
+    assert not guest.succeeds(f"sh -c '{as_job} acmctl resolve lid:40000'")
+    entries = json.loads(guest.run("acmctl history --json --job 4711"))["entries"]
+    (past,) = [each for each in entries if each["kind"] == "lookup"]
+    assert (past["command"], past["user"], past["job"]) == ("acmctl", "nobody", "4711")
+
+    findings = json.loads(guest.run(f"acmctl doctor --json {PEER.ipv4}"))["findings"]
+    passed = {each["check"] for each in findings if each["outcome"] == "ok"}
+    assert passed >= {"SA over verbs", "SA over umad", "echo", "multicast", "netlink", "neighbours", "ibacm"}, findings

@@ -34,15 +34,25 @@ def cached_lids(host, *filters):
     return sorted(entry["path"]["dlid"] for entry in as_json(host, "cache", "--kind", "path", *filters))
 
 
-@pytest.fixture
-def daemon(make_fabric):
-    fabric = make_fabric(partitions="Default=0x7fff, ipoib : ALL=full;\n" + partition(BLUE, [1, 2]))
+def start(make):
+    fabric = make(partitions="Default=0x7fff, ipoib : ALL=full;\n" + partition(BLUE, [1, 2]))
     return start_acmd(fabric.host(1), OPTIONS, hosts=hosts_file(range(2, 7)), ready=has_joined)
+
+
+@pytest.fixture
+def daemon(share_fabric):
+    return start(share_fabric)
 
 
 @pytest.fixture
 def host(daemon):
     return daemon.host
+
+
+@pytest.fixture
+def own_host(make_fabric):
+    """On a subnet that the test may break."""
+    return start(make_fabric).host
 
 
 def test_status_and_check_when_healthy(host):
@@ -79,9 +89,9 @@ def test_host_name_is_taken_through_the_system_resolver(host):
 def test_explain_shows_each_step(host):
     start_ibacm(host.fabric.host(7))
     text = acmctl(host, "explain", node_ip(7))
-    assert re.search(rf"endpoint +lab0/1, partition 0xffff, LID {host.lid} +source {host.ip}", text)
-    assert re.search(rf"address +GID {node_gid(7)} +ACM multicast", text)
-    assert re.search(rf"path +LID {host.lid} -> {true_path(host, 7).dlid}, .* SA query", text)
+    assert re.search(rf"endpoint +- +lab0/1, partition 0xffff, LID {host.lid} \(source {host.ip}", text)
+    assert re.search(rf"address .* GID {node_gid(7)}\n +from ACM multicast, just now", text)
+    assert re.search(rf"path .* LID {host.lid} -> {true_path(host, 7).dlid}, .*\n +from an SA query, just now", text)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +110,12 @@ def test_explain_names_the_step_that_failed(host, arguments, step, advice):
     assert advice in acmctl(host, "resolve", *arguments, code=1)
 
 
-def test_cache_warm_flush_and_verify(host):
-    fabric, lids = host.fabric, host.fabric.lids()
+def test_cache_warm_flush_and_verify(own_host):
+    host = own_host
+    fabric = host.fabric
+    lids = fabric.lids()
     acmctl(host, "resolve", node_ip(2), node_ip(3))
-    assert re.search(rf"{node_gid(2)} +lab0/1 +0xffff +{lids[2]} .* sa +[\d.]+ m?s +1\n", acmctl(host, "cache"))
+    assert re.search(rf"{node_gid(2)} +lab0/1 +0xffff +{lids[2]} .* sa +1 +sa, [\d.]+ m?s\n", acmctl(host, "cache"))
     assert cached_lids(host, node_ip(3)) == [lids[3]]
     assert "Flushed 1 path(s)" in acmctl(host, "flush", node_ip(3))
     assert cached_lids(host) == [lids[2]]
@@ -131,6 +143,43 @@ def test_top_and_metrics_count_requests(host):
     assert view["ports"][0]["hits_per_s"] == view["total_per_s"] > 0
 
 
+def test_top_ranks_a_loop_of_short_commands_above_a_busy_client(host):
+    with Client(host.run_dir / "ibacm-unix.sock") as acm:
+        for _ in range(1000):
+            acm.resolve(node_ip(2))
+        loop = f"for n in $(seq 20); do ib_acme -f i -s {host.ip} -d {node_ip(2)} -v; done"
+        assert host.run("sh", "-c", loop).stdout.count("SA verification: success") == 20
+        assert re.search(r"SA REQUESTS\nib_acme +root +- +0 +20\n", acmctl(host, "top", "-d", "0.1"))
+
+
+def test_ping_and_the_shared_partition(host):
+    lids = host.fabric.lids()
+    shown = acmctl(host, "ping", "node[00002-00003]")
+    answered = re.findall(r"(node\d+) +lab0/1 +(0x\w+) +(\d+) +[\d.]+ ms", shown)
+    paths = [(2, "0xffff"), (2, "0x8123"), (3, "0xffff")]
+    assert sorted(answered) == sorted((node_name(node), pkey, str(lids[node])) for node, pkey in paths)
+    assert "the SA has no path" in acmctl(host, "ping", node_ip(2), node_gid(999), code=1)
+    assert "do share partition 0xffff" in acmctl(host, "explain", node_gid(3), "--pkey", "8123", code=1)
+    host.fabric.set_faults(echo_loss=1)
+    assert "no reply, though the SA has a path" in acmctl(host, "ping", node_ip(2), code=1)
+    assert 'acmd_echo_replies_total{device="lab0",port="1"} 5.0' in acmctl(host, "metrics")
+
+
+def test_doctor_passes_a_sound_node_at_the_cost_that_it_states(host):
+    before = host.fabric.sent(1)
+    report = as_json(host, "doctor", "--table", node_ip(2))
+    outcomes = {each["check"]: each["outcome"] for each in report["findings"]}
+    for check in ("SA over verbs", "SA over umad", "echo", "multicast", "table", "QoS", "neighbours"):
+        assert outcomes[check] == "ok", report["findings"]
+    assert report["sa_requests"] == host.fabric.sent(1) - before
+    assert cached_lids(host, "--origin", "table") == []
+
+
+def test_doctor_finds_ibacm_in_acmds_place(shared_fabric):
+    host = start_ibacm(shared_fabric.host(1)).host
+    assert re.search(r"acmd is not running.*\nbroken: node ibacm: it is running", acmctl(host, "doctor", "-q", code=1))
+
+
 def test_reload_and_log_level(daemon, host):
     assert "is 2" in acmctl(host, "log-level", "debug")
     acmctl(host, "resolve", node_gid(999), code=1)
@@ -141,7 +190,8 @@ def test_reload_and_log_level(daemon, host):
     assert "is 0" in acmctl(host, "log-level")
 
 
-def test_port_down(host):
+def test_port_down(own_host):
+    host = own_host
     host.fabric.unlink(1)
     becomes(lambda: lookup(host, dst(node_ip(2))), None)
     for command in (["status"], ["top", "-d", "0.1"]):
@@ -149,10 +199,12 @@ def test_port_down(host):
     assert "check its cable" in acmctl(host, "check", code=2)
     assert "The endpoint step failed: lab0 port 1" in acmctl(host, "explain", node_ip(2), code=1)
     assert "no InfiniBand port is active" in acmctl(host, "warm", code=1)
+    assert re.search("link +broken", acmctl(host, "doctor", code=1))
     assert 'acmd_port_up{device="lab0",port="1"} 0.0' in acmctl(host, "metrics")
 
 
-def test_no_sm(host):
+def test_no_sm(own_host):
+    host = own_host
     acmctl(host, "resolve", node_ip(2))
     host.fabric.stop_sm()
     assert "no reply from the SA" in within(3, lambda: acmctl(host, "check", code=1))
@@ -160,7 +212,17 @@ def test_no_sm(host):
     assert "silent" in acmctl(host, "status")
     assert "sminfo" in acmctl(host, "verify", code=1)
     assert "the SA gave no table" in acmctl(host, "warm", code=1)
-    assert "hit" in acmctl(host, "resolve", node_ip(2))
+    acmctl(host, "resolve", node_ip(2))
+    assert "1 of 1 answered" in acmctl(host, "ping", node_ip(2))
+    assert acmctl(host, "check", "--critical-only").startswith("ACMD WARNING")
+    assert re.search("SA over umad +broken", acmctl(host, "doctor", code=1))
+
+    told = acmctl(host, "history", "--since", "5m", "--user", "root", node_ip(3))
+    assert re.search(
+        rf"lab0 port 1: no reply from the SA.*\n.* {node_ip(3)} +\d+ +acmctl +root +- +path step failed", told
+    )
+    assert node_ip(3) not in acmctl(host, "history", "--user", "nobody") + acmctl(host, "history", "--job", "1")
+    assert acmctl(host, "history", "--since", "0s") == ""
 
 
 def test_unprivileged_user_cannot_change_anything(host):
@@ -176,8 +238,8 @@ def test_unprivileged_user_cannot_change_anything(host):
 
 
 @pytest.mark.parametrize("start", [start_acmd, start_ibacm])
-def test_python_client(fabric, start):
-    host = start(fabric.host(1), hosts=hosts_file([2])).host
+def test_python_client(shared_fabric, start):
+    host = start(shared_fabric.host(1), hosts=hosts_file([2])).host
     truth = true_path(host, 2)
     with Client(host.run_dir / "ibacm-unix.sock") as acm:
         route = acm.resolve(node_ip(2))

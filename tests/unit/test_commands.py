@@ -112,6 +112,8 @@ def test_python_client_does_not_reuse_a_connection_that_timed_out(daemon, short_
         "status",
         "config",
         "history",
+        "doctor",
+        "ping lid:3",
         "resolve lid:3",
         "explain lid:3",
         "cache",

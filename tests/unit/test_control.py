@@ -45,9 +45,9 @@ async def test_bad_request_is_a_usage_error(rig, line, autojump_clock):
 
 
 async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, autojump_clock):
-    for command in ("status", "cache", "verify", "probe", "metrics"):
+    for command in ("status", "cache", "verify", "probe", "metrics", "history", "config", "activity"):
         assert "result" in (await rig.control(command=command))[-1]
-    for command in ("flush", "warm", "reload", "log-level"):
+    for command in ("flush", "warm", "reload", "log-level", "doctor"):
         assert (await rig.control(command=command))[-1]["kind"] == "denied"
 
 

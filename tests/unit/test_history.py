@@ -1,10 +1,26 @@
 """The history: what is kept, what is folded, and who may see it."""
 
+import os
+import pwd
+import subprocess
+import threading
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+import pytest
+import trio
+
+from acmd.control import accounts, door, identifier
 from acmd.control.history import FOLD_WITHIN_S, MAX_ENTRIES, History
+from acmd.host.credentials import Credentials
+from acmd.host.identities import Identity, glance_at, job_in, with_job
+from acmd.host.processes import KERNEL, Process
+from acmd.wire.address import Address
 from acmd.wire.history import PastEvent, PastLookup
 from acmd.wire.origins import Step
+from acmd.wire.question import Question
+from tests.unit.rig import by_gid, by_ip, gather, ip_request
 
 
 def failure(at, **fields):
@@ -43,3 +59,140 @@ def test_flood_pushes_out_only_its_own_kind():
     assert [replace(each, number=0) for each in history.entries()[:3]] == precious
     assert history.entries()[-1].dest == f"n{2 * MAX_ENTRIES - 1}"
     assert (len(history.entries()), history.dropped) == (MAX_ENTRIES, MAX_ENTRIES + 3)
+
+
+async def told(rig, **request):
+    await trio.sleep(2 * identifier.READ_TIMEOUT_S + 0.1)
+    return [line["item"] for line in (await rig.control(command="history", **request))[:-1]]
+
+
+async def lookups(rig, **request):
+    return [each for each in await told(rig, **request) if each["kind"] == "lookup"]
+
+
+async def test_slow_lookup_is_remembered_logged_and_measured(rig, caplog, autojump_clock):
+    client = await rig.connect()
+    await client.ask(ip_request(4))
+    rig.sa.latency_s = 2.5
+    await client.ask(ip_request(5))
+    await client.ask(ip_request(5))
+    await client.stream.aclose()
+
+    (slow,) = await lookups(rig)
+    command = Path("/proc/self/comm").read_text().strip()
+    assert (slow["dest"], slow["step"], slow["failed"], slow["count"]) == ("198.18.0.5", "path", False, 1)
+    assert (slow["pid"], slow["command"], slow["uid"]) == (os.getpid(), command, os.getuid())
+    assert slow["wait_s"] == pytest.approx(2.5, abs=0.1)
+    assert (
+        f"slow lookup: 198.18.0.5 was answered after 2.5 s, for command '{command}', pid {os.getpid()}" in caplog.text
+    )
+    metrics = (await rig.control(command="metrics"))[-1]["result"]
+    for sample in ('bucket{le="1.0"} 1.0', 'bucket{le="3.0"} 2.0', "count 2.0"):
+        assert f"acmd_wait_seconds_{sample}\n" in metrics
+
+
+async def test_wait_of_a_client_that_gave_up_is_remembered(rig, autojump_clock):
+    rig.sa.latency_s = 4
+    client = await rig.connect()
+    await client.stream.send_all(ip_request(5))
+    await trio.sleep(3)
+    await client.stream.aclose()
+    (left,) = await lookups(rig)
+    assert left["failed"] and "the client left" in left["cause"] and left["wait_s"] == pytest.approx(3, abs=0.1)
+
+
+async def test_everyday_refusals_stay_out_and_events_stand_between_failures(rig, caplog, autojump_clock):
+    await rig.attempt(Question(dest=Address.parse("192.0.2.1")))
+    await rig.attempt(by_gid(7), may_wait=False)
+    await rig.attempt(by_gid(999))
+    await rig.control(command="warm")
+    rig.subnet.set_link(1, up=False)
+    await trio.sleep(2)
+    await rig.attempt(by_ip(7))
+    stories = [each.get("text") or each["cause"] for each in await told(rig)]
+    expected = ["active", "the SA has no path", "loaded 65 paths", "not active", "not active"]
+    assert all(part in story for part, story in zip(expected, stories, strict=True))
+    assert "slow lookup" not in caplog.text
+
+
+async def test_outage_stands_before_the_failure_that_it_caused(rig, autojump_clock):
+    rig.sa.silent = True
+    await rig.attempt(by_gid(7), asker=KERNEL)
+    _, outage, failed = await told(rig)
+    assert "no reply from the SA" in outage["text"] and (failed["command"], failed["failed"]) == ("(kernel)", True)
+
+
+async def test_destination_is_found_by_any_of_its_names(rig, autojump_clock):
+    rig.sa.latency_s = 1.5
+    await gather(*(partial(rig.resolve, question) for question in (by_ip(5), by_gid(5), by_gid(6))))
+    for dest in ("198.18.0.5", "fe80::2:c903:0:b"):
+        assert {each["dest"] for each in await lookups(rig, dest=[dest])} == {"198.18.0.5", "fe80::2:c903:0:b"}
+
+
+async def test_user_sees_only_own_processes(rig, monkeypatch, autojump_clock):
+    await rig.attempt(by_gid(998), asker=Process(os.getpid(), 54321))
+    await rig.attempt(by_gid(999), asker=Process(os.getpid(), 12345))
+    await (await rig.connect()).ask(ip_request(5))
+    monkeypatch.setattr(door, "credentials", lambda connected: Credentials(1, 54321))
+    own, other = await lookups(rig)
+    assert (own["uid"], own["pid"]) == (54321, os.getpid())
+    assert [other[name] for name in ("pid", "command", "uid", "user", "job")] == [None] * 5
+    activity = (await rig.control(command="activity"))[-1]["result"]
+    assert {each["uid"] for each in activity["sa_accounts"]} == {54321, None}
+    assert {"command": "(other users)", "requests": 2}.items() <= activity["sa_accounts"][-1].items()
+    assert activity["processes"] == [{"pid": 0, "name": "(other users)", "requests": 1}]
+
+
+async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
+    for number in range(2, 6):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as short_lived:
+            await rig.resolve(by_gid(number), asker=Process(short_lived.pid, 1000))
+    await rig.resolve(by_gid(9), asker=KERNEL)
+    await told(rig)
+    charged = (await rig.control(command="activity"))[-1]["result"]["sa_accounts"]
+    assert (charged[0]["command"], charged[0]["uid"], charged[0]["requests"]) == ("cat", 1000, 4)
+    assert sum(each["requests"] for each in charged) == rig.sa_requests
+
+
+def test_accounts_are_bounded_and_rank_by_recent_requests():
+    books = accounts.Accounts()
+    for _ in range(1000):
+        books.charge(Identity("yesterday"), 0)
+    for number in range(3 * accounts.MAX_ACCOUNTS):
+        books.charge(Identity("hammer"), 86400)
+        books.charge(Identity(f"once{number}", uid=1), 86400)
+    assert books.busiest(86400, None)[0].command == "hammer"
+    assert books.busiest(86400, 2)[-1].requests == accounts.MAX_ACCOUNTS - 1
+
+
+async def test_hung_directory_server_costs_only_the_users_name(rig, monkeypatch, autojump_clock):
+    release = threading.Event()
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: release.wait() and {}[uid])
+    try:
+        for uid in (40001, 40002):
+            await rig.attempt(by_gid(999), asker=Process(os.getpid(), uid))
+            assert {"uid": uid, "user": None, "pid": os.getpid()}.items() <= (await lookups(rig))[-1].items()
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "job"),
+    [
+        ("0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_3\n", "4711"),
+        ("0::/system.slice/n1_slurmstepd.scope/s5K1KKYAYG5D00/step_batch/user/task_0\n", "s5K1KKYAYG5D00"),
+        ("5:pids:/system.slice/slurmd.service\n4:freezer:/slurm/uid_1000/job_12/step_extern\n", "12"),
+        ("0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0/slurm/job_8\n", "7"),
+        ("0::/user.slice/user-1000.slice/user@1000.service/slurm/job_9\n", None),
+        ("0::/system.slice/slurmstepd.scope/system\n", None),
+    ],
+)
+def test_job_is_read_from_the_control_group(cgroups, job):
+    assert job_in(cgroups) == job
+
+
+def test_process_that_has_gone_is_no_error():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        identity = glance_at(Process(child.pid, 0))
+    assert (identity.parent, with_job(identity).pid) == (os.getpid(), child.pid)
+    assert glance_at(Process(child.pid, 0)).command is None

@@ -1,10 +1,18 @@
 """The alert rules and the dashboard, as a real Prometheus evaluates them."""
 
 import json
+import re
+import socket
 import subprocess
+import time
+import urllib.parse
+import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from tests.demo import BIN, simulated_daemon
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
 RULES = CONF / "acmd-alerts.yml"
@@ -65,3 +73,62 @@ def test_fault_of_the_fabric_raises_one_alert(tmp_path, symptoms, struck, alerts
     case = {"interval": "1m", "input_series": list(series(symptoms, struck)), "promql_expr_test": [ever_fired]}
     (tmp_path / "case.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "case.yml"], check=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@pytest.fixture
+def query(short_dir):
+    """Asks a Prometheus that scrapes a simulated daemon."""
+    metrics_port = free_port()
+    (short_dir / "ibacm_opts.cfg").write_text(f"metrics_port {metrics_port}\n")
+    job = {"job_name": "acmd", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{metrics_port}"]}]}
+    (short_dir / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def query(expression):
+        with direct.open(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}") as reply:
+            return [float(each["value"][1]) for each in json.load(reply)["data"]["result"]]
+
+    with simulated_daemon(short_dir):
+        address = f"127.0.0.1:{free_port()}"
+        argv = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
+        with subprocess.Popen([*argv, f"--web.listen-address={address}"], cwd=short_dir) as server:
+            try:
+                yield query
+            finally:
+                server.terminate()
+
+
+def wait_for(query, expression):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with suppress(OSError):  # it is still starting
+            if query(expression):
+                return
+        time.sleep(0.2)
+    pytest.fail(f"Prometheus never had {expression}")
+
+
+def test_every_query_of_the_dashboard_has_data(query, short_dir):
+    wait_for(query, 'up{job="acmd"} == 1')
+    for _ in range(2):
+        subprocess.run([BIN / "acmctl", "--run-dir", short_dir, "resolve", "lid:3", "lid:999"], capture_output=True)
+    wait_for(query, "increase(acmd_hits_total[1m]) > 0")
+
+    dashboard = json.loads((CONF / "acmd-dashboard.json").read_text())
+    shown = {}
+    for panel in dashboard["panels"]:
+        for target in panel["targets"]:
+            expression = target["expr"].replace("$__rate_interval", "1m").replace("$instance", ".+")
+            values = shown[panel["title"], target["legendFormat"]] = query(expression)
+            assert values and all(value >= 0 for value in values), expression
+            # A default, as in "or vector(0)", would hide a wrong name.
+            assert all(query(name) for name in re.findall(r"acmd_\w+", expression)), expression
+    assert shown["Daemons up", "up"] == shown["Ports active", "active"] == [1]
+    assert shown["Nodes without an SA", "nodes"] == [0]
+    assert 0 < shown["Hit ratio", "hits"][0] < 1
+    assert 0 < shown["Clients' waits", "median"][0] <= shown["Clients' waits", "99th percentile"][0]
