@@ -81,7 +81,7 @@ def _serve_file(path: str, console: _Output, previous: threading.Thread | None, 
     if previous:
         previous.join(_HANDOVER_S)
     try:
-        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)  # it names users' processes
     except OSError as error:
         console.warn(_CANNOT_OPEN % (path, error.strerror))
         writer.drain(pass_on)

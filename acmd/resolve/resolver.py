@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -139,17 +141,18 @@ class Resolver:
     async def query_sa(self, record: PathRecord, asker: Process) -> bytes:
         """The SA's answer to the record as it stands, past the cache."""
         inquiry = Inquiry(question_of(record), asker=asker)
-        begun = trio.current_time()
-        failure = None
         self._observer.waiting(inquiry)
         try:
-            return await self._query_sa(record, inquiry)
+            with _timed(inquiry, Step.PATH):
+                path = await self._query_sa(record, inquiry)
         except ResolveError as error:
-            failure = error.copy()
+            self._observer.ended(inquiry, error)
             raise
-        finally:
-            inquiry.waited_s[Step.PATH] = trio.current_time() - begun
-            self._observer.ended(inquiry, failure)
+        except trio.Cancelled:
+            self._observer.abandoned(inquiry, Step.PATH)
+            raise
+        self._observer.ended(inquiry, None)
+        return path
 
     async def _query_sa(self, record: PathRecord, inquiry: Inquiry) -> bytes:
         await self._node.settle()
@@ -171,3 +174,12 @@ class Resolver:
         """Only if it is known: IPoIB may be waiting for the kernel, which is waiting for this."""
         endpoint = self._node.directory.by_ifindex.get(ifindex)
         return endpoint.finder.young_gid(dest, Terms(asker=KERNEL, may_wait=False)) if endpoint else None
+
+
+@contextmanager
+def _timed(inquiry: Inquiry, step: Step) -> Iterator[None]:
+    begun = trio.current_time()
+    try:
+        yield
+    finally:
+        inquiry.waited_s[step] = trio.current_time() - begun

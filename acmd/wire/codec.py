@@ -7,6 +7,7 @@ acmctl and the daemon need not be of one release.
 from __future__ import annotations
 
 import dataclasses
+import reprlib
 from contextlib import suppress
 from enum import Enum
 from functools import cache
@@ -44,12 +45,12 @@ def from_json(kind: Any, value: object, name: str = "the message") -> Any:
             return tuple(from_json(get_args(kind)[0], each, name) for each in value)
     elif type(value) is kind or (kind is float and type(value) is int):
         return value
-    elif issubclass(kind, Enum):
+    elif issubclass(kind, Enum) and isinstance(value, str):
         with suppress(ValueError):
             return kind(value)
     elif dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return _record(kind, value)
-    raise WrongShape(f"{name} cannot be {value!r:.60}")
+    raise WrongShape(f"{name} cannot be {reprlib.repr(value)}")
 
 
 def _first_that_fits(kinds: tuple[Any, ...], value: object, name: str) -> Any:

@@ -12,6 +12,7 @@ from acmd.host.credentials import Credentials
 from acmd.resolve.upkeep import VERIFY_PER_S
 from acmd.sim.subnet import Subnet
 from tests.unit.rig import Stopwatch, by_gid, gather
+from tests.unit.tcp import reserved_port
 
 
 @pytest.fixture
@@ -35,6 +36,9 @@ def unprivileged(monkeypatch):
         b'{"command": "resolve", "dest": "gid:::"}\n',
         b'{"command": "resolve", "dest": "lid:99999"}\n',
         b'{"command": "resolve", "dest": "lid:3", "pkey": 1e99}\n',
+        b'{"command": "resolve", "dest": "lid:3", "pkey": true}\n',
+        b'{"command": "cache", "origin": "nowhere"}\n',
+        b'{"command": "flush", "dest": ["lid:3", 4]}\n',
         b'{"command": "log-level", "level": 3}\n',
     ],
     ids=lambda line: repr(line[:50]),
@@ -42,6 +46,18 @@ def unprivileged(monkeypatch):
 async def test_bad_request_is_a_usage_error(rig, line, autojump_clock):
     assert (await rig.control(line))[-1]["kind"] == "usage"
     assert "result" in (await rig.control(command="status"))[-1]
+
+
+async def test_no_depth_of_nesting_is_an_internal_error(rig, autojump_clock):
+    for depth in range(900, 1000):
+        line = b'{"command": "cache", "origin": %s}\n' % (b"[" * depth + b"]" * depth)
+        assert (await rig.control(line))[-1]["kind"] == "usage"
+
+
+async def test_slow_sa_is_no_fault_of_this_node(rig, autojump_clock):
+    rig.sa.latency_s = 2
+    probed = (await rig.control(command="probe"))[-1]["result"]
+    assert probed["unanswered"] and probed["status"]["problems"] == []
 
 
 async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, autojump_clock):
@@ -74,8 +90,8 @@ async def test_verify_is_paced_and_runs_once_at_a_time(start, autojump_clock):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    with reserved_port() as port:
+        yield port
 
 
 async def get(port, path):

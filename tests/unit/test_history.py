@@ -19,6 +19,7 @@ from acmd.host.processes import KERNEL, Process
 from acmd.wire.address import Address
 from acmd.wire.history import PastEvent, PastLookup
 from acmd.wire.origins import Step
+from acmd.wire.path import PathRecord
 from acmd.wire.question import Question
 from tests.unit.rig import by_gid, by_ip, gather, ip_request
 
@@ -99,6 +100,27 @@ async def test_wait_of_a_client_that_gave_up_is_remembered(rig, autojump_clock):
     await client.stream.aclose()
     (left,) = await lookups(rig)
     assert left["failed"] and "the client left" in left["cause"] and left["wait_s"] == pytest.approx(3, abs=0.1)
+
+
+async def test_query_past_the_cache_is_remembered_too(rig, autojump_clock):
+    rig.sa.latency_s = 2
+    await rig.daemon.resolver.query_sa(PathRecord(slid=2, dlid=7), KERNEL)
+    with trio.move_on_after(1.5):
+        await rig.daemon.resolver.query_sa(PathRecord(slid=2, dlid=8), KERNEL)
+    assert [(each["dest"], each["failed"]) for each in await lookups(rig)] == [("lid:7", False), ("lid:8", True)]
+
+
+async def test_commands_name_stays_text_in_the_log(rig, tmp_path, caplog, autojump_clock):
+    hostile = tmp_path / "\x1b[2J\n, pid 1"
+    hostile.symlink_to("/bin/sh")
+    rig.sa.latency_s = 2
+    with subprocess.Popen([hostile], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b"echo\n")
+        process.stdin.flush()
+        process.stdout.readline()
+        await rig.resolve(by_gid(5), asker=Process(process.pid, 0))
+    assert (await lookups(rig))[0]["command"] == hostile.name
+    assert f"command '\\x1b[2J\\n, pid 1', pid {process.pid}" in caplog.text
 
 
 async def test_everyday_refusals_stay_out_and_events_stand_between_failures(rig, caplog, autojump_clock):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import time
 import urllib.parse
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.demo import BIN, simulated_daemon
+from tests.unit.tcp import reserved_port
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
 RULES = CONF / "acmd-alerts.yml"
@@ -75,15 +75,17 @@ def test_fault_of_the_fabric_raises_one_alert(tmp_path, symptoms, struck, alerts
     subprocess.run(["promtool", "test", "rules", tmp_path / "case.yml"], check=True)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+@pytest.fixture
+def ports():
+    with reserved_port() as first, reserved_port() as second:
+        yield first, second
 
 
 @pytest.fixture
-def query(short_dir):
+def query(short_dir, ports):
     """Asks a Prometheus that scrapes a simulated daemon."""
-    metrics_port = free_port()
+    metrics_port, web_port = ports
+    address = f"127.0.0.1:{web_port}"
     (short_dir / "ibacm_opts.cfg").write_text(f"metrics_port {metrics_port}\n")
     job = {"job_name": "acmd", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{metrics_port}"]}]}
     (short_dir / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
@@ -94,7 +96,6 @@ def query(short_dir):
             return [float(each["value"][1]) for each in json.load(reply)["data"]["result"]]
 
     with simulated_daemon(short_dir):
-        address = f"127.0.0.1:{free_port()}"
         argv = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
         with subprocess.Popen([*argv, f"--web.listen-address={address}"], cwd=short_dir) as server:
             try:
