@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from acmd.cache.size import SubnetSize
 from acmd.cache.timing import LONGEST_TABLE_WAIT_S, QUERY_COST_S, launch_s, table_wait_s
 
-_QUEUE_LATENCY_S = 0.25  # an SA with no queue answers in milliseconds
+_QUEUE_LATENCY_S = 0.05  # an SA with no queue answers in a millisecond
 _EVIDENCE_S = 10.0  # a latency measured longer ago says nothing about now
 
 

@@ -31,8 +31,12 @@ log = logging.getLogger(__name__)
 
 def paths_in(reply: SaMad) -> Iterator[bytes]:
     """The whole records of a table."""
-    starts = range(0, len(reply.data) - RECORD.size + 1, reply.stride) if reply.stride >= RECORD.size else ()
+    starts = (number * reply.stride for number in range(_count(reply)))
     return (reply.data[at : at + RECORD.size] for at in starts)
+
+
+def _count(reply: SaMad) -> int:
+    return len(reply.data) // reply.stride if reply.stride >= RECORD.size else 0
 
 
 class Tables:
@@ -58,6 +62,7 @@ class Tables:
         self._flights: Flights[TableKey, int] = Flights(lifetime, Step.PATH, counters.lookups)
         self._arrivals: dict[TableKey, trio.Event] = {}  # of the tables that misses still wait for
         self._quiet_partitions = _quiet_partitions(port)
+        self._small_partitions: set[int] = set()  # known to lack some port that we can see
 
     def _is_listed(self, key: PathKey) -> bool:
         """A table holds paths between base LIDs, and none through a router."""
@@ -65,9 +70,12 @@ class Tables:
             return False
         return key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
 
+    def _is_barred(self, pkey: int) -> bool:
+        return self._sa.qos and partition(pkey) in self._small_partitions
+
     def account(self, key: PathKey) -> Account | None:
         """Where this miss pays its rent, if a table could answer it."""
-        can_ask = self._sa.umad is not None and (partition(key.pkey) in self._quiet_partitions or not self._sa.qos)
+        can_ask = self._sa.umad is not None and not self._is_barred(key.pkey)
         return self._rent.account(key.table) if can_ask and self._is_listed(key) else None
 
     def count_kernel_miss(self, key: PathKey) -> None:
@@ -86,17 +94,15 @@ class Tables:
         account = self.account(key)
         idle = name not in self._flights.running and self._sa.state is SaState.UP
         if account and idle and self._rent.may_buy(name, now) and account.reaches(table_price(self._size.ports), now):
-            # Without a P_Key the SA gives each peer's first common partition, and OpenSM's default one comes last.
-            asked = name if partition(name.pkey) in self._quiet_partitions else name._replace(pkey=0)
-            self._start(name, asked, asker, account.answered)
+            self._start(name, asker, account.answered, quietly=partition(name.pkey) not in self._quiet_partitions)
         return self._arrivals.get(name) if self._is_listed(key) else None
 
     def fetch(self, name: TableKey, asker: Process) -> Flight[int]:
         """At an operator's word. The result is the number of paths loaded."""
-        return self._flights.running.get(name) or self._start(name, name, asker, ())
+        return self._flights.running.get(name) or self._start(name, asker, (), quietly=False)
 
-    def _start(self, name: TableKey, asked: TableKey, asker: Process, expected: Collection[PathKey]) -> Flight[int]:
-        flight = self._flights.join(name, partial(self._fetch, name, asked, asker, expected))
+    def _start(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, quietly: bool) -> Flight[int]:
+        flight = self._flights.join(name, partial(self._fetch, name, asker, expected, quietly=quietly))
         self._arrivals[name] = trio.Event()
         return flight
 
@@ -104,27 +110,44 @@ class Tables:
         if name in self._arrivals:
             self._arrivals.pop(name).set()
 
-    async def _fetch(self, name: TableKey, asked: TableKey, asker: Process, expected: Collection[PathKey]) -> int:
+    async def _fetch(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, quietly: bool) -> int:
         begun = trio.current_time()
         mark = self._answers.cache.mark
-        taken = 0
         try:
-            reply = await self._sa.ask_table(asked.query, asker, partial(self._release_misses, name))
-            count = len(reply.data) // reply.stride if reply and reply.stride else 0
-            if reply and count:
-                paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
-                taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
-            cut = reply is not None and (
-                not count or len(reply.data) % reply.stride or self._lacks(name, expected, mark)
-            )
-            if reply and not cut:
-                self._succeeded(name, count, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
+            reply = await (self._ask_quietly(name, asker) if quietly else self._ask(name, name, asker))
+            count = _count(reply) if reply else 0
+            if not (reply and count):
+                if not self._is_barred(name.pkey):
+                    self._failed(name, "no table")
+                return 0
+            paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
+            taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
+            if len(reply.data) % reply.stride or self._lacks(name, expected, mark):
+                self._failed(name, f"only {taken} paths of a table")
             else:
-                self._failed(name, f"only {taken} paths of a table" if taken else "no table")
+                self._succeeded(name, count, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
             return taken
         finally:
             self._rent.account(name).close()
             self._release_misses(name)
+
+    async def _ask(self, name: TableKey, asked: TableKey, asker: Process) -> SaMad | None:
+        return await self._sa.ask_table(asked.query, asker, partial(self._release_misses, name))
+
+    async def _ask_quietly(self, name: TableKey, asker: Process) -> SaMad | None:
+        """Name no P_Key: the SA then gives each peer's first common partition, and OpenSM's default one comes last.
+
+        Under QoS a rule may go by the P_Key that is named, so that only shows whether to name it is harmless.
+        """
+        reply = await self._ask(name, name._replace(pkey=0), asker)
+        if reply is None or not _count(reply) or not self._sa.qos:
+            return reply
+        number = partition(name.pkey)
+        if any(partition(pkey_of(path)) != number for path in paths_in(reply)):
+            self._small_partitions.add(number)
+            return None
+        self._quiet_partitions.add(number)
+        return await self._ask(name, name, asker)
 
     def _lacks(self, name: TableKey, expected: Collection[PathKey], mark: int) -> bool:
         """Whether it misses more of the peers that were there a moment ago than may have left since."""

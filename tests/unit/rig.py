@@ -2,11 +2,14 @@
 
 import json
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
+from acmd.cache.timing import KERNEL_WAIT_S
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
+from acmd.host.processes import KERNEL
 from acmd.lookup.errors import ResolveError
 from acmd.resolve.inquiry import Inquiry
 from acmd.serve.listeners import open_listeners
@@ -37,6 +40,18 @@ def path_request(flags=0, **fields):
 def path_in(reply):
     """None for a refusal."""
     return None if reply[2] else PathRecord.decode(acm.decode_path_reply(reply)[0])
+
+
+async def launch(rig, numbers, **fields):
+    """One rank: it asks for each of these nodes in turn, and checks each answer."""
+    for number in numbers:
+        assert (await rig.resolve(by_gid(number, **fields))).dlid == rig.lid(number)
+
+
+async def launch_ranks(rig, numbers, ranks):
+    """Each rank begins at another place in the list, and between them they ask for all."""
+    share = -(-len(numbers) // ranks)
+    await gather(*(partial(launch, rig, numbers[at : at + share]) for at in range(0, len(numbers), share)))
 
 
 async def gather(*calls):
@@ -110,6 +125,18 @@ class Rig:
             return await self.resolve(question, **terms)
         except ResolveError as error:
             return error
+
+    async def as_kernel(self, question):
+        """The path, or the error on which the kernel would ask the SA itself."""
+        return await self.attempt(question, asker=KERNEL, deadline=trio.current_time() + KERNEL_WAIT_S)
+
+    @property
+    def port_report(self):
+        return self.daemon.reporter.status().ports[0]
+
+    @property
+    def problems(self):
+        return " ".join(problem.text for problem in self.daemon.reporter.problems())
 
     async def connect(self, name="ibacm-unix.sock"):
         stream = await trio.open_unix_socket(self.folder / name)

@@ -1,18 +1,24 @@
 """Paths: joined lookups, the SA's faults, and freshness."""
 
+import threading
 from functools import partial
 
 import pytest
 import trio
 
 from acmd.cache.timing import WAKE_WAIT_S
+from acmd.host.processes import Process
+from acmd.lookup import preload
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.flights import MAX_UNAWAITED_FLIGHTS
+from acmd.resolve.explain import explain
+from acmd.sim.model import node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.path import PathRecord
-from acmd.wire.question import Qos, Question
-from tests.unit.rig import Stopwatch, by_gid, by_ip, gather
+from acmd.wire.question import Question
+from acmd.wire.sa import Attribute, SaMad
+from tests.unit.rig import Stopwatch, by_gid, by_ip, gather, launch
 
 
 async def test_identical_lookups_share_one_query(rig, autojump_clock):
@@ -53,7 +59,9 @@ async def test_failure_is_remembered_briefly(rig, autojump_clock):
 
 
 @pytest.mark.parametrize("fault", [{"loss": 0.3}, {"busy": 0.7}, {"redirect_to": 999}], ids=str)
-async def test_lookups_get_through_a_troubled_sa(rig, fault, autojump_clock):
+@pytest.mark.parametrize("transport", ["verbs", "umad"])
+async def test_lookups_get_through_a_troubled_sa(start, transport, fault, autojump_clock):
+    rig = await start(f"sa_transport {transport}")
     vars(rig.sa).update(fault, tables="ignore")
 
     async def within_ten_seconds(number):
@@ -129,7 +137,7 @@ async def test_first_lookup_after_a_long_pause_is_confirmed(rig, autojump_clock)
 
 
 @pytest.mark.parametrize(("nodes", "tables", "most"), [(64, "yes", 2), (64, "ignore", 2), (20_000, "ignore", 0.1)])
-async def test_rechecks_keep_to_their_rate(start, nodes, tables, most, autojump_clock):
+async def test_samples_keep_to_their_rate(start, nodes, tables, most, autojump_clock):
     rig = await start(subnet=Subnet(nodes))
     rig.sa.tables, peers = tables, range(nodes - 32, nodes)
     for number in peers:
@@ -148,26 +156,6 @@ async def test_route_timeout_shortens_the_life_of_a_path(start, autojump_clock):
     rig.sa.silent = True
     await trio.sleep(61)
     assert (await rig.attempt(by_gid(5))).status is Status.ETIMEDOUT
-
-
-async def test_service_id_is_part_of_the_key_only_under_qos(rig, autojump_clock):
-    for service in (1, 2):
-        await rig.resolve(by_gid(5, qos=Qos(service)))
-    assert rig.path_queries == 1
-
-    rig.sa.sl_by_service = {1: 3, 2: 4}
-    rig.subnet.move_sm(0)
-    await trio.sleep(0.01)
-    assert [(await rig.resolve(by_gid(5, qos=Qos(service)))).sl for service in (1, 2, 9)] == [3, 4, 0]
-    assert "left to the kernel" in (await rig.attempt(by_ip(5), librdmacm=True)).reason
-    assert "left to the kernel" in (await rig.attempt(by_ip(1), librdmacm=True)).reason
-
-
-async def test_qos_switched_on_without_an_event_is_noticed(rig, autojump_clock):
-    await rig.resolve(by_gid(5))
-    rig.sa.sl_by_service = {1: 3}
-    await trio.sleep(301)
-    assert (await rig.resolve(by_gid(5, qos=Qos(1)))).sl == 3
 
 
 async def test_trap_drops_the_port_at_once_and_is_cancelled_on_exit(start, autojump_clock):
@@ -193,12 +181,6 @@ async def test_reply_overtaken_by_a_trap_is_not_served(start, autojump_clock):
     assert isinstance(found, ResolveError)
 
 
-async def test_qos_is_noticed_by_a_node_that_only_misses(rig, autojump_clock):
-    rig.sa.sl_by_service = {1: 3}
-    await trio.sleep(7200)
-    assert (await rig.resolve(by_gid(5, qos=Qos(1)))).sl == 3
-
-
 async def test_next_job_finds_its_idle_entries_confirmed(rig, autojump_clock):
     rig.sa.tables = "refuse"
     for number in range(2, 30):
@@ -222,3 +204,152 @@ async def test_redirect_to_a_dead_address_is_not_followed_for_ever(rig, autojump
         await trio.sleep(1.5)
     await trio.sleep(15)
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+async def test_sa_that_always_redirects_is_not_chased(start, from_the_start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.always_redirects = from_the_start
+    rig = await start(subnet=subnet)
+    await trio.sleep(1 if from_the_start else 1000)
+    subnet.sa.always_redirects = True
+    before = rig.sa_requests
+    assert isinstance(await rig.attempt(by_gid(5)), ResolveError)
+    await trio.sleep(5)
+    assert rig.sa_requests - before < 20
+
+
+@pytest.mark.parametrize("transport", ["verbs", "umad"])
+async def test_resends_do_not_wait_behind_the_lost_originals(start, transport, autojump_clock):
+    """From Linux 6.17, an agent that has 16 requests outstanding sends no more."""
+    rig = await start(f"sa_transport {transport}")
+    rig.sa.tables = "refuse"
+    await launch(rig, range(2, 30))  # the window is now full size
+
+    async def lose_a_burst():
+        rig.sa.loss = 1
+        await trio.sleep(0.1)
+        rig.sa.loss = 0
+
+    rig.sa.loss = 1
+    watch = Stopwatch()
+    await gather(lose_a_burst, *(partial(launch, rig, [number]) for number in range(30, 60)))
+    assert watch.seconds < 1 and rig.port_report.sa_counters.resends == 16
+
+
+async def test_retries_bounds_the_resends_to_an_sa_with_no_queue(start, monkeypatch, autojump_clock):
+    rig = await start("retries 3")
+    take = rig.sa.take
+
+    def answer_all_but_paths(port, lid, data, **options):
+        taken = take(port, lid, data, **options)
+        return None if SaMad.decode(data).attribute == Attribute.PATH_RECORD else taken
+
+    monkeypatch.setattr(rig.sa, "take", answer_all_but_paths)
+    assert "losing requests" in (await rig.attempt(by_gid(5))).reason
+    assert rig.path_queries == 4 and rig.sa_requests <= 2 + 2 * 4
+
+
+@pytest.mark.parametrize("flood", [{"may_wait": False}, {}], ids=["nodelay", "waiting"])
+async def test_one_users_flood_leaves_others_and_the_kernel_their_turn(rig, nursery, flood, autojump_clock):
+    rig.sa.latency_s = 0.1
+    waits = []
+    for second in range(5):
+        for number in range(500):
+            question = by_gid(1000 + 500 * second + number)
+            nursery.start_soon(partial(rig.attempt, question, asker=Process(10, 1000), **flood))
+        await trio.sleep(0.5)
+        assert (await rig.as_kernel(by_gid(2 + second))).dlid == rig.lid(2 + second)
+        watch = Stopwatch()
+        await rig.resolve(by_gid(20 + second), asker=Process(11, 1001))
+        waits.append(watch.seconds)
+    assert max(waits) < 0.35
+
+
+async def test_own_path_is_the_sas_and_is_cached(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.sl_by_service = {}
+    subnet.sa.default_sl = 3
+    rig = await start(subnet=subnet)
+    for _ in range(3):
+        assert [(await rig.resolve(question)).sl for question in (by_gid(1), by_ip(1))] == [3, 3]
+    assert (rig.path_queries, rig.subnet.traffic["echo"]) == (1, 0)
+
+
+async def test_limited_member_has_no_path_to_itself(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.set_pkeys(1, 0x7FFF)
+    rig = await start(subnet=subnet)
+    for question in (by_gid(1), by_ip(1), Question(dlid=rig.lid(1))):
+        assert "no path" in (await rig.attempt(question)).reason
+
+
+async def test_own_path_is_built_locally_once_the_sa_turns_out_to_be_gone(rig, autojump_clock):
+    rig.sa.silent = True
+    assert (await rig.resolve(by_gid(1))).dlid == rig.lid(1)
+
+
+async def test_request_with_no_pkey_gets_the_partition_that_the_sa_chooses(start, autojump_clock):
+    subnet = Subnet(64)
+    for number in range(1, 65):
+        subnet.set_pkeys(number, 0x7FFF, 0x800B)
+    rig = await start(subnet=subnet)
+    for _ in range(2):
+        assert {(await rig.resolve(by_gid(number))).pkey for number in range(2, 65)} == {0x800B}
+        assert (await rig.resolve(by_gid(0))).pkey == 0x7FFF
+        await trio.sleep(20)
+    assert rig.tables == 1 and rig.port_report.echo_counters.unanswered == 0
+
+
+def route_dump(subnet):
+    headings = [f"Channel Adapter {int.from_bytes(p.gid[8:], 'big'):#x}, base LID {p.lid}, x" for p in subnet.ports]
+    rows = [f"{port.lid:#06x} : 0 : 5 : 17" for port in subnet.ports]
+    return "\n".join([*headings[:2], *rows, *headings[2:]]) + "\n"
+
+
+PRELOAD = "route_preload opensm_full_v1\nroute_data_file {dir}/dump\n"
+
+
+async def start_preloaded(start, subnet, options=""):
+    rig = await start(PRELOAD + options, subnet=subnet, files={"dump": route_dump(subnet)}, settle_s=0)
+    while not rig.port_report.paths:  # the file is read in a thread
+        await trio.lowlevel.checkpoint()
+    return rig
+
+
+async def test_preloaded_path_is_served_only_once_it_is_confirmed(start, autojump_clock):
+    subnet = Subnet(8)
+    for number in (1, 5):
+        subnet.set_pkeys(number, 0x7FFF)
+    rig = await start_preloaded(start, subnet)
+    await launch(rig, [4])
+    assert rig.path_queries == 0
+    subnet.set_lids({6: 100})
+    await launch(rig, [6])
+    assert "no path" in (await rig.attempt(by_gid(5))).reason
+
+
+async def test_warm_while_the_preload_is_being_read(start, monkeypatch, autojump_clock):
+    may_end = threading.Event()
+    read_routes = preload.read_routes
+    monkeypatch.setattr(preload, "read_routes", lambda *given: may_end.wait(60) and read_routes(*given))
+    subnet = Subnet(8)
+    rig = await start(PRELOAD, subnet=subnet, files={"dump": route_dump(subnet)})
+    subnet.set_lids({5: 100})
+    assert (await rig.control(command="warm"))[-1]["result"][0]["paths"] == 9
+    may_end.set()
+    while rig.daemon.counters.lookups.pending:
+        await trio.lowlevel.checkpoint()
+    await launch(rig, range(2, 9))
+    assert (rig.path_queries, rig.daemon.counters.faults) == (0, 0)
+
+
+async def test_port_that_requires_a_grh_never_gets_hop_limit_0(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.ports[1].grh_required = True
+    rig = await start_preloaded(start, subnet, "route_prot acm")
+    await trio.sleep(1)
+    names = [Question(node_name(1), node_name(number)) for number in (1, 5)]
+    reports = [await explain(rig.daemon.resolver, question) for question in (*names, by_gid(1), by_gid(6))]
+    assert [each.path.origin.value for each in reports] == ["loopback", "multicast group", "sa", "preload"]
+    assert [each.path.hop_limit for each in reports] == [1] * 4

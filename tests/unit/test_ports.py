@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from acmd.host.interfaces import DeviceError, EventKind
+from acmd.lookup.answers import Answers
 from acmd.lookup.errors import ResolveError
 from acmd.sim.channel import SimChannel
 from acmd.sim.host import SimDevice
@@ -14,6 +15,7 @@ from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
+from acmd.wire.ats import SERVICE_RECORD
 from acmd.wire.question import Question
 from tests.unit.rig import Stopwatch, by_gid, by_ip, gather
 
@@ -179,3 +181,77 @@ async def test_adapter_may_vanish_under_a_command(two_ports, command, after_s, a
 
     await gather(partial(two_ports.control, command=command), remove)
     assert (await two_ports.control(command="status"))[-1]["result"]["ports"] == []
+
+
+async def test_fault_of_ours_restarts_only_its_port(two_ports, monkeypatch, caplog, autojump_clock):
+    await two_ports.resolve(by_gid(5, sgid=node_gid(2)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Answers, "refresh_now", Mock(side_effect=ZeroDivisionError))
+        assert isinstance(await two_ports.attempt(by_gid(5, sgid=node_gid(1))), ResolveError)
+    assert "internal error" in two_ports.problems and "ZeroDivisionError" in caplog.text and "Traceback" in caplog.text
+    assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
+    await trio.sleep(2.1)
+    assert (await two_ports.resolve(by_gid(5, sgid=node_gid(1)))).slid == two_ports.lid(1)
+    assert (two_ports.daemon.reporter.status().faults, two_ports.problems, two_ports.path_queries) == (1, "", 2)
+
+
+async def test_ats_follows_removals_that_come_while_it_publishes(start, autojump_clock):
+    rig = await start("addr_prot sa")
+    network = rig.host.network
+    addresses = [(node_ip(1000 + number), network.interfaces[0]) for number in range(300)]
+    network.set_addresses(addresses)
+    await trio.sleep(5)
+    for removed in range(1, 20):
+        network.set_addresses(addresses[removed:])
+        await trio.sleep(0.0005 * removed)
+    await trio.sleep(5)
+    published = {SERVICE_RECORD.parse(record).data8[-4:] for record in rig.sa.services.values()}
+    assert published == {address.value for address, _ in addresses[19 : 19 + 256]}
+    assert rig.daemon.counters.faults == 0
+
+
+async def test_sm_that_moves_without_an_event_is_found(rig, autojump_clock):
+    rig.subnet.move_sm(9, announced=False)
+    await rig.attempt(by_gid(5))
+    await trio.sleep(0.1)
+    assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
+    assert [number for _, number in rig.sa.members] == [1]
+
+
+async def test_port_is_read_again_when_a_retry_is_due(rig, autojump_clock):
+    for channel in rig.subnet.channels:
+        channel.broken = True
+    await rig.attempt(by_gid(5))
+    rig.subnet.move_sm(9, announced=False)
+    await trio.sleep(2.1)
+    assert rig.port_report.sm_lid == rig.lid(9)
+
+
+async def test_port_is_read_again_for_an_interface_whose_gid_no_port_has(rig, autojump_clock):
+    network = rig.host.network
+    rig.subnet.ports[1].number = 900  # and so its GID, of which the kernel says nothing
+    network.set_addresses([(node_ip(1), network.interfaces[0]._replace(gid=node_gid(900)))])
+    await trio.sleep(0.1)
+    assert (await rig.resolve(by_ip(5))).sgid == node_gid(900)
+
+
+async def test_adapter_that_hangs_after_an_event_serves_no_old_path_and_stalls_no_other(two_ports, autojump_clock):
+    await two_ports.resolve(by_gid(5, sgid=node_gid(1)))
+    two_ports.host.devices["sim0"].ports = trio.sleep_forever
+    two_ports.subnet.set_lids({1: 400})
+    await trio.sleep(0.001)
+    watch = Stopwatch()
+    assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
+    assert watch.seconds < 0.01
+    assert "has not answered" in (await two_ports.attempt(by_gid(5, sgid=node_gid(1)))).reason
+    assert watch.seconds <= 1
+    await trio.sleep(0.01)
+    assert "has not answered" in two_ports.problems
+
+
+async def test_limited_members_all_join_the_multicast_group(start, autojump_clock):
+    subnet = Subnet(8)
+    for number in (1, 2):
+        subnet.set_pkeys(number, 0x7FFF)
+        await start(subnet=subnet, host=subnet.host(number))
+    assert {number for _, number in subnet.sa.members} == {1, 2}

@@ -5,16 +5,13 @@ from functools import partial
 import pytest
 import trio
 
+from acmd.cache.paths import MAX_TABLE_BYTES
 from acmd.cache.timing import RENT_MEMORY_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
+from acmd.wire.ib import parse_gid
 from acmd.wire.question import Qos, Question
-from tests.unit.rig import Stopwatch, by_gid, gather
-
-
-async def launch(rig, numbers, **more):
-    for number in numbers:
-        assert (await rig.resolve(by_gid(number, **more))).dlid == rig.lid(number)
+from tests.unit.rig import Stopwatch, by_gid, gather, launch
 
 
 async def test_few_peers_fetch_no_table(rig, autojump_clock):
@@ -116,3 +113,115 @@ async def test_lookups_past_the_cache_fetch_no_further_table(rig, autojump_clock
     for number in range(2, 65):
         await rig.resolve(by_gid(number), not_before=trio.current_time() + 1e-9)
     assert rig.tables == 1
+
+
+async def test_sm_at_a_far_lid_changes_nothing(start, autojump_clock):
+    loads = []
+    for sm_lid in (1, 0xA000):
+        subnet = Subnet(582)
+        subnet.set_lids({0: sm_lid})
+        subnet.sa.lid = sm_lid
+        rig = await start(subnet=subnet)
+        await launch(rig, [0, *range(582, 1, -1)])
+        loads.append((rig.path_queries, rig.tables))
+    assert loads == [(18, 1)] * 2
+
+
+async def test_lmc_and_a_few_far_lids_do_not_raise_the_price(start, autojump_clock):
+    subnet = Subnet(582, lmc=3)
+    subnet.set_lids({580: 0xA000, 577: 0xB000})
+    rig = await start(subnet=subnet)
+    await launch(rig, range(582, 1, -1))
+    assert (rig.path_queries, rig.tables) == (18, 1)
+
+
+def tenant_subnet(members):
+    subnet = Subnet(582)
+    for number in range(members + 1):
+        subnet.set_pkeys(number, 0xFFFF, 0x8123)
+    return subnet
+
+
+async def test_small_partition_gets_its_table_without_filling_the_sms_log(start, autojump_clock):
+    rig = await start(subnet=tenant_subnet(64))
+    await launch(rig, range(2, 65), pkey=0x8123)
+    assert (rig.path_queries, rig.tables, rig.sa.errors) == (8, 1, 0)
+    assert "no path" in (await rig.attempt(by_gid(65, pkey=0x8123))).reason
+
+
+@pytest.mark.parametrize(("members", "queries", "tables"), [(64, 63, 1), (582, 8, 2)])
+async def test_under_qos_only_a_partition_of_all_ports_is_named(start, members, queries, tables, autojump_clock):
+    subnet = tenant_subnet(members)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet)
+    await launch(rig, range(2, 65), pkey=0x8123)
+    assert (rig.path_queries, rig.tables, rig.sa.errors) == (queries, tables, 0)
+    assert rig.port_report.sa_counters.table_failures == 0
+
+
+async def test_warm_names_the_partition_as_the_operator_has_asked(start, autojump_clock):
+    rig = await start(subnet=tenant_subnet(64), files={"ibacm_addr.cfg": "blue sim0 1 0x8123"})
+    assert [table["paths"] for table in (await rig.control(command="warm"))[-1]["result"]] == [583, 65]
+    assert rig.sa.errors == 583 - 65
+
+
+@pytest.mark.parametrize("size", [200, 64 * 20], ids=["inside a record", "between records"])
+async def test_table_that_is_cut_short_removes_nothing(rig, size, autojump_clock):
+    await rig.control(command="warm")
+    rig.sa.tables = "cut"
+    rig.sa.cut_to = size
+    await rig.control(command="warm")
+    await launch(rig, range(2, 65))
+    assert rig.path_queries == 0
+
+
+async def test_back_off_holds_for_tables_that_are_cut_between_records(start, autojump_clock):
+    rig = await start(subnet=Subnet(600))
+    rig.sa.tables = "cut"
+    rig.sa.cut_to = 64 * 40
+    await launch(rig, range(2, 600))
+    assert rig.tables == 2 and rig.path_queries < 598
+
+
+async def test_peer_that_flaps_while_a_table_loads_costs_only_itself(start, autojump_clock):
+    rig = await start("subscribe_traps yes", subnet=Subnet(256))
+    rig.sa.latency_s = 0.05
+
+    async def flap():
+        for up in (False, True) * 50:
+            rig.subnet.set_link(255, up=up)
+            await trio.sleep(0.01)
+
+    await gather(partial(launch, rig, range(254, 1, -1)), flap)
+    assert (rig.path_queries, rig.tables) == (8, 1)
+
+
+async def test_peers_behind_a_router_pay_no_rent(rig, autojump_clock):
+    remote = [parse_gid(f"fec0::{number:x}") for number in range(1, 41)]
+    rig.subnet.aliases = dict.fromkeys(remote, 64)
+    for gid, number in zip(remote, range(2, 42), strict=True):
+        assert (await rig.resolve(Question(sgid=node_gid(1), dgid=gid))).dlid == rig.lid(64)
+        await launch(rig, [number])
+    assert (rig.path_queries, rig.tables) == (40 + 8, 1)
+
+
+async def test_lid_that_aliases_share_is_left_to_the_sa(rig, autojump_clock):
+    rig.subnet.aliases = {parse_gid("fe80::1"): 5}
+    await rig.control(command="warm")
+    assert (await rig.resolve(Question(dlid=rig.lid(5)))).dgid == node_gid(5)
+    assert (await rig.resolve(Question(dlid=rig.lid(6)))).dgid == node_gid(6)
+    assert rig.path_queries == 1
+
+
+async def test_tables_past_the_cap_go_least_used_first(start, autojump_clock):
+    subnet = Subnet(5000)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet)
+    for service in range(1, 25):
+        await launch(rig, range(2, 200), qos=Qos(service))
+        await launch(rig, [4000], qos=Qos(1))
+    tables = rig.daemon.node.directory.active[0].paths.cache.tables
+    services = {name.qos.service_id for name in tables}
+    assert rig.tables == 24 and {1, 24} < services and 2 not in services
+    assert 0.9 * MAX_TABLE_BYTES < sum(table.size_bytes for table in tables.values()) <= MAX_TABLE_BYTES
+    assert rig.port_report.table_evictions == 24 - len(services)
