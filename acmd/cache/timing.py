@@ -102,11 +102,22 @@ PRELOAD_WAIT_S = 0.2
 # ---- Addresses ----
 
 # Every multicast query wakes every node, so ARP or ND goes first.
-ARP_HEAD_START_S = 0.2
+ARP_HEAD_START_S = 0.15
+# Over IPoIB, where the kernel can find an address itself. The promise is 300 ms, and covers the head start and the
+# multicast query after it.
+LIBRDMACM_WAIT_S = 0.28
+# The kernel would use an old neighbour as it is, so librdmacm waits only as long as a live one takes to answer:
+# a tick of the kernel's clock, and a round trip.
+LIBRDMACM_PROBE_WAIT_S = 0.04
 # The kernel's own: three tries, a second apart.
 ARP_WAIT_S = 3.0
 NEIGHBOUR_PROBE_WAIT_S = 4.0
+# A neighbour table that stays full for this long is not full of our own questions.
+NEIGHBOUR_ROOM_WAIT_S = 1.0
+NEIGHBOUR_ROOM_POLL_S = 0.05
 # A lookup that succeeds gets its token back, so these bound only what a flood of unknown addresses can cause.
 UNANSWERED_BURST = 256
 UNANSWERED_ARPS_PER_S = 4
 UNANSWERED_MULTICASTS_PER_S = 10
+# A process with no token left waits for one, as long as its lookups have had an answer within this time.
+REPAYMENT_WAIT_S = 0.5

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -11,14 +14,38 @@ from pathlib import Path
 from acmd.config.addresses import read_address
 from acmd.config.lines import Problems, read_words, surplus
 from acmd.wire.address import Address
-from acmd.wire.ib import Gid, gid_text, parse_gid
+from acmd.wire.ib import FULL_MEMBER, Gid, gid_text, parse_gid, parse_pkey, partition
 
 MAX_HOSTS = 500_000  # ten for each port of a full subnet
 BYTES_PER_HOST = 400  # the longest name with a GID of its own, at the moment when the dictionary grows
 
+_STARTS_HEADING = re.compile(r"\[(\]|pkey|$)", re.IGNORECASE)
 _HEADING = re.compile(r"\[ ?(pkey ?= ?(?P<pkey>[^ \]]+) ?)?\]", re.IGNORECASE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|[0-9]+", re.IGNORECASE)
 _MULTICAST = 0xFF
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The file's entries: those for every partition, and those under a heading that names one."""
+
+    everywhere: dict[Address, Gid] = field(default_factory=dict)
+    by_partition: dict[int, dict[Address, Gid]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.everywhere) + sum(len(section) for section in self.by_partition.values())
+
+    def in_partition(self, pkey: int) -> Mapping[Address, Gid]:
+        section = self.by_partition.get(partition(pkey))
+        return ChainMap(section, self.everywhere) if section else self.everywhere
+
+    def entries(self) -> Iterator[tuple[int | None, Address, Gid]]:
+        """Each with its P_Key, if it has one."""
+        for address, gid in self.everywhere.items():
+            yield None, address, gid
+        for number, section in self.by_partition.items():
+            for address, gid in section.items():
+                yield FULL_MEMBER | number, address, gid
 
 
 class TooManyHosts(Exception):
@@ -39,7 +66,7 @@ def _left_over(words: list[str]) -> list[str]:
     return words[2 + len(numbers) :]
 
 
-def read_hosts(path: Path, problems: Problems, room_bytes: float = math.inf) -> dict[Address, Gid]:
+def read_hosts(path: Path, problems: Problems, room_bytes: float = math.inf) -> Hosts:
     most = int(min(MAX_HOSTS, room_bytes / BYTES_PER_HOST))
     try:
         return _read_entries(path, problems, most)
@@ -48,27 +75,48 @@ def read_hosts(path: Path, problems: Problems, room_bytes: float = math.inf) -> 
     raise TooManyHosts(f"{path}: does not fit in memory, and is not used; shorten it, or raise acmd's memory limit")
 
 
-def _read_entries(path: Path, problems: Problems, most: int) -> dict[Address, Gid]:
-    hosts: dict[Address, Gid] = {}
+def _section(hosts: Hosts, words: list[str]) -> dict[Address, Gid]:
+    heading = _HEADING.fullmatch(" ".join(words))
+    if not heading:
+        raise ValueError("expected a heading, as in: [pkey = 0x8001]")
+    if not heading["pkey"]:
+        return hosts.everywhere
+    return hosts.by_partition.setdefault(partition(parse_pkey(heading["pkey"])), {})
+
+
+def _read_entries(path: Path, problems: Problems, most: int) -> Hosts:
+    hosts = Hosts()
+    section: dict[Address, Gid] | None = hosts.everywhere
+    count = 0
     for line, words in read_words(path, problems):
-        if words[0].startswith("[") and _HEADING.fullmatch(" ".join(words)):
-            continue
-        try:
-            if len(words) < 2:
-                raise ValueError("expected an address and a GID, as in: 10.1.0.7 fe80::2:c903:0:1a07")
-            address = read_address(words[0])
-            gid = _read_gid(words[1])
-        except ValueError as error:
-            problems.add(path, line, error)
-            continue
-        if left_over := _left_over(words):
-            problems.add(path, line, surplus(left_over))
-        if hosts.get(address, gid) != gid:
-            problems.add(path, line, f"{address} was {gid_text(hosts[address])} above; this line wins")
-        hosts[address] = gid
-        if len(hosts) > most:
+        if _STARTS_HEADING.match(words[0]):
+            try:
+                section = _section(hosts, words)
+            except ValueError as error:
+                problems.add(path, line, f"{error}; the entries under this line are not used")
+                section = None
+        elif section is not None:
+            count -= len(section)
+            try:
+                _add_entry(section, words)
+            except ValueError as error:
+                problems.add(path, line, error)
+            count += len(section)
+        if count > most:
             remedy = "shorten it" if most == MAX_HOSTS else "shorten it, or raise acmd's memory limit"
-            raise TooManyHosts(
-                f"{path}: has over {most} addresses, all that there is room for, and is not used; {remedy}"
-            )
+            raise TooManyHosts(f"{path}: there is room for only {most} addresses, so it is not used; {remedy}")
     return hosts
+
+
+def _add_entry(section: dict[Address, Gid], words: list[str]) -> None:
+    """Raises ValueError for what is wrong with the line, even if it was good enough to add."""
+    if len(words) < 2:
+        raise ValueError("expected an address and a GID, as in: 10.1.0.7 fe80::2:c903:0:1a07")
+    address = read_address(words[0])
+    gid = _read_gid(words[1])
+    old = section.get(address, gid)
+    section[address] = gid
+    if left_over := _left_over(words):
+        raise ValueError(surplus(left_over))
+    if old != gid:
+        raise ValueError(f"{address} was {gid_text(old)} above; this line wins")

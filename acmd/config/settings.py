@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from acmd.config.addresses import Assignment, read_assignments
-from acmd.config.hosts import TooManyHosts, read_hosts
+from acmd.config.hosts import Hosts, TooManyHosts, read_hosts
 from acmd.config.lines import Problems
 from acmd.config.options import Options, OptionSource, default_sources, read_options
-from acmd.wire.address import Address
-from acmd.wire.ib import Gid
 
 CONFIG_DIR = Path("/etc/rdma")
 
@@ -23,7 +21,7 @@ class Settings:
 
     options: Options = field(default_factory=Options)
     assignments: list[Assignment] | None = None  # None: there is no address file
-    hosts: dict[Address, Gid] = field(default_factory=dict)
+    hosts: Hosts = field(default_factory=Hosts)
     problems: list[str] = field(default_factory=list)
     sources: dict[str, OptionSource] = field(default_factory=default_sources)  # by the option's name in the file
     too_large: str | None = None  # the problem that left the hosts file unread; a reload should then change nothing
@@ -65,7 +63,7 @@ class Files:
             assignments = found if os.path.exists(address_path) else None
         with_hosts = with_hosts and options.addr_preload
         try:
-            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if with_hosts else {}
+            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if with_hosts else Hosts()
         except TooManyHosts as error:
-            return Settings(options, assignments, {}, [*problems.messages, str(error)], sources, too_large=str(error))
+            return Settings(options, assignments, Hosts(), [*problems.messages, str(error)], sources, str(error))
         return Settings(options, assignments, hosts, problems.messages, sources)

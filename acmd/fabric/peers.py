@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # ibacm sends its first reply to the queue pair that it last overheard, so one attempt is never enough.
 _FEWEST_ATTEMPTS = 3
 _FIRST_RESEND_S = 0.25
+_UNICAST_WAITS_S = (0.02, 0.06, 0.12)  # a client may be waiting, and a repeat wakes only one node
 _ATTACH_RETRY_S = 30.0
 
 
@@ -133,7 +134,7 @@ class Peers:
     async def ask_one(self, source: Address, dest: Address, gid: Gid, lid: int, qpn: int) -> PeerReply | None:
         """Ask the last known owner, which wakes no other node."""
         base = self._groups[self._base]
-        return await self._ask(source, dest, Remote(lid, qpn, base.sl if base else 0, gid), [_FIRST_RESEND_S] * 2)
+        return await self._ask(source, dest, Remote(lid, qpn, base.sl if base else 0, gid), _UNICAST_WAITS_S)
 
     def announce(self, address: Address) -> None:
         """Ask for our own address: ibacm then replaces what it has cached for it, as our queue pair is new."""

@@ -136,6 +136,7 @@ class Interface(NamedTuple):
 class Neighbour(NamedTuple):
     gid: Gid
     confirmed_at: float | None  # None: an administrator set it
+    in_table: bool = True  # False: we took it out of a crowded table, so only a broadcast can confirm it
 
 
 class NotSolicited(Exception):
@@ -155,11 +156,6 @@ class Network(Protocol):
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
         """The route that rdma_resolve_addr takes, for a program that is bound to this source and interface, or not."""
 
-    def source_for(self, dest: Address) -> Address | None:
-        """The source address that the kernel's routing chooses."""
-
-    def is_on_link(self, ifindex: int, dest: Address) -> bool: ...
-
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None: ...
 
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]: ...
@@ -170,8 +166,8 @@ class Network(Protocol):
     def neighbour_table(self, kind: int) -> NeighbourTable | None:
         """The table for IPV4 or IPV6, if the kernel has one."""
 
-    def solicit(self, ifindex: int, address: Address) -> bool:
-        """Have the kernel find the neighbour, or confirm it if it is known. Returns whether it will try."""
+    def solicit(self, ifindex: int, address: Address) -> None:
+        """Have the kernel find the neighbour, or confirm it if it is known. May raise NotSolicited."""
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
         """Follow changes for ever.

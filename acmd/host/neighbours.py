@@ -63,7 +63,7 @@ class _Room:
         self.answered.pop(key, None)
 
 
-class Neighbours:
+class NeighbourMirror:
     """Owns the mirror, which its owner feeds with the kernel's events, and the entries that we had the kernel make."""
 
     def __init__(self, kernel: Rtnetlink) -> None:
@@ -176,7 +176,7 @@ class Neighbours:
 
     def _take_out(self, key: Key) -> None:
         if neighbour := self.get(key):
-            self._remembered.put(key, neighbour)
+            self._remembered.put(key, neighbour._replace(in_table=False))
         self._rooms[key[1].kind].disown(key)
         self._store(key, None)
         with suppress(OSError):  # it has gone already, or its interface has

@@ -13,13 +13,13 @@ from pathlib import Path
 import trio
 
 from acmd.cache.bounded import Bounded
-from acmd.host.interfaces import Interface, Neighbour, NotSolicited
-from acmd.host.neighbours import Neighbours
+from acmd.host.interfaces import Interface, Neighbour
+from acmd.host.neighbours import NeighbourMirror
 from acmd.host.rtnetlink import DATAGRAM_SIZE, Rtnetlink
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV6, Address
 from acmd.wire.netlink import Message, messages
-from acmd.wire.rtnetlink import NeighbourChange, NeighbourState, NeighbourTable, Reach, Route
+from acmd.wire.rtnetlink import NeighbourChange, NeighbourState, NeighbourTable, Route
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class KernelNetwork:
         self._events_empty_at = -math.inf
         self._addresses: dict[tuple[int, Address, int], None] = {}
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
-        self._neighbours = Neighbours(self._kernel)
+        self._neighbours = NeighbourMirror(self._kernel)
         # Asking the kernel costs as much as five cached lookups.
         self._routes: Bounded[tuple[Address, Address | None, int], Route | None] = Bounded(_MOST_ROUTES)
 
@@ -112,14 +112,6 @@ class KernelNetwork:
             return self._find_route(dest, chosen, ifindex)
         return None
 
-    def source_for(self, dest: Address) -> Address | None:
-        route = self.route(dest)
-        return route.source if route else None
-
-    def is_on_link(self, ifindex: int, dest: Address) -> bool:
-        route = self.route(dest, None, ifindex)
-        return route is not None and route.reach is Reach.ON_LINK
-
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))
 
@@ -132,13 +124,8 @@ class KernelNetwork:
     def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return self._neighbours.table(kind)
 
-    def solicit(self, ifindex: int, address: Address) -> bool:
-        try:
-            self._neighbours.solicit((ifindex, address))
-        except NotSolicited as error:
-            log.warning("%s", error)
-            return False
-        return True
+    def solicit(self, ifindex: int, address: Address) -> None:
+        self._neighbours.solicit((ifindex, address))
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
         self._neighbours.on_change = on_neighbour

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from acmd.config.addresses import Assignment
 from acmd.config.settings import Settings
 from acmd.host.interfaces import Host, Interface
-from acmd.lookup.errors import PortUnfit, ResolveError
+from acmd.lookup.errors import PortUnfit, ResolveError, passed_on
+from acmd.lookup.neighbours import Outlet
 from acmd.lookup.own import OwnAddress
 from acmd.node.active import ActivePort
 from acmd.node.endpoint import Endpoint
@@ -19,6 +20,7 @@ from acmd.wire.address import NAME, Address
 from acmd.wire.ib import NO_GID, Gid, partition
 from acmd.wire.origins import Step
 from acmd.wire.question import Question
+from acmd.wire.rtnetlink import Reach, Route
 
 
 class Source(NamedTuple):
@@ -28,7 +30,7 @@ class Source(NamedTuple):
     endpoint: Endpoint
     gid: Gid
     pkey: int  # to put to the SA; 0 lets it choose
-    ifindexes: tuple[int, ...]
+    outlet: Outlet
     address: Address | None = None
 
 
@@ -56,6 +58,8 @@ class Directory:
         self.active = [port.active for port in ports if port.active]
         self.by_ifindex: dict[int, Endpoint] = {}
         self._owners: dict[Address, list[Source]] = {}
+        self._by_route: dict[int, Source] = {}  # by interface, still without an address
+        self._routed: dict[Route, Source] = {}
 
         owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
         lines = default_assignments(host.name, ports) if settings.assignments is None else settings.assignments
@@ -71,9 +75,15 @@ class Directory:
             for endpoint in port.endpoints.values():
                 endpoint.assign(owned[endpoint], settings.hosts)
                 for address, own in owned[endpoint].items():
-                    ifindexes = (own.interface.ifindex,) if own.interface else endpoint.own.ifindexes
-                    source = Source(port, endpoint, own.gid, endpoint.pkey, ifindexes, address)
-                    self._owners.setdefault(address, []).append(source)
+                    self._add_source(port, endpoint, address, own)
+
+    def _add_source(self, port: ActivePort, endpoint: Endpoint, address: Address, own: OwnAddress) -> None:
+        source = Source(port, endpoint, own.gid, endpoint.pkey, Outlet(endpoint.own.ifindexes), address)
+        if own.interface:
+            ifindex = own.interface.ifindex
+            source = source._replace(outlet=Outlet((ifindex,), bound_to=address))
+            self._by_route[ifindex] = source._replace(outlet=Outlet((ifindex,), routed=True), address=None)
+        self._owners.setdefault(address, []).append(source)
 
     def _endpoint_for(self, line: Assignment) -> Endpoint | None:
         for port in self.active:
@@ -108,21 +118,46 @@ class Directory:
         return owners[0]
 
     def select(self, question: Question) -> Source:
-        address = question.source
-        if address is None and question.dest and question.dest.is_ip and not question.port:
-            address = self._network.source_for(question.dest)
-            if address is None:
-                raise _refusal(f"there is no route to {question.dest}; check ip route")
-        if address is None:
+        if question.source:
+            source = self.owner(question.source)
+        elif question.dest and question.dest.is_ip and not question.port:
+            source = self._route_to(question.dest)
+        else:
             port = self._port_for(question)
             endpoint = self._endpoint_in(port, question.pkey)
             gid = port.info.gids[0] if question.sgid == NO_GID else question.sgid
             pkey = endpoint.pkey if partition(question.pkey) or question.dest else port.default_pkey
-            return Source(port, endpoint, gid, pkey, endpoint.own.ifindexes)
-        source = self.owner(address)
+            return Source(port, endpoint, gid, pkey, Outlet(endpoint.own.ifindexes))
         if question.pkey and (endpoint := self._endpoint_in(source.port, question.pkey)) is not source.endpoint:
-            return Source(source.port, endpoint, source.gid, endpoint.pkey, endpoint.own.ifindexes)
+            return Source(source.port, endpoint, source.gid, endpoint.pkey, Outlet(endpoint.own.ifindexes))
         return source
+
+    def _route_to(self, dest: Address) -> Source:
+        """As for the kernel, the route's interface decides the port, wherever the route's source address is."""
+        route = self._network.route(dest)
+        if route is None or route.source is None:
+            raise _refusal(f"there is no route to {dest}; check ip route")
+        if source := self._routed.get(route):
+            return source
+        if route.reach is not Reach.LOCAL and route.ifindex in self._by_route:
+            source = self._by_route[route.ifindex]._replace(address=route.source)
+        else:
+            source = self.owner(route.source)
+            if route.reach is not Reach.LOCAL and source.outlet.is_ipoib:
+                raise _refusal(f"the route to {dest} does not leave by an active InfiniBand port; check ip route")
+        self._routed[route] = source
+        return source
+
+    def check_port_is_certain(self, dest: Address, source: Source) -> None:
+        """rdma_resolve_route gives the source address, but not whether the program or a route chose it.
+
+        Where a route leaves by one interface with the address of another, those two mean different ports.
+        """
+        if source.outlet.bound_to and dest.is_ip:
+            route = self._network.route(dest)
+            elsewhere = route and route.reach is not Reach.LOCAL and route.ifindex not in source.outlet.ifindexes
+            if route and elsewhere and route.source == source.outlet.bound_to:
+                raise passed_on(f"the route to {dest} has its source on another interface, and is left to the kernel")
 
     def _port_for(self, question: Question) -> ActivePort:
         fitting = [

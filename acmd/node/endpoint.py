@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from acmd.cache.counters import PortCounters
+from acmd.config.hosts import Hosts
 from acmd.config.options import Options
 from acmd.fabric.ats import Publisher
 from acmd.fabric.peers import Peers
@@ -14,9 +15,10 @@ from acmd.host.interfaces import Network, PortInfo, QueuePair
 from acmd.lookup.addresses import AddressFinder
 from acmd.lookup.lifetime import Lifetime
 from acmd.lookup.own import OwnAddress, OwnAddresses
+from acmd.lookup.owners import Owners
 from acmd.node.memory import PortMemory
 from acmd.wire.address import Address
-from acmd.wire.ib import Gid, partition
+from acmd.wire.ib import partition
 
 _MOST_ANNOUNCEMENTS = 16
 
@@ -46,19 +48,18 @@ class Endpoint:
         self.counters = counters.by_partition[partition(pkey)]
         self.own = OwnAddresses()
         self.peers = Peers(sa, port, pkey, options, self.own.__contains__)
+        self.owners = Owners(port, pkey, options, self.own, self.peers, sa, counters)
         learned = memory.learned[pkey]
-        self.finder = AddressFinder(
-            port, pkey, options, network, self.own, self.peers, sa, learned, counters, lifetime, invalidate
-        )
+        self.finder = AddressFinder(options, network, self.owners, learned, counters.lookups, lifetime, invalidate)
         self.publisher = Publisher(sa, pkey) if options.addr_prot == "sa" else None
         self._open_queue_pair = open_queue_pair
         self._announced_lids = memory.announced_lids
         self._lifetime = lifetime
         self._started = False
 
-    def assign(self, addresses: dict[Address, OwnAddress], hosts: Mapping[Address, Gid]) -> None:
+    def assign(self, addresses: dict[Address, OwnAddress], hosts: Hosts) -> None:
         self.own.assign(addresses)
-        self.finder.hosts = hosts
+        self.finder.hosts = hosts.in_partition(self.pkey)
         if self.publisher:
             routable = (each for each in addresses if each.is_ip and not each.is_link_local)
             self.publisher.want((address, addresses[address].gid) for address in routable)

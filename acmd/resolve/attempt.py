@@ -9,7 +9,6 @@ from acmd.cache.addresses import Owner
 from acmd.cache.keys import PathKey
 from acmd.config.options import Options
 from acmd.fabric.sa import SaState
-from acmd.lookup.addresses import AddressKey
 from acmd.lookup.confirmations import Confirmation
 from acmd.lookup.errors import ResolveError, passed_on
 from acmd.lookup.flights import Wait
@@ -18,7 +17,7 @@ from acmd.node.directory import Source
 from acmd.node.node import Node
 from acmd.resolve.inquiry import Answer, Inquiry, Tally
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
-from acmd.wire.origins import Origin
+from acmd.wire.origins import Origin, Step
 from acmd.wire.path import PathRecord, dlid_of, with_grh
 from acmd.wire.question import NO_QOS
 
@@ -49,6 +48,8 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
     info = source.port.info
     if inquiry.librdmacm and not question.dest and not partition(question.pkey):
         _check_partition_is_certain(source)
+    if inquiry.librdmacm and question.dest and question.source:
+        node.directory.check_port_is_certain(question.dest, source)
 
     own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
     inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
@@ -70,7 +71,8 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
         raise passed_on("under QoS, librdmacm's requests are left to the kernel")
 
     if question.dest and not inquiry.owner:
-        owner = source.endpoint.finder.get(AddressKey(question.dest, source.ifindexes), inquiry, now)
+        waited_s = inquiry.waited_s.get(Step.ADDRESS, 0) if inquiry.waited_s else 0
+        owner = source.endpoint.finder.get(question.dest, source.outlet, inquiry, now, waited_s)
         if isinstance(owner, Wait):
             return owner
         inquiry.owner = owner

@@ -10,7 +10,7 @@ import trio
 
 from acmd.cache.entry import CachedPath
 from acmd.cache.keys import PathKey
-from acmd.lookup.addresses import AddressKey
+from acmd.lookup.neighbours import Outlet
 from acmd.node.active import ActivePort
 from acmd.node.node import Node
 from acmd.wire.entries import AddressEntry, CacheEntry, PathEntry, PathReport
@@ -36,14 +36,14 @@ class Listing:
         if not target.address:
             return {target.gid} - {NO_GID}
         endpoints = [endpoint for port in self._node.directory.active for endpoint in port.endpoints.values()]
-        owners = [endpoint.finder.known(AddressKey(target.address, endpoint.own.ifindexes)) for endpoint in endpoints]
+        owners = [endpoint.finder.known(target.address, Outlet(endpoint.own.ifindexes)) for endpoint in endpoints]
         return {owner.gid for owner in owners if owner}
 
     def entries(self) -> Iterator[CacheEntry]:
         """The caches may change between one entry and the next."""
         for port in self._node.directory.active:
             for endpoint in port.endpoints.values():
-                for address, owner in endpoint.finder.entries():
+                for address, owner in endpoint.finder.entries(endpoint.own.ifindexes):
                     yield AddressEntry(
                         kind="address",
                         device=port.info.device,
@@ -56,8 +56,8 @@ class Listing:
                     )
             for key, entry in port.paths.cache.entries():
                 yield path_entry(port, key, entry)
-        for address, gid in self._node.settings.hosts.items():
-            yield AddressEntry("address", None, None, None, str(address), gid_text(gid), Origin.HOSTS_FILE, None)
+        for pkey, address, gid in self._node.settings.hosts.entries():
+            yield AddressEntry("address", None, None, pkey, str(address), gid_text(gid), Origin.HOSTS_FILE, None)
 
 
 def batches(items: Iterable[T]) -> Iterator[list[T]]:

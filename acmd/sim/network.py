@@ -9,7 +9,7 @@ from typing import Protocol
 
 import trio
 
-from acmd.host.interfaces import Interface, Neighbour
+from acmd.host.interfaces import Interface, Neighbour, TableFull
 from acmd.sim.inbox import Inbox
 from acmd.sim.model import SimPort, node_ip
 from acmd.wire.address import IPV4, Address
@@ -63,13 +63,6 @@ class SimNetwork:
         reach = Reach.GATEWAY if dest in self.behind_gateway else Reach.ON_LINK
         return Route(reach, ifindex or first_interface.ifindex, source or first_address)
 
-    def source_for(self, dest: Address) -> Address | None:
-        route = self.route(dest)
-        return route.source if route else None
-
-    def is_on_link(self, ifindex: int, dest: Address) -> bool:
-        return _in_network(dest) and dest not in self.behind_gateway
-
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))
 
@@ -82,8 +75,10 @@ class SimNetwork:
     def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return NeighbourTable(len(self._neighbours), self.table_limit, 0, table_setting(kind)) if kind == IPV4 else None
 
-    def solicit(self, ifindex: int, address: Address) -> bool:
+    def solicit(self, ifindex: int, address: Address) -> None:
         known = self.neighbour(ifindex, address)
+        if known is None and len(self._neighbours) >= self.table_limit:
+            raise TableFull(address.kind)
         self._subnet.traffic["arp"] += 1
         self._failed.discard((ifindex, address))
         owner = self._subnet.owner(address)
@@ -93,7 +88,6 @@ class SimNetwork:
             self._happenings.put(partial(self.set_neighbour, ifindex, address, answer), _ARP_S)
         else:
             self._happenings.put(partial(self._fail, ifindex, address, known), _ARP_FAILS_S)
-        return True
 
     def _fail(self, ifindex: int, address: Address, probed: Neighbour | None) -> None:
         if self.neighbour(ifindex, address) is probed:

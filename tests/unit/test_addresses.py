@@ -1,14 +1,15 @@
 """From an address to a GID: neighbours, the hosts file, peers and ATS."""
 
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import trio
 
-from acmd.cache.timing import UNANSWERED_BURST
+from acmd.cache.timing import ARP_HEAD_START_S, UNANSWERED_BURST
 from acmd.host.interfaces import Neighbour, Packet, Remote
-from acmd.lookup.errors import ResolveError
+from acmd.host.processes import Process
+from acmd.lookup.errors import PassedOn, ResolveError
+from acmd.resolve.inquiry import Inquiry
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -36,7 +37,7 @@ async def test_multicast_follows_unanswered_arp_and_names_go_at_once(rig, autoju
     assert (await rig.resolve(by_name(6))).dgid == node_gid(6)
     assert watch.seconds < 0.01
     assert (await rig.resolve(by_ip(5))).dgid == node_gid(5)
-    assert 0.2 < watch.seconds < 0.21
+    assert ARP_HEAD_START_S < watch.seconds < ARP_HEAD_START_S + 0.01
 
 
 async def test_neighbour_off_the_link_is_not_used(rig, autojump_clock):
@@ -171,11 +172,188 @@ async def test_stop_while_ats_is_publishing(start, autojump_clock):
     assert rig.sa.services == {}
 
 
-async def test_rechecks_make_few_route_lookups(start, monkeypatch, autojump_clock):
-    rig = await start(subnet=Subnet(500))
-    monkeypatch.setattr(rig.host.network, "is_on_link", lookups := Mock(return_value=True))
-    for _ in range(2):
-        for number in range(2, 500):
-            await rig.resolve(by_ip(number))
-        await trio.sleep(6)
-    assert lookups.call_count < 10 * 500
+async def test_hosts_under_a_heading_are_for_its_partition_alone(start, autojump_clock):
+    hosts = f"[pkey = 0x8001]\n{node_name(5)} {gid_text(node_gid(7))}\n[pkey=7fff]\nalias {gid_text(node_gid(8))}"
+    rig = await start("addr_preload acm_hosts\naddr_data_file {dir}/hosts", files={"hosts": hosts})
+    assert (await rig.resolve(by_name(5))).dgid == node_gid(5)
+    assert (await rig.resolve(Question(node_name(1), Address.parse("alias")))).dgid == node_gid(8)
+
+
+async def test_full_neighbour_table_is_not_blamed_on_the_peer(rig, autojump_clock, caplog):
+    rig.host.network.table_limit = 0
+    rig.subnet.ports[5].runs_ibacm = rig.subnet.ports[7].runs_ibacm = False
+    for number in (5, 7):
+        reason = (await rig.attempt(by_ip(number))).reason
+        assert reason == "the kernel's neighbour table is full; raise net.ipv4.neigh.default.gc_thresh3"
+    assert caplog.text.count("gc_thresh3") == 1
+    assert (await rig.resolve(by_ip(6))).dgid == node_gid(6)  # its daemon answers
+
+
+# ---- librdmacm is not stalled ----
+
+
+async def waited(rig, question, **terms):
+    """The path or the error, and how long it took."""
+    watch = Stopwatch()
+    return await rig.attempt(question, **terms), watch.seconds
+
+
+async def test_librdmacm_waits_once_and_briefly_for_a_dead_address(rig, autojump_clock):
+    await rig.resolve(by_ip(6))
+    rig.subnet.set_link(5, up=False)
+    waits_s = []
+    for _ in range(30):
+        refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
+        assert refusal.status is Status.ENODATA or wait_s == 0
+        waits_s.append(wait_s)
+        await trio.sleep(1)
+    assert 0.2 < waits_s[0] < 0.3 and not any(waits_s[1:])
+
+    rig.subnet.set_link(5, up=True)
+    await trio.sleep(5)
+    assert isinstance(await rig.attempt(by_ip(5), librdmacm=True), ResolveError)  # the lookup goes on behind it
+    await trio.sleep(0.01)
+    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
+
+
+async def test_librdmacm_does_not_wait_behind_a_gateway_but_gets_what_was_found_meanwhile(rig, autojump_clock):
+    await rig.resolve(by_ip(6))
+    rig.host.network.behind_gateway.add(node_ip(5))
+    refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
+    assert isinstance(refusal, PassedOn) and wait_s == 0
+    await trio.sleep(0.01)
+    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
+
+
+async def test_librdmacm_hardly_waits_for_a_neighbour_that_has_gone_silent(rig, autojump_clock):
+    for number in (5, 6):
+        await rig.resolve(by_ip(number))
+    rig.subnet.ports[5].answers_arp = rig.subnet.ports[5].runs_ibacm = False
+    await trio.sleep(12)
+    refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
+    assert refusal.status is Status.ENODATA and wait_s < 0.05
+    assert (await rig.resolve(by_ip(6), librdmacm=True)).dgid == node_gid(6)
+
+
+async def test_librdmacm_gets_a_peer_that_only_multicast_finds(rig, autojump_clock):
+    rig.subnet.ports[5].answers_arp = False
+    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
+
+
+async def test_librdmacm_waits_where_the_kernel_could_not_find_the_address(start, autojump_clock):
+    own = Address.parse("10.9.9.1")
+    rig = await start("support_ips_in_addr_cfg 1", files={"ibacm_addr.cfg": f"{own} sim0 1 default"})
+    rig.subnet.set_link(5, up=False)
+    refusal, wait_s = await waited(rig, by_ip(5, source=own), librdmacm=True)
+    assert refusal.status is Status.ETIMEDOUT and wait_s > 2
+
+
+# ---- Fair shares ----
+
+
+@pytest.mark.parametrize("ask", [by_name, by_ip])
+@pytest.mark.parametrize(
+    ("flooders", "per_s"),
+    [
+        pytest.param(lambda count: Process(100, 1001), 25, id="another user"),
+        pytest.param(lambda count: Process(100, 1000), 25, id="the same user"),
+        pytest.param(lambda count: Process(100 + count, 1001), 100, id="short-lived processes"),
+        pytest.param(lambda count: Process(100 + count % 10, 1001 + count % 10), 100, id="ten users"),
+    ],
+)
+async def test_flood_of_unknown_addresses_gets_no_live_one_refused(start, ask, flooders, per_s, autojump_clock):
+    rig = await start(subnet=Subnet(128))
+    for port in rig.subnet.ports[2:]:
+        port.runs_ibacm = ask is by_name
+    live = iter(range(2, 102))
+    for count in range(20 * per_s):
+        await rig.attempt(ask(1000 + count), asker=flooders(count), may_wait=False)
+        await trio.sleep(1 / per_s)
+        if count >= 15 * per_s and count % (per_s // 5) == 0:
+            for number in (next(live) for _ in range(4)):
+                path, wait_s = await waited(rig, ask(number), asker=Process(50, 1000))
+                assert path.dgid == node_gid(number) and wait_s < 0.1
+    assert next(live, None) is None
+    assert rig.subnet.traffic["multicast"] <= 3 * (UNANSWERED_BURST + 10 * 21) + 100
+
+
+async def test_refusal_of_a_flood_is_quick_and_is_not_held_against_the_address(rig, autojump_clock):
+    flooder = Process(100, 1001)
+    for number in range(1000, 1200):
+        await rig.attempt(by_name(number), asker=flooder, may_wait=False)
+    await trio.sleep(0.6)
+    for number in range(2000, 2020):
+        await rig.attempt(by_name(number), asker=flooder, may_wait=False)
+    await trio.sleep(0.001)
+    refusal, wait_s = await waited(rig, by_name(5), asker=flooder)
+    assert "too many unknown addresses" in refusal.reason and wait_s == 0
+    assert (await rig.resolve(by_name(5), asker=Process(50, 1000))).dgid == node_gid(5)
+
+
+# ---- Freshness ----
+
+PEERS = range(2, 2002)
+WAYS = pytest.mark.parametrize(
+    ("ask", "options"),
+    [(by_ip, ""), (by_name, ""), (by_name, "route_prot acm")],
+    ids=["neighbours", "names", "names under route_prot acm"],
+)
+
+
+async def launch(rig, ask):
+    """Sixteen ranks, each of which asks for its part of the peers, one after another."""
+
+    async def rank(first):
+        return {number: await rig.resolve(ask(number)) for number in PEERS[first::16]}
+
+    parts = await gather(*(partial(rank, first) for first in range(16)))
+    return {number: path for part in parts for number, path in part.items()}
+
+
+@WAYS
+async def test_launch_an_hour_later_is_right_and_quick_and_the_hour_is_silent(start, ask, options, autojump_clock):
+    rig = await start(options, subnet=Subnet(2048))
+    await launch(rig, ask)
+    await trio.sleep(1)
+    traffic = rig.subnet.traffic.copy()
+    sa_requests = rig.sa_requests
+    await trio.sleep(3600)
+    assert (rig.subnet.traffic, rig.sa_requests) == (traffic, sa_requests)
+
+    rig.subnet.set_lids({900: rig.lid(901), 901: rig.lid(900)})
+    watch = Stopwatch()
+    paths = await launch(rig, ask)
+    assert all(path.dlid == rig.lid(number) for number, path in paths.items())
+    assert watch.seconds < 1
+    assert rig.subnet.traffic["multicast"] - traffic["multicast"] <= 2
+
+
+@WAYS
+async def test_no_first_answer_names_the_old_owner_when_hundreds_have_moved(start, ask, options, autojump_clock):
+    rig = await start(options, subnet=Subnet(800))
+    numbers = range(2, 402)
+    await gather(*(partial(rig.resolve, ask(number)) for number in numbers))
+    rig.subnet.moved.update({ask(number).dest: number + 300 for number in numbers})
+    await trio.sleep(10)
+    paths = await gather(*(partial(rig.resolve, ask(number)) for number in numbers))
+    assert [path.dgid for path in paths] == [node_gid(number + 300) for number in numbers]
+
+
+async def test_peers_that_have_all_moved_are_not_each_waited_for(start, autojump_clock):
+    rig = await start("route_prot acm", subnet=Subnet(128))
+    numbers = range(2, 102)
+    for number in numbers:
+        await rig.resolve(by_name(number))
+    rig.subnet.set_lids({number: 1000 + number for number in numbers})
+    await trio.sleep(10)
+    watch = Stopwatch()
+    assert [(await rig.resolve(by_name(number))).dlid for number in numbers] == [1000 + number for number in numbers]
+    assert watch.seconds < 1
+
+
+async def test_answer_is_not_repeated_for_longer_than_its_address_is_confirmed(rig, autojump_clock):
+    await rig.resolve(by_ip(6))
+    for age_s in (0, 4, 9):
+        rig.host.network.set_neighbour(1, node_ip(5), Neighbour(node_gid(5), trio.current_time() - age_s))
+        answer = await rig.daemon.resolver.resolve(Inquiry(by_ip(5)))
+        assert 0 < answer.repeat_until - trio.current_time() <= 10 - age_s

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acmd.config.addresses import MAX_ASSIGNMENTS, read_assignments
-from acmd.config.hosts import BYTES_PER_HOST, read_hosts
+from acmd.config.hosts import BYTES_PER_HOST, Hosts, read_hosts
 from acmd.config.lines import MAX_PROBLEMS_PER_FILE, Problems
 from acmd.config.options import OPTIONS, Options, OptionSource, read_options
 from acmd.config.routes import Route, read_routes
@@ -35,7 +35,7 @@ READERS = {
         lambda path, problems: [a._replace(spelling="") for a in read_assignments(path, problems, allow_ips=True)],
         "node7 mlx5_0 1 default\n2001:2::a mlx5_0 2 0x80ab\n",
     ),
-    "hosts": (read_hosts, "node7 fe80::2:c903:0:1a07\n10.1.0.7 fe80::2:c903:0:1a07\n"),
+    "hosts": (read_hosts, "[]\nnode7 fe80::2:c903:0:1a07\n[pkey = 0x80ab]\n10.1.0.7 fe80::2:c903:0:1a07\n"),
     "routes": (lambda path, problems: read_routes(path, problems, (0x0002C90300001A07, 7)), DUMP),
 }
 HABITS = {
@@ -208,12 +208,17 @@ def test_mistyped_address_does_not_become_a_name(read, kind, rest, address, caus
     "name", ["7node", "node_7-ib0.8001", "node7.rack1.example.org", "10.1.0.7.example.org", "nœud"]
 )
 def test_unusual_names_are_names(read, name):
-    assert read("hosts", f"{name} fe80::7") == ({Address.parse(name): parse_gid("fe80::7")}, [])
+    assert read("hosts", f"{name} fe80::7") == (Hosts({Address.parse(name): parse_gid("fe80::7")}), [])
 
 
 @pytest.mark.parametrize(
     ("kind", "line"),
-    [("addresses", "node7 mlx5_0, 1 default"), ("hosts", "node7 fe80::7%ib0"), ("hosts", "[pkey=8001] node7 fe80::7")],
+    [
+        ("addresses", "node7 mlx5_0, 1 default"),
+        ("hosts", "node7 fe80::7%ib0"),
+        ("hosts", "[pkey=8001] node7 fe80::7"),
+        ("hosts", "[pkey=io]\nnode7 fe80::7"),
+    ],
 )
 def test_other_mistyped_fields_are_reported(read, kind, line):
     found, problems = read(kind, line)
@@ -274,9 +279,11 @@ def test_bad_address_lines_are_skipped(read):
     assert [text.partition(":")[0] for text in problems] == ["1", "2", "3", "4"]
 
 
-def test_hosts_file_ignores_further_columns_and_headings(read):
+def test_hosts_file_may_have_partitions_and_ipoibs_columns(read):
     hosts, problems = read("hosts", "[pkey = 6FFF]\n10.1.0.7 fe80::7 0xaabbcc 0x80\n[]\nx fe80::1\nX fe80::2\ny ::\n")
-    assert hosts == {Address.parse("10.1.0.7"): parse_gid("fe80::7"), Address.parse("x"): parse_gid("fe80::2")}
+    everywhere = {Address.parse("x"): parse_gid("fe80::2")}
+    assert hosts.in_partition(0xFFFF) == everywhere
+    assert hosts.in_partition(0xEFFF) == everywhere | {Address.parse("10.1.0.7"): parse_gid("fe80::7")}
     assert problems == ["5: x was fe80::1 above; this line wins", "6: :: is not the GID of a port"]
 
 
