@@ -102,7 +102,8 @@ class Options:
     retries: int = _option("retries", number(0, 100), "2", RESTARTS_PORTS, "Attempts after the first.")
     sa_depth: int = _option(
         "sa_depth", _DEPTH, "16", RESTARTS_PORTS,
-        "The most SA requests in flight on a port. 1, which ibacm's generator writes, means the default.",
+        "The most SA requests in flight on a port. The number starts at 4, and grows to this while the SA is quick. "
+        "1, which ibacm's generator writes, means the default.",
     )  # fmt: skip
     sa_transport: Literal["auto", "verbs", "umad"] = _option(
         "sa_transport", keyword("auto", "verbs", "umad"), "auto", RESTARTS_PORTS,
@@ -118,7 +119,7 @@ class Options:
     )  # fmt: skip
     addr_timeout_s: float = _option(
         "addr_timeout", MINUTES, "1440", RESTARTS_PORTS,
-        "The longest that a learned address is used unconfirmed. Only values under 15 change anything.",
+        "The longest that an address is used unconfirmed. That is never over 10 s nor under 5 s, whatever this says.",
     )  # fmt: skip
     route_prot: Literal["sa", "acm"] = _option(
         "route_prot", keyword("sa", "acm"), "sa", RESTARTS_PORTS,
@@ -127,11 +128,13 @@ class Options:
     )  # fmt: skip
     route_timeout_s: float = _option(
         "route_timeout", MINUTES, "-1", RESTARTS_PORTS,
-        "The longest that a path is used unconfirmed. Only values under 15 change anything.",
+        "A path is dropped this long after the SA gave it, whatever echoes say, but not within 5 s. "
+        "With -1 it is kept for as long as it is confirmed.",
     )  # fmt: skip
     loopback_prot: Literal["local", "none"] = _option(
         "loopback_prot", keyword("local", "none"), "local", RESTARTS_PORTS,
-        "Build a port's path to itself locally, or ask the SA for it.",
+        "A port's path to itself comes from the SA. With local it is built here while the SA is silent, for an own "
+        "name, and for an own IP address where QoS is off and the port is a full member.",
     )  # fmt: skip
     min_mtu_code: int = _option(
         "min_mtu", MTU, "2048", RESTARTS_PORTS, "The multicast group's MTU in bytes. All peers must agree."
@@ -160,7 +163,8 @@ class Options:
     qos_refuse_librdmacm: bool = _option(
         "qos_refuse_librdmacm", SWITCH, "yes", AT_RELOAD,
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
-        "Turn this off only if the policy does not select by service ID, QoS class or traffic class.",
+        "With no, you declare that the policy does not select by service ID, QoS class or traffic class: all clients "
+        "then share paths, as without QoS. If an answer of the SA contradicts that, acmd reports it and acts on yes.",
     )  # fmt: skip
     echo_peers: bool = _option(
         "echo_peers", SWITCH, "yes", RESTARTS_PORTS,
