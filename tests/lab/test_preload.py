@@ -31,6 +31,15 @@ def test_preloaded_paths_need_no_sa_and_a_bad_line_is_reported(shared_fabric):
     assert "ibacm_route.data:3" in daemon.log()
 
 
+def test_a_dump_from_before_the_lids_changed_gives_no_wrong_path(fabric):
+    host = fabric.host(1)
+    files = {"ibacm_route.data": dump(host)}
+    fabric.swap_lids(2, 3)
+    fabric.unlink(4)
+    start_acmd(host, OPTIONS, files=files)
+    assert lookups_in_turn(host, [path(dgid=node) for node in (2, 3, 4)]) == [*true_paths(host, [2, 3]), None]
+
+
 def test_a_preloaded_path_is_rechecked_like_any_other(shared_fabric):
     host = shared_fabric.host(1)
     shared_fabric.set_faults(hold="path")
@@ -44,7 +53,8 @@ def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
     """Every node has its heading, and one in 25 its rows: 80 MB, where a whole dump would be 2 GB."""
     host = shared_fabric.host(1)
     big = shared_fabric.root / "route.data"
-    lids = {node: 100 + node for node in range(2, 10001)} | {1: host.lid}
+    real_lids = shared_fabric.lids()  # last, and only a real peer can confirm its path
+    lids = {node: 100 + node for node in range(4, 10002)} | {1: host.lid, 3: real_lids[3]}
     rows = "".join(f"{lid:#06x} : 1 : 4 : 3\n" for lid in lids.values())
     with big.open("w") as file:
         file.writelines(route_heading(node, lid) + rows * (node % 25 == 1) + "\n" for node, lid in lids.items())
@@ -52,8 +62,8 @@ def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
     shared_fabric.set_faults(ignore="path")
     daemon = start_acmd(host, f"{OPTIONS}\nroute_data_file {big}")
 
-    found = wait_for(lambda: lookup(host, path(dgid=9999)), "the preload")
-    assert (found.dlid, found.sl) == (lids[9999], 1)
+    found = wait_for(lambda: lookup(host, path(dgid=3)), "the preload")
+    assert (found.dlid, found.sl) == (lids[3], 1)
     assert memory_mib(daemon.process.pid, "VmHWM") - plain.memory_mib() < 16
 
 

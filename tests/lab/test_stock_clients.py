@@ -59,7 +59,7 @@ def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, door, transp
     host = start_acmd(fabric.host(1), options, hosts=HOSTS, ready=answers_over_tcp).host
     assert (host.run_dir / "ibacm.sock").exists() == (door == "unix")
     assert_every_client_gets_its_path(host, tcp=door == "tcp")
-    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport="verbs") >= 8
+    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport=transport) >= 8
 
 
 def run(*argv, **options):
