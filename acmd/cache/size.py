@@ -16,7 +16,13 @@ class SubnetSize:
     def __init__(self) -> None:
         self.ports = 1
         self.counted = False
+        self._least = 1
         self._seen: list[int] = []
+
+    def note_own_lid(self, lid: int, lmc: int) -> None:
+        """A job's ranks may all begin with the lowest LIDs. Were every port to believe those, all would buy at once."""
+        self._least = lid >> lmc
+        self.note_lid(lid, lmc)
 
     def note_lid(self, lid: int, lmc: int) -> None:
         number = lid >> lmc
@@ -25,7 +31,7 @@ class SubnetSize:
             return
         self._seen.insert(at, number)
         median = self._seen[(len(self._seen) - 1) // 2]
-        self.ports = self._seen[bisect.bisect_right(self._seen, 4 * median) - 1]
+        self.ports = max(self._least, self._seen[bisect.bisect_right(self._seen, 4 * median) - 1])
 
     def note_table(self, paths: int) -> None:
         """The SA visits every port for any table, so the largest counts."""

@@ -104,7 +104,9 @@ class Answers:
 
     async def _ask_now(self, key: PathKey, asker: Process) -> bytes | None:
         self._counters.by_partition[partition(key.pkey)].path_queries += 1
-        reply = await self._sa.ask_now(key.query, asker)
+        # The kernel names no SLID, and without LMC the SGID says as much.
+        asked = key if self._port.lmc else key._replace(slid=0)
+        reply = await self._sa.ask_now(asked.query, asker)
         if reply.status in _NO_SUCH_PATH:
             return None
         path = reply.data[: RECORD.size]

@@ -140,7 +140,8 @@ class Port:
 
     async def _activate(self, lifetime: Lifetime) -> None:
         info = self.info
-        self._memory.size.note_lid(info.lid, info.lmc)
+        if info.lid != info.sm_lid:
+            self._memory.size.note_own_lid(info.lid, info.lmc)
         channels = Channels(self._device, info, self._options, self._memory, lifetime)
         await channels.open_for_sa()
         await trio.lowlevel.checkpoint_if_cancelled()

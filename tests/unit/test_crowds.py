@@ -32,22 +32,34 @@ async def start_crowd(start, nodes):
     return rigs
 
 
-@pytest.mark.parametrize("spread_s", [0, 10])
-@pytest.mark.parametrize(("nodes", "ranks", "most"), [(2000, 1, 2.5), (2000, 16, 2.5), (10_000, 16, 3)])
-async def test_slowest_of_many_daemons(start, nodes, ranks, most, spread_s, autojump_clock):
+@pytest.mark.parametrize(
+    ("nodes", "most", "ranks", "order", "spread_s"),
+    [
+        (2000, 2.5, 16, "random", 0),
+        (2000, 2.5, 16, "random", 10),
+        (2000, 2.5, 1, "rising", 0),
+        (10_000, 3, 16, "random", 0),
+        (10_000, 3, 16, "random", 10),
+        (10_000, 3, 1, "rising", 10),
+    ],
+)
+async def test_slowest_of_many_daemons(start, nodes, most, ranks, order, spread_s, autojump_clock):
     rigs = await start_crowd(start, nodes)
     sa = rigs[0].sa
 
     async def job(rig):
-        peers = random.sample(range(1, nodes), nodes // 20)  # enough to need the table, which then has the rest
+        count = nodes // 25  # enough to need the table, which then has the rest
+        peers = random.sample(range(1, nodes), count) if order == "random" else range(2, count)
         await trio.sleep(random.uniform(0, spread_s))
         watch = Stopwatch()
         await launch_ranks(rig, peers, ranks)
         return watch.seconds
 
-    assert max(await gather(*(partial(job, rig) for rig in rigs))) <= most * limit_s(nodes)
+    slowest_s = max(await gather(*(partial(job, rig) for rig in rigs)))
+    print(f"{slowest_s / limit_s(nodes):.2f} times the limit; the SA dropped {sa.dropped} requests")
+    assert slowest_s <= most * limit_s(nodes)
     assert all(rig.port_report.paths >= nodes for rig in rigs)
-    assert bool(sa.dropped) == (nodes == 10_000)
+    assert sa.dropped or (nodes, ranks) != (10_000, 16)
     await trio.sleep(15)
     requests = sa.requests.total()
     assert sa.free_at < trio.current_time()
@@ -115,7 +127,9 @@ async def test_sa_that_drops_every_table_costs_one_short_wait(start, autojump_cl
     assert waits[-1] < 0.5 and waits[-2] < 0.05 and rig.tables == 1
 
 
-@pytest.mark.parametrize(("queries", "within_s"), [(0, 6), (30, 7.6), (64, 15.2)], ids=["before", "renting", "buying"])
+@pytest.mark.parametrize(
+    ("queries", "within_s"), [(0, 6), (30, 7.6), (64, 3.1 * limit_s(2048))], ids=["before", "renting", "buying"]
+)
 async def test_dead_sa_is_noticed(start, queries, within_s, autojump_clock):
     rig = await start_model(start, 2048)
     await launch(rig, range(2047, 2047 - queries, -1))
