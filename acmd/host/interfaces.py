@@ -163,10 +163,10 @@ class Network(Protocol):
     def has_failed(self, ifindex: int, address: Address) -> bool:
         """Whether the kernel's last search for the neighbour went unanswered."""
 
-    def neighbour_table(self, kind: int) -> NeighbourTable | None:
+    async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         """The table for IPV4 or IPV6, if the kernel has one."""
 
-    def solicit(self, ifindex: int, address: Address) -> None:
+    async def solicit(self, ifindex: int, address: Address) -> None:
         """Have the kernel find the neighbour, or confirm it if it is known. May raise NotSolicited."""
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:

@@ -18,7 +18,7 @@ import trio
 
 from acmd.cache.bounded import Bounded
 from acmd.host.interfaces import Neighbour, NotSolicited, TableFull
-from acmd.host.rtnetlink import Rtnetlink
+from acmd.host.rtnetlink import RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV4, IPV6, Address
 from acmd.wire.rtnetlink import NeighbourChange, NeighbourState, NeighbourTable
@@ -66,8 +66,9 @@ class _Room:
 class NeighbourMirror:
     """Owns the mirror, which its owner feeds with the kernel's events, and the entries that we had the kernel make."""
 
-    def __init__(self, kernel: Rtnetlink) -> None:
+    def __init__(self, kernel: RtnetlinkThread) -> None:
         self._kernel = kernel
+        self._soliciting = trio.Lock()
         self._entries: dict[Key, _Entry] = {}
         self._reclaimable: Counter[int] = Counter()  # by kind of address
         self._rooms = {IPV4: _Room(), IPV6: _Room()}
@@ -86,8 +87,8 @@ class NeighbourMirror:
         entry = self._entries.get(key)
         return entry is not None and entry.state is NeighbourState.FAILED
 
-    def table(self, kind: int) -> NeighbourTable | None:
-        replies = self._kernel.ask(rtnetlink.table_request(kind))
+    async def table(self, kind: int) -> NeighbourTable | None:
+        replies = await self._kernel.ask(rtnetlink.table_request(kind))
         return rtnetlink.decode_table(kind, replies[0]) if replies else None
 
     def replace(self, changes: list[NeighbourChange]) -> None:
@@ -132,52 +133,71 @@ class NeighbourMirror:
             if not entry.takes_room:
                 self._reclaimable[kind] += 1
 
-    def solicit(self, key: Key) -> None:
+    async def solicit(self, key: Key) -> None:
+        async with self._soliciting:
+            try:
+                if self._needs_room(key):
+                    await self._make_room(key[1].kind)
+                await self._solicit(key)
+            except OSError as error:
+                if error.errno == errno.ENOBUFS:
+                    raise TableFull(key[1].kind) from None
+                raise NotSolicited(f"the kernel cannot look for neighbour {key[1]}: {error.strerror}") from None
+
+    def _needs_room(self, key: Key) -> bool:
         entry = self._entries.get(key)
-        if entry and entry.static:
+        return entry is None or not (entry.takes_room or entry.static or entry.managed)
+
+    async def _solicit(self, key: Key) -> None:
+        old = self._entries.get(key)
+        if old and old.static:  # our request would make it an ordinary entry
             raise NotSolicited(f"the neighbour entry for {key[1]} is static, and names no port; check it with ip neigh")
-        self._remembered.pop(key, None)
         room = self._rooms[key[1].kind]
-        needs_room = key not in room.asked and not (entry and (entry.takes_room or entry.managed))
-        try:
-            if needs_room:
-                self._make_room(key[1].kind)
-            self._ask(key, entry)
-        except OSError as error:
-            if error.errno == errno.ENOBUFS:
-                raise TableFull(key[1].kind) from None
-            raise NotSolicited(f"the kernel cannot look for neighbour {key[1]}: {error.strerror}") from None
-        if needs_room or key in room.answered:
+        self._remembered.pop(key, None)
+        expected = old
+        # This comes first, since the neighbour's answer may be read before the kernel's.
+        if self._needs_room(key) or key in room.answered:
+            neighbour = old.neighbour if old else None
+            expected = _Entry(NeighbourState.PROBE if neighbour else NeighbourState.INCOMPLETE, neighbour)
+            self._store(key, expected)
             room.disown(key)
             room.asked.add(key)
-        if needs_room:  # the kernel announces no new entry before it is resolved
-            neighbour = entry.neighbour if entry else None
-            self._store(key, _Entry(NeighbourState.PROBE if neighbour else NeighbourState.INCOMPLETE, neighbour))
+        try:
+            await self._ask(key, old)
+        except BaseException:
+            if expected is not old and self._entries.get(key) is expected:
+                self._store(key, old)
+                room.disown(key)
+            raise
 
-    def _ask(self, key: Key, entry: _Entry | None) -> None:
+    async def _ask(self, key: Key, entry: _Entry | None) -> None:
+        if entry and entry.managed:
+            with trio.CancelScope(shield=True):  # a probe clears that flag, which must then be set again
+                if entry.neighbour:
+                    await self._kernel.ask(rtnetlink.probe_request(*key))
+                await self._kernel.ask(rtnetlink.solicit_request(*key, managed=True))
+            return
         if entry and entry.neighbour:
             with suppress(FileNotFoundError):  # the kernel has just reclaimed it
-                self._kernel.ask(rtnetlink.probe_request(*key))
-                if not entry.managed:
-                    return
-        self._kernel.ask(rtnetlink.solicit_request(*key, managed=entry is not None and entry.managed))
+                await self._kernel.ask(rtnetlink.probe_request(*key))
+                return
+        await self._kernel.ask(rtnetlink.solicit_request(*key))
 
-    def _make_room(self, kind: int) -> None:
+    async def _make_room(self, kind: int) -> None:
         room = self._rooms[kind]
-        now = trio.current_time()
-        if now - room.counted_at > _RECOUNT_S and (table := self.table(kind)):
+        if trio.current_time() - room.counted_at > _RECOUNT_S and (table := await self.table(kind)):
             room.limit = table.limit
             room.others = max(0, table.entries - self._reclaimable[kind] - len(room.asked) - len(room.answered))
-            room.counted_at = now
+            room.counted_at = trio.current_time()
         while room.answered and room.is_over(_CROWDED):
-            self._take_out(next(iter(room.answered)))
+            await self._take_out(next(iter(room.answered)))
         if room.is_over(_FULL):
             raise TableFull(kind)
 
-    def _take_out(self, key: Key) -> None:
+    async def _take_out(self, key: Key) -> None:
         if neighbour := self.get(key):
             self._remembered.put(key, neighbour._replace(in_table=False))
         self._rooms[key[1].kind].disown(key)
         self._store(key, None)
         with suppress(OSError):  # it has gone already, or its interface has
-            self._kernel.ask(rtnetlink.delete_request(*key))
+            await self._kernel.ask(rtnetlink.delete_request(*key))

@@ -15,7 +15,7 @@ import trio
 from acmd.cache.bounded import Bounded
 from acmd.host.interfaces import Interface, Neighbour
 from acmd.host.neighbours import NeighbourMirror
-from acmd.host.rtnetlink import DATAGRAM_SIZE, Rtnetlink
+from acmd.host.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV6, Address
 from acmd.wire.netlink import Message, messages
@@ -29,7 +29,8 @@ _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
-_PROMPT_S = 0.25
+_PROMPT_S = 0.25  # an event that may have been queued for longer is checked with the kernel
+_NEIGHBOUR_EVENTS = (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR)
 _MOST_ROUTES = 16384
 _EVENT_BUFFER_BYTES = 2 << 20  # a launch makes thousands of neighbour events at once
 _SO_RCVBUFFORCE = 33
@@ -76,7 +77,8 @@ class KernelNetwork:
     """The real machine's `Network`. It owns the rtnetlink sockets, and what it has read from them."""
 
     def __init__(self) -> None:
-        self._kernel = Rtnetlink()
+        self._router = Rtnetlink()
+        self._kernel = RtnetlinkThread()
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
         with suppress(PermissionError):  # then more events are lost, which `watch` makes up for
             self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
@@ -106,7 +108,7 @@ class KernelNetwork:
         if dest.is_link_local and not ifindex:
             return None
         with suppress(OSError):  # there is no route, or one that rejects
-            return rtnetlink.decode_route(self._kernel.ask(rtnetlink.route_request(dest, source, ifindex))[0], source)
+            return rtnetlink.decode_route(self._router.ask(rtnetlink.route_request(dest, source, ifindex))[0], source)
         # IPv6 then chooses a source all the same, and looks again: a rule or a route may be for that source alone.
         if dest.kind == IPV6 and source is None and (chosen := _ipv6_source(dest)):
             return self._find_route(dest, chosen, ifindex)
@@ -121,34 +123,33 @@ class KernelNetwork:
     def has_failed(self, ifindex: int, address: Address) -> bool:
         return self._neighbours.has_failed((ifindex, address))
 
-    def neighbour_table(self, kind: int) -> NeighbourTable | None:
-        return self._neighbours.table(kind)
+    async def neighbour_table(self, kind: int) -> NeighbourTable | None:
+        return await self._neighbours.table(kind)
 
-    def solicit(self, ifindex: int, address: Address) -> None:
-        self._neighbours.solicit((ifindex, address))
+    async def solicit(self, ifindex: int, address: Address) -> None:
+        await self._neighbours.solicit((ifindex, address))
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
         self._neighbours.on_change = on_neighbour
         while True:
             try:
-                self._resynchronise()
+                await self._resynchronise()
                 on_addresses()
                 while True:
                     await trio.lowlevel.wait_readable(self._events)
-                    if self._read_events():
-                        on_addresses()
+                    await self._follow_events(on_addresses)
             except OSError as error:
                 if error.errno not in (errno.ENOBUFS, errno.EINTR):
                     raise
                 log.info("address or neighbour events were lost; reading the tables again")
                 await trio.sleep(_RESYNC_PAUSE_S)
 
-    def _resynchronise(self) -> None:
+    async def _resynchronise(self) -> None:
         with suppress(BlockingIOError):  # what is queued is older than the dumps below
             while True:
                 self._events.recv(DATAGRAM_SIZE)
-        addresses = self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
-        neighbours = self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
+        addresses = await self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
+        neighbours = await self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
         self._routes.clear()
         self._addresses.clear()
         self._ipoib_addresses = None
@@ -156,9 +157,19 @@ class KernelNetwork:
             self._apply(message)
         self._neighbours.replace([change for message in neighbours if (change := _neighbour_change(message))])
 
-    def _read_events(self) -> bool:
-        """Returns whether anything but neighbours changed."""
-        changed = False
+    async def _follow_events(self, on_addresses: Callable[[], None]) -> None:
+        queued_since = self._events_empty_at
+        events = self._receive_events()
+        if others := [event for event in events if event.kind not in _NEIGHBOUR_EVENTS]:
+            for event in others:
+                self._apply(event)
+            on_addresses()
+        for event in events:
+            if event.kind in _NEIGHBOUR_EVENTS and (change := _neighbour_change(event)):
+                self._neighbours.apply(await self._with_true_age(change, queued_since))
+
+    def _receive_events(self) -> list[Message]:
+        events: list[Message] = []
         for _ in range(_EVENTS_PER_TURN):
             now = trio.current_time()
             try:
@@ -166,27 +177,22 @@ class KernelNetwork:
             except BlockingIOError:
                 self._events_empty_at = now
                 break
-            for message in messages(datagram) if sender == 0 else ():
-                changed |= self._apply(message)
-        return changed
+            if sender == 0:
+                events += messages(datagram)
+        return events
 
-    def _with_true_age(self, change: NeighbourChange) -> NeighbourChange:
+    async def _with_true_age(self, change: NeighbourChange, queued_since: float) -> NeighbourChange:
         """An event tells the age at the time when it was queued, and the daemon may have been stalled since."""
-        if change.gid is None:
-            return change
-        queued_s = trio.current_time() - self._events_empty_at
-        if queued_s > _PROMPT_S:
+        queued_s = trio.current_time() - queued_since
+        if change.gid and queued_s > _PROMPT_S:
             with suppress(OSError):  # it has gone, or Linux is older than 5.0
-                (reply,) = self._kernel.ask(rtnetlink.neighbour_request(change.ifindex, change.address))
+                (reply,) = await self._kernel.ask(rtnetlink.neighbour_request(change.ifindex, change.address))
                 return _neighbour_change(reply) or change
             return change
         return change._replace(age_s=change.age_s + queued_s)
 
-    def _apply(self, message: Message) -> bool:
-        if message.kind in (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR):
-            if neighbour := _neighbour_change(message):
-                self._neighbours.apply(self._with_true_age(neighbour))
-            return False
+    def _apply(self, message: Message) -> None:
+        """An address, or any other change that may alter a route."""
         self._routes.clear()
         if message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK):
             self._ipoib_addresses = None
@@ -198,4 +204,3 @@ class KernelNetwork:
                     self._addresses[key] = None
                 else:
                     self._addresses.pop(key, None)
-        return True

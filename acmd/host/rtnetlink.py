@@ -1,4 +1,8 @@
-"""Requests to rtnetlink. The kernel answers within the call, so none of them waits."""
+"""Requests to rtnetlink, which the kernel answers within the call.
+
+It looks a route up without locks. For all else it takes the RTNL lock, which the driver of a hung adapter may hold
+for a minute, so those requests are made on a thread.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,13 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
 
+import trio
+
+from acmd.host.threads import start_thread
 from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, ERROR_CODE, Message, messages
 
 DATAGRAM_SIZE = 1 << 16
@@ -40,3 +50,38 @@ class Rtnetlink:
             if not any(reply.flags & DUMP_INTERRUPTED for reply in replies):
                 return replies
         raise OSError(errno.EINTR, "the table kept changing")
+
+
+class RtnetlinkThread:
+    """It owns a thread and a socket, on which requests are made in order."""
+
+    def __init__(self) -> None:
+        self._kernel = Rtnetlink()
+        self._jobs: SimpleQueue[tuple[Message, Future[list[Message]]]] = SimpleQueue()
+        start_thread("rtnetlink", self._work)
+
+    def _work(self) -> None:
+        while True:
+            request, future = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._kernel.ask(request))
+                except Exception as error:
+                    future.set_exception(error)
+
+    async def ask(self, request: Message) -> list[Message]:
+        future: Future[list[Message]] = Future()
+        done = trio.Event()
+        token = trio.lowlevel.current_trio_token()
+
+        def wake(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        future.add_done_callback(wake)
+        self._jobs.put((request, future))
+        try:
+            await done.wait()
+        finally:
+            future.cancel()
+        return future.result()

@@ -109,7 +109,7 @@ class Neighbours:
         deadline = trio.current_time() + timing.NEIGHBOUR_ROOM_WAIT_S
         while True:
             try:
-                self._network.solicit(ifindex, dest)
+                await self._network.solicit(ifindex, dest)
             except NotSolicited as error:
                 if isinstance(error, TableFull) and trio.current_time() < deadline:
                     await trio.sleep(timing.NEIGHBOUR_ROOM_POLL_S)

@@ -76,7 +76,7 @@ class Checkup:
 
     async def _neighbours(self, kind: int, ports: dict[ActivePort, Examination], *, may_ask: bool) -> Finding | None:
         """A job may talk to every port of the subnet, over each interface."""
-        table = self._network.neighbour_table(kind)
+        table = await self._network.neighbour_table(kind)
         interfaces = {examination: count for port, examination in ports.items() if (count := _interfaces(port, kind))}
         if not (table and interfaces):
             return None

@@ -72,10 +72,10 @@ class SimNetwork:
     def has_failed(self, ifindex: int, address: Address) -> bool:
         return (ifindex, address) in self._failed
 
-    def neighbour_table(self, kind: int) -> NeighbourTable | None:
+    async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return NeighbourTable(len(self._neighbours), self.table_limit, 0, table_setting(kind)) if kind == IPV4 else None
 
-    def solicit(self, ifindex: int, address: Address) -> None:
+    async def solicit(self, ifindex: int, address: Address) -> None:
         known = self.neighbour(ifindex, address)
         if known is None and len(self._neighbours) >= self.table_limit:
             raise TableFull(address.kind)

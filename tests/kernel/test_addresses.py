@@ -107,13 +107,24 @@ def test_an_ip_that_moves_to_another_node_unannounced_is_followed(guest, program
     guest.wait_until(lambda: program.getaddrinfo(address).leads(FIRST, OTHER_PEER), MOVE_BOUND_S)
 
 
-def test_an_ip_that_moved_while_nobody_asked_is_not_answered_with_its_old_node(guest, program):
-    guest.run(f"{PEER.ip} address add 10.0.1.50/24 dev {PEER.interface}")
-    assert program.getaddrinfo("10.0.1.50").leads(FIRST, PEER)
-    guest.run(f"{PEER.ip} address delete 10.0.1.50/24 dev {PEER.interface}")
-    guest.run(f"{OTHER_PEER.ip} address add 10.0.1.50/24 dev {OTHER_PEER.interface}")
+def test_an_ip_that_moved_while_nobody_asked_is_not_answered_with_its_old_node(guest, running, program, cleanup):
+    """The kernel finds the second one while acmd is stalled, so its event is no longer as fresh as it says."""
+    ips = ("10.0.1.50", "10.0.1.51")
+    for ip in ips:
+        guest.run(f"{PEER.ip} address add {ip}/32 dev {PEER.interface}")
+    assert program.getaddrinfo(ips[0]).leads(FIRST, PEER)
+    pid = running.pid
+    guest.run(f"kill -STOP {pid}")
+    cleanup.callback(guest.run, f"kill -CONT {pid}")
+    guest.run(f"ip neighbour add {ips[1]} dev {FIRST.interface} use")
+    guest.wait_until(lambda: "REACHABLE" in guest.run(f"ip neighbour show {ips[1]}"))
+    for ip in ips:
+        guest.run(f"{PEER.ip} address delete {ip}/32 dev {PEER.interface}")
+        guest.run(f"{OTHER_PEER.ip} address add {ip}/32 dev {OTHER_PEER.interface}")
     guest.sleep(MOVE_BOUND_S)
-    assert program.getaddrinfo("10.0.1.50").dlid != PEER.lid
+    guest.run(f"kill -CONT {pid}")
+    guest.sleep(0.1)
+    assert PEER.lid not in [program.getaddrinfo(ip).dlid for ip in ips]
 
 
 def test_a_gateways_entry_is_never_used(guest, program):

@@ -171,10 +171,13 @@ def test_confirming_a_neighbour_leaves_its_flags_alone(guest, running, program):
     hardware = hardware_address(guest, PEER)
     guest.run(f"ip neighbour replace {PEER.ipv4} lladdr {hardware} dev {ONE} nud stale router")
     guest.run(f"ip neighbour replace 10.0.1.70 lladdr {hardware} dev {ONE} nud stale extern_learn")
-    for ip in (PEER.ipv4, "10.0.1.70"):
+    guest.run(f"{PEER.ip} address add 10.0.1.71/32 dev {PEER.interface}")
+    guest.run(f"ip neighbour add 10.0.1.71 lladdr {hardware} dev {ONE} nud stale managed")
+    for ip in (PEER.ipv4, "10.0.1.70", "10.0.1.71"):
         assert program.getaddrinfo(ip).leads(FIRST, PEER)
     assert "router REACHABLE" in guest.run(f"ip neighbour show {PEER.ipv4}")
     assert "extern_learn" in guest.run("ip neighbour show 10.0.1.70")
+    assert "managed" in guest.run("ip neighbour show 10.0.1.71")
 
 
 def neighbour_table_overflows(guest):
@@ -188,9 +191,7 @@ def test_more_live_addresses_than_the_neighbour_table_holds(guest, running, prog
     guest.run(f"ip route add 10.40.0.0/16 dev {ONE}; {PEER.ip} route add local 10.40.0.0/16 dev {PEER.interface}")
     overflows = neighbour_table_overflows(guest)
     asking = "for a in $(seq 6); do for b in $(seq 200); do echo info 10.40.$a.$b; done; done | rdma_program"
-    begun = guest.now()
     routes = [json.loads(line) for line in guest.run(asking, timeout_s=120).splitlines()]
-    print("1,200 addresses took", guest.now() - begun)
     assert [route["dgid"] for route in routes] == [PEER.gid] * 1200
     assert neighbour_table_overflows(guest) == overflows
     assert int(guest.run("ip -4 neighbour show nud reachable | wc -l")) <= 1024 * 5 / 8
