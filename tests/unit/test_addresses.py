@@ -185,7 +185,7 @@ async def test_full_neighbour_table_is_not_blamed_on_the_peer(rig, autojump_cloc
     for number in (5, 7):
         reason = (await rig.attempt(by_ip(number))).reason
         assert reason == "the kernel's neighbour table is full; raise net.ipv4.neigh.default.gc_thresh3"
-    assert caplog.text.count("gc_thresh3") == 1
+    assert caplog.messages.count(reason) == 1
     assert (await rig.resolve(by_ip(6))).dgid == node_gid(6)  # its daemon answers
 
 
