@@ -108,11 +108,16 @@ class Keeper:
         self._epoll.register(self._door, select.EPOLLIN)
         link.close()
 
+    def _stop_serving(self) -> None:
+        if self._serving:
+            self._serving = False
+            self._watch_listeners()  # a pause for a retry must not end in a refusal
+        self._refuse_at = time.monotonic() + PATIENCE_S
+
     def _end_service(self, *, unread: bool, clean: bool) -> None:
-        self._serving = False
+        self._stop_serving()
         self._has_lent = False
         self._unclean_stop = b"" if clean else f"{time.time():.3f}".encode()
-        self._refuse_at = time.monotonic() + PATIENCE_S
         self._connections.take_back(unread=unread)
 
     def _read_link(self) -> None:
@@ -140,17 +145,13 @@ class Keeper:
         elif kind == protocol.LOST:
             self._connections.refuse_lost(body)
         elif kind == protocol.PARK and sockets:
-            self._park(sockets[0], body)
+            self._stop_serving()
+            self._connections.park(sockets[0], body)
         elif kind == protocol.GOODBYE and self._has_lent:
             self._end_service(unread=True, clean=body != protocol.FAILED)
         elif kind == protocol.RELEASE:
             self._release_listeners()
             self._close_link(link)
-
-    def _park(self, connection: socket.socket, state: bytes) -> None:
-        self._serving = False
-        self._connections.park(connection, state)
-        self._refuse_at = time.monotonic() + PATIENCE_S
 
     def _lend(self, link: socket.socket) -> None:
         is_full = False

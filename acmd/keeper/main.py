@@ -12,7 +12,7 @@ from acmd.keeper.keeper import Keeper
 
 _SYSTEMD_FD = 3
 _RELEASE_S = 3.0
-_USAGE = "usage: acm-keeper [--release]\nIt is run by acmd-keeper.service and acmd.socket; see acmd(8)."
+_USAGE = "usage: acm-keeper [--release]\nIt is run by acmd-keeper.service and acmd.socket, and not by hand."
 
 
 def main() -> int:

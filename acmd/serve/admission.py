@@ -86,11 +86,14 @@ class Admission:
                 os.close(self._spare)
                 with suppress(OSError):
                     listener.accept()[0].close()
-                    self.refused += 1
-                    log.warning("a client was refused: acmd has no descriptor left; check LimitNOFILE")
+                    self.count_lost()
                 self._spare = os.open(os.devnull, os.O_RDONLY)
                 return
             yield newcomer
+
+    def count_lost(self) -> None:
+        self.refused += 1
+        log.warning("a client was refused: acmd has no descriptor left; check LimitNOFILE")
 
     def admit(self, connected: socket.socket, owner: Credentials) -> bool:
         """Whether to serve it, and to call `leave` afterwards. If not, it has been dealt with."""

@@ -21,7 +21,7 @@ STANDBY_S = 0.5  # after so long without a word from the keeper, the daemon acce
 _RECONNECT_S = 1.0
 _LONGEST_RECONNECT_S = 60.0
 _RETRY_S = 0.1
-_PER_TURN = 64
+_PER_TURN = 16  # each takes a descriptor before its user's share is looked at
 _LENGTH_SIZE = 2
 
 
@@ -176,6 +176,7 @@ class KeeperLink:
                         connected = unadopted.enter_context(sockets[0])
                         lent[identity] = _with_state(connected, body[protocol.IDENTITY_SIZE :])
                     elif kind == protocol.LEND:
+                        clients.admission.count_lost()
                         await self._send(link, protocol.LOST, identity)
                 await self._send(link, protocol.TAKEN, b"".join(lent))
                 unadopted.pop_all()

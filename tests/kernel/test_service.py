@@ -5,7 +5,9 @@ from contextlib import closing
 import pytest
 
 from tests.kernel.clients import RdmaProgram, dlid_in, path_request
+from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER
+from tests.lab.client import Reply, dst, resolve
 
 AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 
@@ -84,9 +86,48 @@ def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(g
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
 
 
-def test_acmd_can_be_hidden_from_librdmacm_and_still_serve_the_kernel(service, program):
-    service.override("ListenStream=", "ListenStream=/run/ibacm-unix.sock", "ListenNetlink=rdma 4", unit="socket")
-    service.configure("acme_plus_kernel_only yes")
+def test_a_hosts_file_too_large_for_the_cgroup_ends_neither_a_start_nor_a_reload(guest, service, program):
+    too_many = f"seq -f 'peer%.0f {PEER.gid}' 490000 >/etc/rdma/ibacm_hosts.data"
+    service.override("MemoryMax=56M")
+    service.configure("addr_preload acm_hosts")
+    guest.run(too_many)
+    service.start()
+    pid = service.pid
+    assert "memory limit" in service.journal("--unit acmd --priority warning")
+    guest.run(f"echo 10.0.1.99 {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data; kill -HUP {pid}")
+    guest.wait_until(lambda: program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER))
+    guest.run(f"{too_many}; kill -HUP {pid}")
+    guest.wait_until(lambda: "the old settings stay" in service.journal("--unit acmd"))
+    assert program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER)
+    assert service.pid == pid
+
+
+def test_from_the_sandbox_another_network_namespace_is_told_from_a_container_on_ours(guest, running):
+    def dlid_for(prefix: str) -> int | None:
+        with closing(Program(guest, f"{prefix} python3 -I /mnt/inside/crowd.py 1 /run/ibacm.sock")) as client:
+            client.ask(f"send {resolve(dst(PEER.ipv4)).hex()}")
+            path = Reply(bytes.fromhex(client.ask("receive")[0])).path
+            return path and path.dlid
+
+    assert dlid_for(f"unshare --pid --fork --mount --ipc {AS_NOBODY}") == PEER.lid
+    assert dlid_for(f"unshare --net {AS_NOBODY}") is None
+
+
+def test_from_the_sandbox_a_leak_over_tcp_is_put_down_to_its_user(guest, running, make_crowd):
+    running.shared = False
+    guest.run(f"prlimit --pid {running.pid} --nofile=512")
+    with closing(Program(guest, f"{AS_NOBODY} python3 -I /mnt/inside/crowd.py 360 6125")):
+        guest.wait_until(lambda: "user 65534 was refused" in running.journal("--unit acmd"))
+        other_user = make_crowd(1, "6125")
+        other_user.send(path_request(PEER))
+        assert [dlid_in(reply) for reply in other_user.receive()] == [PEER.lid]
+
+
+@pytest.mark.parametrize("socket_too", [False, True], ids=["by the option", "by the socket unit too"])
+def test_acmd_can_be_hidden_from_librdmacm_and_still_serve_the_kernel(service, program, socket_too):
+    if socket_too:
+        service.override("ListenStream=", "ListenStream=/run/ibacm-unix.sock", "ListenNetlink=rdma 4", unit="socket")
+    service.configure("acme_plus_kernel_only yes", "server_mode loop")
     service.start()
     assert program.getaddrinfo(PEER.ipv4).errno
     assert program.route(PEER.ipv4).leads(FIRST, PEER)
