@@ -1,5 +1,6 @@
 """The two kinds of client in the guest: a librdmacm program, and raw connections."""
 
+import struct
 from dataclasses import dataclass
 from ipaddress import IPv6Address
 
@@ -7,8 +8,11 @@ from tests.kernel.guest import Guest, Program
 from tests.kernel.subnet import FIRST, SL_FROM_ACMD, Port
 from tests.lab.client import PATH, Reply, entry, resolve
 
-# With /run hidden, librdmacm finds no daemon and leaves everything to the kernel, as the kernel's own users do.
-WITHOUT_SOCKET = "unshare --mount sh -c 'mount -t tmpfs none /run; exec rdma_program'"
+
+def without_socket(command: str, port: Port = FIRST) -> str:
+    """The command on that port's node. With /run hidden, librdmacm finds no daemon and leaves all to the kernel."""
+    enter = f"ip netns exec {port.namespace}" if port.namespace else "unshare --mount"
+    return f"{enter} sh -c 'mount -t tmpfs none /run; exec {command}'"
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class RdmaProgram(Program):
     """See inside/rdma_program.c."""
 
     def __init__(self, guest: Guest, *, kernel_only: bool = False) -> None:
-        super().__init__(guest, WITHOUT_SOCKET if kernel_only else "rdma_program")
+        super().__init__(guest, without_socket("rdma_program") if kernel_only else "rdma_program")
 
     def use_source(self, ip: str | None) -> None:
         self.ask(f"source {ip or 'none'}")
@@ -46,6 +50,11 @@ class RdmaProgram(Program):
 
     def route_ib(self, destination: Port, source: Port = FIRST, pkey: int = 0xFFFF, service: int = 7471) -> Route:
         return Route(**self.ask(f"route-ib {source.gid} {destination.gid} {pkey} {service}"))
+
+    def routes(self, lids: range) -> int:
+        """How many of these routes, all asked for at once, came out right."""
+        self.tell(f"routes {FIRST.gid} {lids.start} {len(lids)}")
+        return self.hear(70)["right"]
 
     def rsocket(self, ip: str, route_file: str) -> Route:
         return Route(**self.ask(f"rsocket {ip} {route_file}"))
@@ -68,9 +77,9 @@ class Crowd(Program):
         self.ask(f"flood {request.hex()}")
 
 
-def path_request(destination: Port) -> bytes:
+def path_request(destination: Port, pkey: int = 0) -> bytes:
     dgid, sgid = (IPv6Address(port.gid).packed for port in (destination, FIRST))
-    return resolve(entry(0, PATH, bytes(8) + dgid + sgid))
+    return resolve(entry(0, PATH, struct.pack(">8x16s16s10xH", dgid, sgid, pkey)))
 
 
 def dlid_in(reply: bytes) -> int | None:

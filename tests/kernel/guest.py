@@ -8,7 +8,7 @@ import json
 import socket
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,23 @@ class Program:
         self._guest.call("tell", self.pid, line)
 
     def hear(self, timeout_s: float = 20) -> Any:
+        return json.loads(self._line(timeout_s))
+
+    def rest(self) -> list[str]:
+        """The lines, of any kind, that the program prints until it ends."""
+        lines = []
+        with suppress(Ended):
+            while True:
+                lines.append(self._line(20))
+        return lines
+
+    def _line(self, timeout_s: float) -> str:
         result = self._guest.call("hear", self.pid, timeout_s)
         if "silent" in result:
             raise TimeoutError(f"the program is still waiting after {timeout_s} s")
         if "status" in result:
             raise Ended(result["status"])
-        return json.loads(result["line"])
+        return result["line"]
 
     def ask(self, line: str) -> Any:
         self.tell(line)

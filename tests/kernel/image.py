@@ -19,7 +19,8 @@ INSIDE = Path(__file__).with_name("inside")
 CACHE = Path(__file__).parents[2] / "build/kernel"
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 HOST_ETC = ("alternatives", "ld.so.cache", "libibverbs.d", "os-release", "protocols", "services")
-COMMANDS = ("apt-get", "busybox", "cpio", "depmod", "gcc", "ibacm", "make", "qemu-system-x86_64", "rdma", "udevadm")
+HOST_COMMANDS = ("apt-get", "cpio", "depmod", "gcc", "make", "qemu-system-x86_64")
+GUEST_COMMANDS = ("busybox", "cmtime", "ibacm", "rdma", "udevadm")
 FILES = ("/usr/lib/systemd/systemd", "/usr/include/rdma/rdma_cma.h", "/usr/lib/python3/dist-packages/pyverbs")
 
 
@@ -34,9 +35,8 @@ class Image:
 def missing_prerequisite() -> str | None:
     if platform.machine() != "x86_64":
         return "the guest runs the host's /usr, and is an x86-64 machine"
-    missing = [name for name in COMMANDS if not shutil.which(name)] + [
-        name for name in FILES if not Path(name).exists()
-    ]
+    missing = [name for name in HOST_COMMANDS + GUEST_COMMANDS if not shutil.which(name)]
+    missing += [name for name in FILES if not Path(name).exists()]
     if missing:
         return f"{', '.join(missing)} not found; run make system-packages"
     return None if _release() else "apt knows no linux-image-amd64; run apt-get update"
@@ -49,7 +49,7 @@ def prepare() -> Image:
         _unpack_kernel(release, root)
     if not (root / "vmlinux").exists():
         _decompress_kernel(root / f"packages/boot/vmlinuz-{release}", root / "vmlinux")
-    sources = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(INSIDE.glob("*.c")))).hexdigest()
+    sources = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(INSIDE.rglob("*.[ch]")))).hexdigest()
     stamp = root / "compiled"
     if not stamp.exists() or stamp.read_text() != sources:
         _compile(release, root)
@@ -77,7 +77,8 @@ def _release() -> str:
 def _unpack_kernel(release: str, root: Path) -> None:
     shutil.rmtree(root, ignore_errors=True)
     (root / "usr/lib").mkdir(parents=True)
-    headers, packages = f"linux-headers-{release}", root / "packages"
+    headers = f"linux-headers-{release}"
+    packages = root / "packages"
     build_files = [_dependency(headers, pattern) for pattern in (r"(linux-headers-\S+-common)", r"(linux-kbuild-\S+)")]
     _run("apt-get", "download", f"linux-image-{release}", headers, *build_files, cwd=root)
     for archive in root.glob("*.deb"):
@@ -99,8 +100,7 @@ def _decompress_kernel(packed: Path, target: Path) -> None:
 
 def _compile(release: str, root: Path) -> None:
     with tempfile.TemporaryDirectory() as directory:
-        shutil.copy(INSIDE / "fakeib.c", directory)
-        Path(directory, "Kbuild").write_text("obj-m := fakeib.o\n")
+        shutil.copytree(INSIDE / "fakeib", directory, dirs_exist_ok=True)
         headers = root / f"packages/usr/src/linux-headers-{release}"
         # An empty MAKEFLAGS keeps the options of an enclosing `make test` out of the kernel's build.
         environment = {**os.environ, "MAKEFLAGS": ""}

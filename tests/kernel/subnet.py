@@ -11,8 +11,11 @@ from enum import IntEnum
 from tests.kernel.guest import Guest, Program
 
 # inside/sa.py marks each path with who asked for it.
-SL_FROM_KERNEL_QUERY, SL_FROM_ACMD = 1, 2
+SL_FROM_KERNEL_QUERY = 1
+SL_FROM_ACMD = 2
+DEFAULT_PKEY = 0xFFFF
 PARTITION = 0x8001
+CONTROLS = "/sys/module/fakeib/parameters"
 NO_DAD = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad"
 
 
@@ -60,12 +63,14 @@ class Port:
         return f"ip -n {self.namespace}" if self.namespace else "ip"
 
     def event_command(self, event: Event, lid: int = 0) -> str:
-        return f"echo {self.lid - 1} {event.value} {lid} >/sys/module/fakeib/parameters/event"
+        return f"echo {self.lid - 1} {event.value} {lid} >{CONTROLS}/event"
 
 
 SM = Port(1, namespace="sm")
-FIRST, SECOND = Port(2, network=1), Port(3, network=2)
-PEER, OTHER_PEER = Port(4, network=1, namespace="peer"), Port(5, network=1, namespace="other")
+FIRST = Port(2, network=1)
+SECOND = Port(3, network=2)
+PEER = Port(4, network=1, namespace="peer")
+OTHER_PEER = Port(5, network=1, namespace="other")
 ELSEWHERE = (SM, PEER, OTHER_PEER)
 IPOIB_PORTS = (FIRST, SECOND, PEER, OTHER_PEER)
 
@@ -75,12 +80,39 @@ class PathQuery:
     asker: str
     slid: int
     dlid: int
+    """The destination's usual LID, or 0 in a query for a table."""
+    mask: int
     record: str
 
 
+@dataclass(frozen=True)
+class Packet:
+    """An echo or an RC packet, as the fabric saw it."""
+
+    kind: str
+    slid: int
+    source_qpn: int
+    dlid: int
+    dgid: str
+    """All zero if it had no GRH."""
+    pkey: int
+    sl: int
+    size: int
+    taken: bool
+    """Whether a queue pair at that LID got it."""
+
+    @classmethod
+    def parse(cls, line: str) -> "Packet":
+        kind, slid, qpn, dlid, dgid, pkey, sl, size, taken = line.split()
+        return cls(kind, int(slid), int(qpn), int(dlid), dgid, int(pkey), int(sl), int(size), taken == "1")
+
+
 class Subnet:
+    """The adapters, their IPoIB interfaces and the SA. What a test changes here lasts until the next `reset`."""
+
     def __init__(self, guest: Guest) -> None:
         self._guest = guest
+        self._changed_ports: set[Port] = set()
         guest.run("modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib")
         for port in ELSEWHERE:
             guest.run(f"ip netns add {port.namespace}; ip netns exec {port.namespace} sh -c '{NO_DAD}'")
@@ -106,8 +138,11 @@ class Subnet:
         self._guest.run("rmmod fakeib", timeout_s=20)
 
     def reset(self) -> None:
-        """Gives each port its usual addresses, no neighbours, and an SA that answers."""
+        """Gives each port its usual attributes and addresses, no neighbours, and an SA that answers."""
         self._sa.ask("reset")
+        for port in self._changed_ports.copy():
+            self.change_port(port, lid=port.lid, pkey=PARTITION, grh=0)
+        self._changed_ports.clear()
         for port in IPOIB_PORTS:
             self._guest.run(
                 f"{port.ip} -batch - <<END\n"
@@ -120,6 +155,7 @@ class Subnet:
             )
         for port in IPOIB_PORTS:
             self.wait_for_carrier(port, port.interface)
+        self.take_packets("rc")
 
     def wait_for_carrier(self, port: Port, interface: str) -> None:
         # The state alone may still be that from before the link was taken down.
@@ -129,7 +165,29 @@ class Subnet:
     def raise_event(self, port: Port, event: Event, lid: int = 0) -> None:
         self._guest.run(port.event_command(event, lid))
 
+    def change_port(self, port: Port, *, quietly: bool = False, **attributes: int) -> None:
+        """See `set_attribute` in inside/fakeib/adapter.c. The SA is not told. Quietly means with no event."""
+        self._changed_ports.add(port)
+        script = [f"echo {port.lid - 1} {name} {value} >{CONTROLS}/set" for name, value in attributes.items()]
+        if not quietly:
+            script += [port.event_command(Event.PKEY_CHANGE), port.event_command(Event.LID_CHANGE)]
+        self._guest.run("\n".join(script))
+
+    def require_grh(self, *ports: Port) -> None:
+        """Makes these ports like virtual functions, under an SA that knows it."""
+        self.set_sa(grh=[port.lid for port in ports])
+        for port in ports:
+            self.change_port(port, grh=1)
+
+    def take_packets(self, kind: str) -> list[Packet]:
+        """The packets of one kind, "echo" or "rc", since the last call for either."""
+        lines = self._guest.run(
+            f'while page=$(cat {CONTROLS}/tap; echo .); [ "$page" != . ]; do printf %s "${{page%.}}"; done'
+        )
+        return [packet for packet in map(Packet.parse, lines.splitlines()) if packet.kind == kind]
+
     def set_sa(self, **settings: object) -> None:
+        """See DEFAULTS in inside/sa.py."""
         self._sa.ask(json.dumps(settings))
 
     def take_path_queries(self) -> list[PathQuery]:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernel.guest import Program
-from tests.kernel.subnet import FIRST, PEER, SECOND, SL_FROM_ACMD, SL_FROM_KERNEL_QUERY, Port
+from tests.kernel.subnet import FIRST, PEER, SECOND, SL_FROM_ACMD, SL_FROM_KERNEL_QUERY, Port, gid_of
 
 
 @pytest.mark.parametrize(("transport", "sl"), [("verbs", SL_FROM_ACMD), ("umad", SL_FROM_KERNEL_QUERY)])
@@ -13,10 +13,21 @@ def test_each_transport_reaches_the_sa_from_inside_the_sandbox(service, program,
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER, sl)
 
 
-def test_a_launch_fetches_a_table_that_the_kernel_reassembles(subnet, running, kernel):
+def test_a_launch_of_the_kernels_clients_fetches_a_table(subnet, running, kernel):
     for lid in range(10, 110):
         assert kernel.route_ib(Port(lid)).leads(FIRST, Port(lid))
     assert len(subnet.take_path_queries()) <= 20
+
+
+def test_a_table_of_2000_paths_arrives_whole_through_the_kernels_rmpp(guest, subnet, running):
+    running.shared = False  # it now takes the subnet for a large one
+    subnet.set_sa(ports=2000)
+    assert {each["paths"] for each in running.command("warm")} == {2000}
+    assert {query.dlid for query in subnet.take_path_queries()} == {0}
+
+    lookups = f"ib_acme -f l -s {FIRST.lid} -d '[10-2000]' | awk '/dgid/ {{ gid = $2 }} /dlid/ {{ print gid, $2 }}'"
+    assert guest.run(lookups).splitlines() == [f"{gid_of(lid)} {lid}" for lid in range(10, 2001)]
+    assert len(subnet.take_path_queries()) < 10  # only samples: no path was missing
 
 
 def test_a_name_is_resolved_by_multicast_to_stock_ibacm(guest, running, cleanup):

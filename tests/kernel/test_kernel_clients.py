@@ -5,14 +5,25 @@ import errno
 import pytest
 
 from tests.kernel.clients import path_request
-from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND, SL_FROM_KERNEL_QUERY, Event, Port
+from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND, SL_FROM_KERNEL_QUERY, Event, PathQuery, Port
 
 BOUND_S = 0.5
 RECHECK_AGE_S = 5
+SERVICE_ID_BITS = 0b11
+SLID_BIT = 1 << 5
+SLID = slice(42, 44)
 
 
 def askers(subnet, destination: Port) -> list[str]:
     return [query.asker for query in subnet.take_path_queries() if query.dlid == destination.lid]
+
+
+def without_source_lid(query: PathQuery) -> tuple[int, bytes]:
+    """The mask and the record. acmd names the LID of the source GID too, which leaves the question the same."""
+    record = bytearray.fromhex(query.record)
+    assert int.from_bytes(record[SLID], "big") in (0, query.slid)
+    del record[SLID]
+    return query.mask & ~SLID_BIT, bytes(record)
 
 
 def test_without_acmd_the_kernel_asks_the_sa_each_time(subnet, kernel):
@@ -55,14 +66,48 @@ def test_the_port_and_the_partition_are_honoured(running, kernel):
             assert route.leads(source, PEER) and route.pkey == pkey
 
 
-def test_under_qos_librdmacm_is_sent_to_the_kernel_and_each_service_gets_its_sl(subnet, service, program):
+def test_under_qos_librdmacm_is_sent_to_the_kernel_and_each_service_gets_its_sl(subnet, running, program):
     subnet.set_sa(qos=True)
-    service.start()
+    running.forget()
     assert program.getaddrinfo(PEER.ipv4).errno == errno.ENODATA
     for port in (1, 2, 3, 1):
         assert program.route(PEER.ipv4, port).leads(FIRST, PEER, sl=8 + port)
         assert program.route_ib(PEER, service=port).leads(FIRST, PEER, sl=8 + port)
     assert "kernel" not in askers(subnet, PEER)
+
+
+def test_under_qos_the_sa_gets_the_question_that_the_kernel_would_have_put(subnet, service, kernel):
+    def ask_each_way(asker: str) -> list[tuple[int, int, bytes]]:
+        routes = [kernel.route(PEER.ipv4), kernel.route(PEER.ipv6), kernel.route_ib(PEER, service=7472)]
+        # IPoIB asks too, with no service ID.
+        queries = [query for query in subnet.take_path_queries() if query.mask & SERVICE_ID_BITS]
+        assert {query.asker for query in queries} == {asker}
+        return [(route.sl, *without_source_lid(query)) for route, query in zip(routes, queries, strict=True)]
+
+    # Only with IPv4 does the kernel name a QoS class, which is 0.
+    subnet.set_sa(qos=True, class_sl=3)
+    without_acmd = ask_each_way("kernel")
+    assert [sl for sl, _, _ in without_acmd] == [3, 8 + 7471 % 8, 8 + 7472 % 8]
+    service.start()
+    assert ask_each_way("acmd") == without_acmd
+
+
+@pytest.mark.parametrize("delay_s", [0.35, 3])
+def test_with_a_slow_sa_no_miss_is_asked_by_both_acmd_and_the_kernel(guest, subnet, running, kernel, delay_s):
+    lids = range(10, 210)
+
+    def repeated_queries() -> int:
+        """With no daemon, each LID would be asked for once. A table, at LID 0, may be too."""
+        assert kernel.routes(lids) == len(lids)
+        guest.sleep(delay_s + 0.5)  # for whatever acmd may still send
+        asked = [query.dlid for query in subnet.take_path_queries()]
+        assert set(asked) <= {0, *lids}
+        return len(asked) - len(set(asked))
+
+    subnet.set_sa(ports=lids.stop, delay_s=delay_s)
+    assert repeated_queries() <= 1  # the one by which acmd finds that the SA has become slow
+    running.command("flush")
+    assert repeated_queries() == 0
 
 
 def test_a_destination_that_does_not_exist_fails_promptly(running, kernel):

@@ -7,7 +7,9 @@
  *                                  rdma_resolve_route, or rdma_set_option with that result's route
  *   route IP PORT                  rdma_resolve_addr and rdma_resolve_route
  *   route-ib SGID DGID PKEY PORT   the same with AF_IB addresses
- *   rsocket IP FILE                rconnect with the route in FILE
+ *   routes SGID FIRST COUNT        as many AF_IB routes at once, to the ports from LID FIRST on
+ *   rsocket IP FILE                rconnect with the route in FILE, and have a message sent back
+ *   rserve IP                      listen with an rsocket, and from then on send each message back
  *   loop IP                        rdma_getaddrinfo without pause, until the next line arrives
  */
 #include <arpa/inet.h>
@@ -23,6 +25,8 @@
 #include <time.h>
 
 #define TIMEOUT_MS 3000
+#define SLOW_SA_TIMEOUT_MS 60000
+#define MESSAGE_SIZE 40
 
 static struct rdma_addrinfo *last_info;
 static struct addrinfo *own;
@@ -167,22 +171,66 @@ static void choose_source(const char *ip)
 	puts("{}");
 }
 
+static struct sockaddr_ib ib_address(const char *gid, int pkey, int port)
+{
+	struct sockaddr_ib address = {
+		.sib_family = AF_IB, .sib_pkey = htons(pkey), .sib_sid = htobe64(RDMA_IB_IP_PS_TCP + port),
+		.sib_sid_mask = ~0ull,
+	};
+
+	inet_pton(AF_INET6, gid, &address.sib_addr);
+	return address;
+}
+
 static void route_ib(const char *sgid, const char *dgid, int pkey, int port)
 {
-	struct sockaddr_ib source = {
-		.sib_family = AF_IB, .sib_pkey = htons(pkey), .sib_sid = htobe64(RDMA_IB_IP_PS_TCP), .sib_sid_mask = ~0ull,
-	}, destination = source;
+	struct sockaddr_ib source = ib_address(sgid, pkey, 0), destination = ib_address(dgid, pkey, port);
 
-	destination.sib_sid = htobe64(RDMA_IB_IP_PS_TCP + port);
-	inet_pton(AF_INET6, sgid, &source.sib_addr);
-	inet_pton(AF_INET6, dgid, &destination.sib_addr);
 	resolve(&source, &destination, NULL, 0);
 }
 
-/*
- * rsetsockopt only keeps the route; rconnect gives it to the kernel. The connection then fails, because fakeib has
- * no RC queue pairs, but by then rgetsockopt returns what the kernel took.
- */
+static void routes(const char *sgid, long first, int count)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct sockaddr_ib source = ib_address(sgid, 0xffff, 0);
+	struct rdma_cm_id *ids[count];
+	struct rdma_cm_event *event;
+	int right = 0;
+
+	for (int i = 0; i < count; i++) {
+		struct sockaddr_ib destination = ib_address(sgid, 0xffff, 7471);
+
+		destination.sib_addr.sib_addr16[7] = htons(first + i);
+		if (rdma_create_id(channel, &ids[i], (void *)(first + i), RDMA_PS_TCP) ||
+		    completion(ids[i], rdma_resolve_addr(ids[i], (void *)&source, (void *)&destination, TIMEOUT_MS)))
+			abort();
+	}
+	for (int i = 0; i < count; i++)
+		if (rdma_resolve_route(ids[i], SLOW_SA_TIMEOUT_MS))
+			abort();
+	for (int i = 0; i < count; i++) {
+		if (rdma_get_cm_event(channel, &event))
+			abort();
+		right += !event->status && ntohs(event->id->route.path_rec->dlid) == (long)event->id->context;
+		rdma_ack_cm_event(event);
+	}
+	for (int i = 0; i < count; i++)
+		rdma_destroy_id(ids[i]);
+	rdma_destroy_event_channel(channel);
+	printf("{\"right\": %d}\n", right);
+}
+
+static int round_trip(int fd)
+{
+	char sent[MESSAGE_SIZE] = "there and back", received[MESSAGE_SIZE];
+
+	if (rsend(fd, sent, MESSAGE_SIZE, 0) < 0 || rrecv(fd, received, MESSAGE_SIZE, MSG_WAITALL) < 0)
+		return -1;
+	errno = EBADMSG;
+	return memcmp(sent, received, MESSAGE_SIZE);
+}
+
+/* rsetsockopt only keeps the route, and rconnect gives it to the kernel. rgetsockopt then has what the kernel took. */
 static void rsocket_route(const char *ip, const char *file)
 {
 	struct addrinfo *address = parse_ip(ip, "7471");
@@ -193,23 +241,34 @@ static void rsocket_route(const char *ip, const char *file)
 	double started = now();
 
 	fclose(input);
-	if (rsetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, size)) {
+	if (rsetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, size) || rconnect(fd, address->ai_addr, address->ai_addrlen) ||
+	    round_trip(fd) || rgetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, &size))
 		report_failure(errno, started);
-	} else {
-		int error = rconnect(fd, address->ai_addr, address->ai_addrlen) ? errno : 0;
-
-		if (error != EOPNOTSUPP || rgetsockopt(fd, SOL_RDMA, RDMA_ROUTE, route, &size) || !size)
-			report_failure(error, started);
-		else
-			report_record(started, &route[0].path);
-	}
+	else
+		report_record(started, &route[0].path);
 	rclose(fd);
+}
+
+static void rsocket_serve(const char *ip)
+{
+	struct addrinfo *address = parse_ip(ip, "7471");
+	int listener = rsocket(address->ai_family, SOCK_STREAM, 0), fd;
+	char message[MESSAGE_SIZE];
+
+	if (rbind(listener, address->ai_addr, address->ai_addrlen) || rlisten(listener, 1))
+		abort();
+	puts("{}");
+	while ((fd = raccept(listener, NULL, NULL)) >= 0) {
+		while (rrecv(fd, message, MESSAGE_SIZE, MSG_WAITALL) == MESSAGE_SIZE)
+			rsend(fd, message, MESSAGE_SIZE, 0);
+		rclose(fd);
+	}
 }
 
 int main(void)
 {
 	char line[256], a[64], b[64];
-	int pkey, port;
+	int pkey, port, first, count;
 
 	setbuf(stdin, NULL);	/* loop() polls the descriptor */
 	setlinebuf(stdout);
@@ -222,6 +281,10 @@ int main(void)
 			follow(!strcmp(a, "set"));
 		else if (sscanf(line, "route-ib %63s %63s %d %d", a, b, &pkey, &port) == 4)
 			route_ib(a, b, pkey, port);
+		else if (sscanf(line, "routes %63s %d %d", a, &first, &count) == 3)
+			routes(a, first, count);
+		else if (sscanf(line, "rserve %63s", a) == 1)
+			rsocket_serve(a);
 		else if (sscanf(line, "route %63s %63s", a, b) == 2)
 			resolve(own ? own->ai_addr : NULL, parse_ip(a, b)->ai_addr, NULL, 0);
 		else if (sscanf(line, "rsocket %63s %63s", a, b) == 2)

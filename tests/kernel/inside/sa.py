@@ -1,7 +1,7 @@
 """usage: sa.py DEVICE
 
 The subnet administrator: a umad agent for ClassPortInfo, paths (single, or a table by RMPP) and multicast joins.
-A port's LID is the last group of its GID, up to HIGHEST_LID.
+A port's usual LID is the last group of its GID.
 
 A path's SL says who asked for it: 1 for a single query from QP1, which is how the kernel asks, and 2 for
 acmd's own queue pair or its tables. With QoS on, the low three bits of the service ID are added to 8 instead.
@@ -13,50 +13,78 @@ Each line of input is answered with one of JSON:
 """
 
 import ctypes
+import heapq
 import json
 import select
 import struct
 import sys
+import time
 
-HIGHEST_LID = 200
 GID_PREFIX = bytes.fromhex("fe80 0000 0000 0000 0002 0000 0000")
 GET, SET, GET_TABLE, DELETE = 0x01, 0x02, 0x12, 0x15
 RESPONSES = {GET: 0x81, SET: 0x81, GET_TABLE: 0x92, DELETE: 0x95}
 CLASS_PORT_INFO, PATH_RECORD, MEMBER_RECORD = 0x01, 0x35, 0x38
 UNSUPPORTED, NO_RECORDS = 0x000C, 0x0300
 SA_HEADER_SIZE, MAD_SIZE = 56, 256
+SA_HEADER = struct.Struct(">3xB12xH30xQ")
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
-DEFAULTS = {"qos": False, "ignore": []}
+QOS_CLASS_BIT = 1 << 14
+DEFAULTS = {
+    "ports": 200,
+    "qos": False,
+    "class_sl": None,  # with QoS, the SL for a query that names a QoS class, as OpenSM's `qos-class: 0-7` matches
+    "ignore": [],  # the askers that get no path
+    "delay_s": 0,  # for all but multicast groups, on which IPoIB depends
+    "moved": {},  # the LID that a port has now, by its usual one
+    "planted": {},  # the same, but untrue, and told only to acmd
+    "grh": [],  # the usual LIDs of the ports that require a GRH: paths from and to them get a hop limit
+    "outside": [],  # the usual LIDs of the ports that are in the default partition only
+}
 
 settings = dict(DEFAULTS)
 queries = []
+replies = []  # a heap, by the time at which each is due
 multicast_lids = {}
 
 
-def path(question, dlid, slid, sl):
+def path(question, port, slid, sl, lids):
     record = bytearray(question[:64])
-    record[8:24] = GID_PREFIX + dlid.to_bytes(2, "big")
+    record[8:24] = GID_PREFIX + port.to_bytes(2, "big")
     if not any(record[24:40]):
         record[24:40] = GID_PREFIX + slid.to_bytes(2, "big")
-    if settings["qos"]:
-        sl = 8 + (record[7] & 7)
-    pkey = int.from_bytes(record[50:52], "big") or 0xFFFF
-    struct.pack_into(">HH", record, 40, dlid, slid)
-    struct.pack_into(">BHHBBB", record, 49, 0x80, pkey, sl, *MTU_RATE_LIFETIME)
+    source = int.from_bytes(record[38:40], "big")
+    hop_limit = 2 if port in settings["grh"] or source in settings["grh"] else 0
+    struct.pack_into(">HHI", record, 40, lids.get(str(port), port), slid, hop_limit)
+    struct.pack_into(">BHHBBB", record, 49, 0x80, pkey_in(question), sl, *MTU_RATE_LIFETIME)
     return record
 
 
-def answer_path(method, question, qpn, slid):
+def pkey_in(question):
+    return int.from_bytes(question[50:52], "big") or 0xFFFF
+
+
+def sl_for(asker, question, mask):
+    if not settings["qos"]:
+        return 1 if asker == "kernel" else 2
+    if mask & QOS_CLASS_BIT and settings["class_sl"] is not None:
+        return settings["class_sl"]
+    return 8 + (question[7] & 7)
+
+
+def answer_path(method, question, mask, qpn, slid):
     asker = "kernel" if qpn == 1 and method == GET else "acmd"
     dlid = int.from_bytes(question[40:42], "big") or int.from_bytes(question[22:24], "big")
-    queries.append({"asker": asker, "slid": slid, "dlid": dlid, "record": question[:64].hex()})
+    queries.append({"asker": asker, "slid": slid, "dlid": dlid, "mask": mask, "record": question[:64].hex()})
     if asker in settings["ignore"]:
         return None
-    sl = 1 if asker == "kernel" else 2
-    if method == GET_TABLE:
-        return 0, b"".join(path(question, lid, slid, sl) for lid in ([dlid] if dlid else range(1, HIGHEST_LID + 1)))
-    return (0, path(question, dlid, slid, sl)) if 0 < dlid <= HIGHEST_LID else (NO_RECORDS, b"")
+    lids = settings["moved"] | (settings["planted"] if asker == "acmd" else {})
+    outside = settings["outside"] if pkey_in(question) & 0x7FFF != 0x7FFF else []
+    wanted = range(1, settings["ports"] + 1) if method == GET_TABLE and not dlid else [dlid]
+    ports = [port for port in wanted if 0 < port <= settings["ports"] and port not in outside]
+    sl = sl_for(asker, question, mask)
+    records = b"".join(path(question, port, slid, sl, lids) for port in ports)
+    return (0 if records or method == GET_TABLE else NO_RECORDS), records
 
 
 def answer_join(record):
@@ -69,9 +97,10 @@ def answer_join(record):
 
 
 def answer(mad, qpn, slid):
-    method, attribute, question = mad[3], int.from_bytes(mad[16:18], "big"), bytearray(mad[SA_HEADER_SIZE:])
+    method, attribute, mask = SA_HEADER.unpack_from(mad)
+    question = bytearray(mad[SA_HEADER_SIZE:])
     if attribute == PATH_RECORD:
-        outcome = answer_path(method, question, qpn, slid)
+        outcome = answer_path(method, question, mask, qpn, slid)
     elif attribute == MEMBER_RECORD and method != GET_TABLE:
         outcome = answer_join(question)
     elif attribute == CLASS_PORT_INFO:
@@ -105,17 +134,23 @@ def main():
     assert port >= 0 and agent >= 0, (port, agent)
     address_size = umad.umad_size()
     while True:
-        if sys.stdin in select.select([sys.stdin, port], [], [])[0]:
+        while replies and replies[0][0] <= time.monotonic():
+            reply = heapq.heappop(replies)[1]
+            umad.umad_send(port, agent, ctypes.create_string_buffer(reply), len(reply) - address_size, 0, 0)
+        timeout_s = max(0, replies[0][0] - time.monotonic()) if replies else None
+        if sys.stdin in select.select([sys.stdin, port], [], [], timeout_s)[0]:
             print(json.dumps(obey(sys.stdin.readline().strip())), flush=True)
             continue
         request = ctypes.create_string_buffer(address_size + MAD_SIZE)
         if umad.umad_recv(port, request, ctypes.byref(ctypes.c_int(MAD_SIZE)), 0) < 0 or umad.umad_status(request):
             continue
         qpn, _, slid = struct.unpack_from(">IIH", request, 20)
-        if mad := answer(request.raw[address_size:], qpn, slid):
-            reply = ctypes.create_string_buffer(request.raw[:address_size] + mad)
-            struct.pack_into(">I", reply, 24, 0x80010000)  # the rest of the address is the sender's
-            umad.umad_send(port, agent, reply, len(mad), 0, 0)
+        question = request.raw[address_size:]
+        if mad := answer(question, qpn, slid):
+            address = bytearray(request.raw[:address_size])
+            struct.pack_into(">I", address, 24, 0x80010000)  # the rest of the address is the sender's
+            delay_s = settings["delay_s"] if SA_HEADER.unpack_from(question)[1] != MEMBER_RECORD else 0
+            heapq.heappush(replies, (time.monotonic() + delay_s, bytes(address) + mad))
 
 
 main()
