@@ -39,6 +39,7 @@ from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
 from acmd.serve.reloads import Reloads
+from acmd.serve.renewals import Renewals
 from acmd.serve.requests import Requests
 from acmd.serve.statistics import DoorStatistics
 from acmd.wire.text import printable
@@ -126,6 +127,7 @@ class Daemon:
         async with trio.open_nursery() as doors:
             await doors.start(self._clients.run, self._resources.handover.claim())
             doors.start_soon(self._resources.handover.run, self._clients)
+            doors.start_soon(Renewals(self.resolver, self._memo).run)
             doors.start_soon(self.reloads.run)
             doors.start_soon(self._control.serve, listeners.control)
             if self._kernel:

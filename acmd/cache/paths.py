@@ -45,7 +45,7 @@ class PathCache:
             return single
         if now is not None:
             table.used_at = now
-        listed = table.find(key)
+        listed = table.find(key, use=now is not None)
         if single and listed and _replaces(listed, single):
             return listed
         return single or listed

@@ -33,6 +33,7 @@ class Table:
         self._dlids = array("H", [0])
         self._given_at = array("d", [0])
         self._preloaded = array("B", [0])
+        self._used = bytearray(1)  # since it was last filled
         self._by_lid = array("H")
         self._by_gid = array("H", bytes(2 * _FEWEST_SLOTS))  # a hash table, with linear probing
 
@@ -45,7 +46,11 @@ class Table:
     @property
     def size_bytes(self) -> int:
         arrays = self._dlids, self._given_at, self._preloaded, self._by_lid, self._by_gid
-        return len(self._paths) + sum(len(each) * each.itemsize for each in arrays)
+        return len(self._paths) + len(self._used) + sum(len(each) * each.itemsize for each in arrays)
+
+    @property
+    def paths_used(self) -> int:
+        return self._used.count(1)
 
     def _path(self, number: int) -> bytes:
         return bytes(self._paths[number * _SIZE : (number + 1) * _SIZE])
@@ -82,6 +87,7 @@ class Table:
         self._dlids[number] = dlid
         self._given_at[number] = now
         self._preloaded[number] = preloaded
+        self._used[number] = False
         return True
 
     def _append(self, path: bytes) -> int:
@@ -95,6 +101,7 @@ class Table:
         self._dlids.append(0)
         self._given_at.append(0)
         self._preloaded.append(0)
+        self._used.append(0)
         return number
 
     def _index_lid(self, lid: int, number: int, now: float) -> None:
@@ -104,7 +111,7 @@ class Table:
         shared = holder == _SHARED or (self._dlids[holder] == lid and self._given_at[holder] == now)
         self._by_lid[lid] = _SHARED if shared else number
 
-    def find(self, key: PathKey) -> CachedPath | None:
+    def find(self, key: PathKey, *, use: bool = False) -> CachedPath | None:
         """Under LMC a port has further LIDs, with paths of their own; the table does not answer for those."""
         if key.dgid != NO_GID:
             number = self._by_gid[self._slot(key.dgid)]
@@ -112,6 +119,7 @@ class Table:
             number = self._by_lid[key.dlid] if key.dlid < len(self._by_lid) else 0
         if number == _SHARED or not self._dlids[number]:
             return None
+        self._used[number] |= use
         path = self._path(number)
         origin = Origin.PRELOAD if self._preloaded[number] else Origin.TABLE
         return CachedPath(path, self._given_at[number], origin) if key.is_answered_by(path) else None

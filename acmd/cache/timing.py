@@ -13,8 +13,10 @@ import math
 CONFIRMED_FOR_S = 9.9
 # A hit on an older entry has it confirmed in the background, so that the hits of steady use never wait.
 CONFIRM_AHEAD_S = 5.0
-# Echoes that nobody waits for start this late, which lets a burst of hits be served first.
+# Renewals of the memo and echoes that nobody waits for start this late, which lets a burst of hits be served first.
 AHEAD_DELAY_S = 0.5
+# By then those echoes are back, also from thousands of peers.
+RENEW_AGAIN_S = 1.25
 # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
 UNCONFIRMED_FOR_S = 15 * 60.0
 # A lookup that failed is not repeated for this long, however often it is asked for.
@@ -49,12 +51,6 @@ def samples_per_s(subnet_size: int) -> float:
 
 def life_s(configured_s: float) -> float:
     return max(SHORTEST_LIFE_S, configured_s)
-
-
-def next_attention_at(confirmed_at: float, now: float) -> float:
-    """Until when a hit on this entry needs nothing done."""
-    ahead_at = confirmed_at + CONFIRM_AHEAD_S
-    return ahead_at if now < ahead_at else confirmed_at + CONFIRMED_FOR_S
 
 
 # ---- Tables: rent, then buy ----

@@ -58,9 +58,9 @@ class AddressFinder:
         self.hosts: Mapping[Address, Gid] = {}
         self._owners = owners
         self._invalidate = invalidate
-        self._confirmed_for_s = min(timing.CONFIRMED_FOR_S, timing.life_s(options.addr_timeout_s))
+        self.confirmed_for_s = min(timing.CONFIRMED_FOR_S, timing.life_s(options.addr_timeout_s))
         self._arp_wait_s = min(timing.ARP_WAIT_S, options.sa_patience_s)
-        self._neighbours = Neighbours(network, self._confirmed_for_s)
+        self._neighbours = Neighbours(network, self.confirmed_for_s)
         self._flights: Flights[_Search, None] = Flights(lifetime, Step.ADDRESS, counters)
         self._worth_waiting_until: dict[_Search, float] = {}  # for librdmacm, for each flight
         self._arps = Allowance(timing.UNANSWERED_BURST, timing.UNANSWERED_ARPS_PER_S)
@@ -79,7 +79,7 @@ class AddressFinder:
         owner = self.known(dest, outlet)
         if owner:
             age_s = 0 if owner.confirmed_at is None else now - owner.confirmed_at
-            if age_s < self._confirmed_for_s:
+            if age_s < self.confirmed_for_s:
                 if age_s >= timing.CONFIRM_AHEAD_S:
                     self._confirm_ahead(dest, outlet, owner, terms.asker)
                 return owner

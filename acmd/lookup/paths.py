@@ -75,7 +75,7 @@ class PathFinder:
         self.confirmations = confirmations
         self.answers = Answers(port, sa, size, policy, counters, lifetime, invalidate)
         self.cache = self.answers.cache
-        self.tables = Tables(port, sa, self.answers, size, counters, lifetime, observer)
+        self.tables = Tables(port, sa, self.answers, size, counters, lifetime, observer, lambda: confirmations.by_echo)
         self.samples = Samples(sa, self.answers, size, counters, lifetime, self._contradicted)
         self._misses = Misses(sa, self.answers, self.tables, counters.lookups, lifetime)
         self._start_up: Flights[str, None] = Flights(lifetime, Step.PATH, counters.lookups)
@@ -109,7 +109,7 @@ class PathFinder:
         if now - confirmation.at >= timing.CONFIRMED_FOR_S:
             return self.confirmations.echo_first(entry.path, terms, now) or self._unconfirmed(key, entry, terms, now)
         self.confirmations.serving(entry.path, confirmation, now)
-        repeat_until = min(timing.next_attention_at(confirmation.at, now), holds_until, entry.given_at + self._life_s)
+        repeat_until = min(confirmation.at + timing.CONFIRMED_FOR_S, holds_until, entry.given_at + self._life_s)
         return Found(entry.path, entry.origin, confirmation, repeat_until)
 
     def confirmation(self, entry: CachedPath, now: float) -> Confirmation:

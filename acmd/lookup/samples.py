@@ -66,7 +66,7 @@ class Samples:
         self._last_sample_at = -math.inf
         self._last_probe_at = -math.inf
         self._waking: list[trio.Event] = []
-        self._awake_at = -math.inf
+        self._woke_at = -math.inf
         lifetime.spawn(self._run)
 
     def in_use(self, now: float) -> None:
@@ -95,18 +95,21 @@ class Samples:
             self._some_due.set()
 
     def _wake(self, done: trio.Event, now: float) -> None:
-        if now >= self._awake_at:
-            self._waking.clear()
-            self._awake_at = now + timing.WAKE_WAIT_S
+        self._waking = [each for each in self._waking if not each.is_set()]
+        if not self._waking:
+            self._woke_at = now
         self._waking.append(done)
 
     def waking(self, terms: Terms, now: float) -> Wait | None:
-        """The first hits after a long pause wait a little for what the port has just asked."""
-        if now >= self._awake_at:
+        """The first hits after a long pause wait for what the port has just asked: briefly, if the SA may be dead."""
+        while self._waking and self._waking[0].is_set():
+            del self._waking[0]
+        if not self._waking:
             return None
-        until = min(self._awake_at, terms.deadline - timing.KERNEL_WAIT_S / 2)  # the rest is for the echo
-        waits = (Wait(Step.PATH, done, until) for done in self._waking if not done.is_set())
-        return next(waits, None) if now < until else None
+        until = terms.deadline - timing.KERNEL_WAIT_S / 2  # the rest is for the echo
+        if self._sa.pace.heard_at <= self._woke_at:
+            until = min(until, self._woke_at + timing.WAKE_WAIT_S)
+        return Wait(Step.PATH, self._waking[0], until) if now < until else None
 
     async def _run(self) -> None:
         while True:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import trio
@@ -13,7 +13,7 @@ from acmd.cache.counters import PortCounters
 from acmd.cache.keys import PathKey, TableKey
 from acmd.cache.rent import Account, Rent
 from acmd.cache.size import SubnetSize
-from acmd.cache.timing import SA_WORD_S, table_price
+from acmd.cache.timing import FEWEST_MISSES, SA_WORD_S, table_price
 from acmd.fabric.observer import Happening, Observer
 from acmd.fabric.sa import SaClient, SaState
 from acmd.host.interfaces import PortInfo
@@ -51,6 +51,7 @@ class Tables:
         counters: PortCounters,
         lifetime: Lifetime,
         observer: Observer,
+        echoes_work: Callable[[], bool],
     ) -> None:
         self._port = port
         self._sa = sa
@@ -58,6 +59,7 @@ class Tables:
         self._size = size
         self._counters = counters.sa
         self._observer = observer
+        self._echoes_work = echoes_work
         self._rent = Rent()
         self._flights: Flights[TableKey, int] = Flights(lifetime, Step.PATH, counters.lookups)
         self._arrivals: dict[TableKey, trio.Event] = {}  # of the tables that misses still wait for
@@ -93,9 +95,15 @@ class Tables:
         name = key.table
         account = self.account(key)
         idle = name not in self._flights.running and self._sa.state is SaState.UP
-        if account and idle and self._rent.may_buy(name, now) and account.reaches(table_price(self._size.ports), now):
+        if account and idle and self._rent.may_buy(name, now) and account.reaches(self._price(name), now):
             self._start(name, asker, account.answered, quietly=partition(name.pkey) not in self._quiet_partitions)
         return self._arrivals.get(name) if self._is_listed(key) else None
+
+    def _price(self, name: TableKey) -> int:
+        """With no echoes every job is a cold one. If the last table was worth its price, the next is bought early."""
+        price = table_price(self._size.ports)
+        last = self._answers.cache.tables.get(name)
+        return FEWEST_MISSES if last and not self._echoes_work() and last.paths_used >= 2 * price else price
 
     def fetch(self, name: TableKey, asker: Process) -> Flight[int]:
         """At an operator's word. The result is the number of paths loaded."""

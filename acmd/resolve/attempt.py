@@ -36,10 +36,13 @@ def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     # Without a GRH the kernel fails the connection on such a port, and only a hop limit gives it one.
     path = with_grh(found.path) if port.info.grh_required else found.path
     repeat_until = found.repeat_until
+    confirmed_at = found.confirmation.at
     if inquiry.owner and inquiry.owner.confirmed_at is not None:
-        repeat_until = min(repeat_until, timing.next_attention_at(inquiry.owner.confirmed_at, now))
+        repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
+        confirmed_at = min(confirmed_at, inquiry.owner.confirmed_at)
+    chosen_source = None if inquiry.question.source else source.address
     tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path))
-    return Answer(path, None if inquiry.question.source else source.address, repeat_until, tally, found)
+    return Answer(path, chosen_source, repeat_until, confirmed_at + timing.CONFIRM_AHEAD_S, tally, found)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:
@@ -123,7 +126,7 @@ def _loopback(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found:
         reversible=True,
     )
     stands_in = source.port.sa.state is not SaState.UP  # and must give way as soon as the SA is there
-    repeat_until = now if stands_in else now + timing.IN_USE_S
+    repeat_until = now if stands_in else now + timing.CONFIRMED_FOR_S
     return Found(record.encode(), Origin.LOOPBACK, Confirmation(now, Origin.OWN), repeat_until)
 
 

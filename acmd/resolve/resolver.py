@@ -64,6 +64,14 @@ class Resolver:
         self._counters_of(inquiry).others += 1
         return outcome
 
+    def peek(self, inquiry: Inquiry) -> Answer | None:
+        """The answer, if there is one now, to a question that is in use but that nobody is asking at this moment."""
+        try:
+            outcome = attempt(self._node, inquiry, trio.current_time())
+        except ResolveError:
+            return None
+        return outcome if isinstance(outcome, Answer) else None
+
     async def finish(self, inquiry: Inquiry, wait: Wait) -> Answer:
         begun = trio.current_time()
         deadline = begun

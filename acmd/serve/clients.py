@@ -32,6 +32,7 @@ PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
 MAX_BATCH = 32  # with more, clients sit idle until the whole batch is answered
 READ_SIZE = 479  # the most that CPython's small-object allocator holds, and above any stock client's request
 _TURN_S = 0.003  # then other tasks run
+_SETTLE_S = 0.05  # how far the counters may lag while requests keep coming
 _SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
 _GONE = select.EPOLLHUP | select.EPOLLERR
@@ -92,7 +93,7 @@ class Clients:
             task_status.started()
             while True:
                 await trio.lowlevel.wait_readable(self._epoll.fileno())
-                self._take_turn()
+                await self._serve_burst()
 
     def start_accepting(self) -> None:
         """For as long as there is no keeper to do it."""
@@ -125,7 +126,19 @@ class Clients:
         held = self.connections.get(fd) or self.admission.half_closed.get(fd)
         return held.socket if held else None
 
-    def _take_turn(self) -> None:
+    async def _serve_burst(self) -> None:
+        """In a launch nearly every reply of one turn is another, so hits are counted for many turns at once."""
+        settle_at = monotonic() + _SETTLE_S
+        while self._take_turn():
+            if monotonic() > settle_at:
+                self._memo.settle()
+                settle_at = monotonic() + _SETTLE_S
+            await trio.lowlevel.checkpoint()
+        self._memo.settle()
+
+    def _take_turn(self) -> bool:
+        """Returns whether it ended only to let other tasks run."""
+        more = False
         poll = self._epoll.poll
         idle = self._idle.keys()
         end = monotonic() + _TURN_S
@@ -144,10 +157,10 @@ class Clients:
             if (now := trio.current_time()) >= self._memo.expires_at:
                 self._memo.expire(now)
             served += self._serve_idle(list(events))
-            if monotonic() > end:
+            if more := monotonic() > end:
                 break
         self.requests_by_fd.update(served)
-        self._memo.settle()
+        return more
 
     def _serve_idle(self, fds: list[int]) -> list[int]:
         """The hit path, which returns the clients that it served. Measure any change with the benchmark."""
@@ -179,7 +192,8 @@ class Clients:
         """Wait a moment for the next request, unless that would delay the SA's reply to a pending lookup."""
         if self._resolver.expects_replies:
             return []
-        poll, until = self._epoll.poll, monotonic() + _SPIN_S
+        poll = self._epoll.poll
+        until = monotonic() + _SPIN_S
         while monotonic() < until:
             os.sched_yield()  # the client may be waiting for this very core
             if events := poll(0, MAX_BATCH):

@@ -1,19 +1,38 @@
 """Encoded replies to recent requests, so that a repeat costs one dictionary lookup.
 
-It is derived state only. Any invalidation empties it. A reply also leaves it when its entry next needs attention,
-after which the next request reaches the cache again and shows that the entry is in use.
+It is derived state only. Any invalidation empties it, and a reply leaves it when its confirmation runs out. One that is
+served in the second half of that time is in use, and becomes due for renewal.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import trio
 
 from acmd.resolve.inquiry import Answer, Tally
 from acmd.serve.connection import Audience
 
-MAX_REPLIES = 16384
+MAX_REPLIES = 16384  # for each audience
 _STEP_S = 0.25  # replies leave in groups, at most this much too early
+
+
+class Asked(NamedTuple):
+    audience: Audience
+    request: bytes
+
+
+class _Reply:
+    """What is known of one reply, which several requests may get."""
+
+    __slots__ = ("leaves_at", "renew_at", "tally")
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+        self.renew_at = math.inf
+        self.leaves_at: dict[Asked, float] = {}
 
 
 class Memo:
@@ -22,43 +41,78 @@ class Memo:
     def __init__(self) -> None:
         # By request. One audience is refused what another gets, so each has replies of its own.
         self._replies: dict[Audience, dict[bytes, bytes]] = {audience: {} for audience in Audience}
-        self._tallies: dict[bytes, Tally] = {}  # by reply
-        self._leaving: defaultdict[float, list[tuple[dict[bytes, bytes], bytes]]] = defaultdict(list)
+        self._known: dict[bytes, _Reply] = {}  # by reply
+        self._leaving: defaultdict[float, list[Asked]] = defaultdict(list)
+        self._due: set[Asked] = set()
+        self._some_due = trio.Event()
         self.expires_at = math.inf
         self.served: list[bytes] = []  # since `settle`
 
     def replies(self, audience: Audience) -> dict[bytes, bytes]:
         return self._replies[audience]
 
-    def remember(self, request: bytes, reply: bytes, answer: Answer, now: float, audience: Audience) -> None:
+    def __contains__(self, asked: Asked) -> bool:
+        return asked.request in self._replies[asked.audience]
+
+    def remember(self, asked: Asked, reply: bytes, answer: Answer, now: float) -> None:
+        """In place of any earlier reply."""
         self.expire(now)
-        if len(self._tallies) >= 4 * MAX_REPLIES:  # of replies that have left while others stayed
-            self.clear()
-        replies = self._replies[audience]
-        if answer.repeat_until < now + _STEP_S or request in replies or len(replies) >= MAX_REPLIES:
+        replies = self._replies[asked.audience]
+        if replies.get(asked.request, reply) != reply:
+            self.forget(asked)
+        if answer.repeat_until < now + _STEP_S or (len(replies) >= MAX_REPLIES and asked.request not in replies):
             return
+        known = self._known.get(reply) or self._known.setdefault(reply, _Reply(answer.tally))
         leaves_at = answer.repeat_until - answer.repeat_until % _STEP_S
-        replies[request] = reply
-        self._tallies[reply] = answer.tally
-        self._leaving[leaves_at].append((replies, request))
-        self.expires_at = min(self.expires_at, leaves_at)
+        replies[asked.request] = reply
+        known.renew_at = min(known.renew_at, answer.renew_at)
+        if known.leaves_at.get(asked) != leaves_at:
+            known.leaves_at[asked] = leaves_at
+            self._leaving[leaves_at].append(asked)
+            self.expires_at = min(self.expires_at, leaves_at)
+
+    def forget(self, asked: Asked) -> None:
+        self.settle()
+        reply = self._replies[asked.audience].pop(asked.request, None)
+        if reply:
+            del self._known[reply].leaves_at[asked]
+            if not self._known[reply].leaves_at:
+                del self._known[reply]
 
     def expire(self, now: float) -> None:
         while self.expires_at <= now:
-            for replies, request in self._leaving.pop(self.expires_at):
-                del replies[request]
+            for asked in self._leaving.pop(self.expires_at):
+                reply = self._replies[asked.audience].get(asked.request)
+                if reply and self._known[reply].leaves_at[asked] <= now:
+                    self.forget(asked)
             self.expires_at = min(self._leaving, default=math.inf)
 
     def settle(self) -> None:
-        """Bring the counters up to date. Whoever serves does this before any other task runs."""
-        tallies = self._tallies
+        """Bring the counters up to date, and note what is due."""
+        if not self.served:
+            return
+        now = trio.current_time()
         for reply, hits in Counter(self.served).items():
-            tallies[reply].add(hits)
+            known = self._known[reply]
+            known.tally.add(hits)
+            if now >= known.renew_at:
+                known.renew_at = math.inf
+                self._due.update(known.leaves_at)
+                self._some_due.set()
         self.served.clear()
+
+    async def due(self, delay_s: float) -> set[Asked]:
+        """Wait until some are due, and then that long for more."""
+        await self._some_due.wait()
+        await trio.sleep(delay_s)
+        due = self._due
+        self._due = set()
+        self._some_due = trio.Event()
+        return due
 
     def clear(self) -> None:
         self.settle()
-        self._tallies.clear()
+        self._known.clear()
         self._leaving.clear()
         self.expires_at = math.inf
         for replies in self._replies.values():

@@ -13,7 +13,7 @@ from acmd.resolve.endpoints import EndpointQueries
 from acmd.resolve.inquiry import Answer, Inquiry, ResolveError, Wait
 from acmd.resolve.resolver import Resolver
 from acmd.serve.connection import Audience, Connection
-from acmd.serve.memo import Memo
+from acmd.serve.memo import Asked, Memo
 from acmd.wire import acm
 from acmd.wire.acm import Status
 from acmd.wire.origins import Step
@@ -56,7 +56,7 @@ class Requests:
         return acm.endpoint_reply(message, endpoint) if endpoint else acm.error_reply(message, Status.EINVAL)
 
     def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Deferred:
-        librdmacm = request.fits_librdmacm and client.audience is not Audience.IB_ACME
+        librdmacm = is_librdmacm(request, client.audience)
         hidden = librdmacm and client.audience in self._hidden_from
         if hidden or (client.audience is Audience.CONTAINED and _has_address(request.question)):
             self._resolver.count_refusal(None)
@@ -78,7 +78,7 @@ class Requests:
 
     def _success(self, message: bytes, answer: Answer, client: Connection) -> bytes:
         reply = acm.path_reply(message, answer.path, answer.chosen_source)
-        self.memo.remember(message, reply, answer, trio.current_time(), client.audience)
+        self.memo.remember(Asked(client.audience, message), reply, answer, trio.current_time())
         return reply
 
     async def _query_sa(self, message: bytes, record: PathRecord, client: Connection) -> bytes:
@@ -86,6 +86,10 @@ class Requests:
             return acm.sa_query_reply(message, Status.SUCCESS, await self._resolver.query_sa(record, client.process))
         except ResolveError as error:
             return acm.sa_query_reply(message, error.status)
+
+
+def is_librdmacm(request: acm.Resolve, audience: Audience) -> bool:
+    return request.fits_librdmacm and audience is not Audience.IB_ACME
 
 
 def _has_address(question: Question) -> bool:

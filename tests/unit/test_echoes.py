@@ -1,15 +1,17 @@
 """No answer rests on a confirmation that is over 10 s old, and the SA is hardly asked."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import trio
 
-from acmd.cache.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S
+from acmd.cache.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S, table_price
 from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
 from acmd.lookup.errors import ResolveError
 from acmd.resolve.explain import explain
+from acmd.serve.requests import Requests
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
@@ -137,13 +139,14 @@ async def test_echoes_in_flight_are_bounded(start, autojump_clock):
 @pytest.mark.parametrize("ranks", [1, 16])
 async def test_port_whose_echoes_go_unanswered_falls_back_on_the_sa(start, ranks, autojump_clock):
     rig = await after_a_job(start)
-    cold = rig.sa_requests
+    before = rig.path_queries
     silence_echoes(rig.subnet)
     rig.subnet.set_lids({number: 1000 + number for number in range(100, 200)})
     await trio.sleep(3600)
     watch = Stopwatch()
     await launch_ranks(rig, PEERS, ranks)
-    assert watch.seconds < 2 and rig.sa_requests - cold <= cold
+    assert watch.seconds < 2
+    assert rig.path_queries - before <= table_price(513) + 1 and rig.tables == 2  # as when cold, and one sample
     assert rig.port_report.echoes == "unanswered" and "echoes go unanswered" in rig.problems
 
 
@@ -292,3 +295,28 @@ async def test_explain_says_who_confirmed_and_when(rig, autojump_clock):
     await trio.sleep(60)
     path = (await explain(rig.daemon.resolver, by_gid(5))).path
     assert (path.origin, path.confirmed_by, path.age_s) == (Origin.SA, Origin.ECHO, pytest.approx(0, abs=0.001))
+
+
+async def test_replies_in_steady_use_never_leave_the_memo_and_then_all_ends(rig, monkeypatch, autojump_clock):
+    client = await rig.connect()
+    requests = [path_request(dgid=node_gid(number)) for number in range(2, 6)]
+    for request in requests:
+        await client.ask(request)
+    monkeypatch.setattr(Requests, "answer", Mock(side_effect=AssertionError))
+    for _ in range(30):
+        await trio.sleep(2.3)
+        assert [path_in(await client.ask(request)).dlid for request in requests] == [3, 4, 5, 6]
+    await trio.sleep(10)
+    before = rig.sa_requests, rig.subnet.traffic.total()
+    await trio.sleep(3600)
+    assert (rig.sa_requests, rig.subnet.traffic.total()) == before
+    assert rig.port_report.requests.hits == 30 * 4
+
+
+async def test_without_echoes_a_small_job_after_a_large_one_buys_one_table_at_most(start, autojump_clock):
+    rig = await start("echo_peers no", subnet=Subnet(2048))
+    await launch(rig, range(2048, 1, -1))
+    for _ in range(5):
+        await trio.sleep(60)
+        await launch(rig, range(100, 120))
+    assert rig.tables == 2
