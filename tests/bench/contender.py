@@ -69,13 +69,9 @@ class Contender:
     def sa_requests(self, *kinds: str) -> int:
         return self.fabric.sent(self.host.number, *kinds)
 
-    def cold_launch(self, ranks: int, *, highest_lid_first: bool = False) -> Launch:
-        """acmd fetches its table later the higher the LIDs that it has seen, so the highest first is its worst case."""
+    def cold_launch(self, ranks: int) -> Launch:
         before = self.sa_requests()
-        lids = self.fabric.lids()
         with self, slow_sa(self.fabric):
-            if highest_lid_first:
-                assert lookup(self.host, dst(node_ip(max(lids, key=lids.get))))
             seconds = self.resolve_every_peer(ranks)
             return Launch(seconds, self.sa_requests() - before, self.daemon.memory_mib(), self.start_seconds)
 

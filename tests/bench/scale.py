@@ -21,9 +21,8 @@ def growth() -> Table:
     for nodes in SIZES:
         with stock_and_ours(nodes) as (stock, ours):
             table.rows.append(("ibacm", nodes, *stock.cold_launch(1)))
-            for label, worst in (("acmd", False), ("acmd, highest LID first", True)):
-                table.rows.append((label, nodes, *medians(5, partial(ours.cold_launch, 1, highest_lid_first=worst))))
-    table.rows.sort(key=lambda row: (row[0] != "ibacm", row[0]))
+            table.rows.append(("acmd", nodes, *medians(5, partial(ours.cold_launch, 1))))
+    table.rows.sort(key=lambda row: row[0] != "ibacm")
     return table
 
 

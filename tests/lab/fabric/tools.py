@@ -5,11 +5,14 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 PROGRAMS = ("cc", "ib_acme", "ibacm", "ibsim", "ip", "nsenter", "opensm", "saquery", "smpquery", "unshare")
 HEADERS = ("infiniband/umad.h", "infiniband/verbs.h")
 PYVERBS = Path("/usr/lib/python3/dist-packages/pyverbs")
+
+_building = threading.Lock()
 
 
 def umad2sim() -> list[Path]:
@@ -32,9 +35,14 @@ def _build_directory() -> tempfile.TemporaryDirectory[str]:
     return directory
 
 
-@functools.cache
 def compiled(source: Path, *flags: str) -> Path:
-    """Build a C file, once for each test run."""
+    """Build a C file, once for each test run, however many threads ask."""
+    with _building:
+        return _compile(source, *flags)
+
+
+@functools.cache
+def _compile(source: Path, *flags: str) -> Path:
     target = Path(_build_directory().name, source.stem)
     subprocess.run(["cc", "-O2", "-o", target, source, *flags], check=True)
     return target
