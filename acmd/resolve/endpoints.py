@@ -6,6 +6,7 @@ from acmd.cache.counters import Counters, perf_counters
 from acmd.lookup.errors import ResolveError
 from acmd.node.node import Node
 from acmd.wire.acm import EndpointInfo, EndpointQuery, PerfCounters, PerfQuery
+from acmd.wire.address import Address
 
 PROVIDER = "acmd"
 
@@ -26,6 +27,13 @@ class EndpointQueries:
         except (IndexError, ResolveError):
             return None
         return perf_counters(self._counters.all_requests)
+
+    def is_assigned(self, address: Address) -> bool:
+        """Whether it is an IP address that is ours only because the address file says so, and is on no interface."""
+        try:
+            return address.is_ip and self._node.directory.owner(address).outlet.bound_to is None
+        except ResolveError:
+            return False
 
     def endpoint(self, query: EndpointQuery) -> EndpointInfo | None:
         endpoints = self._node.listed_endpoints(query.port)

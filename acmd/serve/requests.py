@@ -58,7 +58,7 @@ class Requests:
     def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Deferred:
         librdmacm = is_librdmacm(request, client.audience)
         hidden = librdmacm and client.audience in self._hidden_from
-        if hidden or (client.audience is Audience.CONTAINED and _has_address(request.question)):
+        if hidden or (client.audience is Audience.CONTAINED and self._depends_on_host(request.question)):
             self._resolver.count_refusal(None)
             return acm.refusal(message, Status.ENODATA)
         inquiry = Inquiry(request.question, asker=client.process, may_wait=not request.nodelay, librdmacm=librdmacm)
@@ -69,6 +69,12 @@ class Requests:
         if isinstance(outcome, Wait):
             return partial(self._finish, message, inquiry, outcome, client)
         return self._success(message, outcome, client)
+
+    def _depends_on_host(self, question: Question) -> bool:
+        """On its addresses and routes. The address file can give a container's own address a port."""
+        if question.source:
+            return not self._endpoints.is_assigned(question.source)
+        return question.dest is not None
 
     async def _finish(self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection) -> bytes:
         try:
@@ -90,10 +96,6 @@ class Requests:
 
 def is_librdmacm(request: acm.Resolve, audience: Audience) -> bool:
     return request.fits_librdmacm and audience is not Audience.IB_ACME
-
-
-def _has_address(question: Question) -> bool:
-    return bool(question.source or question.dest)
 
 
 def _failure(message: bytes, error: ResolveError) -> bytes:

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.lab.client import ACME_SOCKET, RDMACM_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve
-from tests.lab.daemons import ACMD, start_acmd, write_files
+from tests.lab.client import ACME_SOCKET, RDMACM_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve, src
+from tests.lab.daemons import ACMD, address_lines, start_acmd, write_files
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import getaddrinfo_command, ib_acme_path, librdmacm_path, true_path
 from tests.lab.units import Units
@@ -105,13 +105,17 @@ def test_librdmacm_in_another_network_namespace_gets_what_it_would_with_no_daemo
     assert result_in("--user", "--map-root-user", "--pid", "--fork", "--mount", "--ipc") == on_the_host
 
 
-def test_a_memoized_reply_does_not_reach_another_network_namespace_but_paths_by_gid_do(fabric):
-    host = start_acmd(fabric.host(1), hosts=hosts_file([2])).host
+def test_another_network_namespace_is_refused_just_what_depends_on_the_host_even_if_memoized(fabric):
+    host = fabric.host(1)
+    containers_ip = "192.0.2.7"
+    addresses = address_lines(host.name, host.ip, containers_ip)
+    start_acmd(host, "support_ips_in_addr_cfg 1", addresses=addresses, hosts=hosts_file([2]))
     with Client(host, RDMACM_SOCKET) as inside, socket.socket(socket.AF_UNIX) as outside:
         outside.connect(str(host.run_dir / RDMACM_SOCKET))
-        for _ in range(3):
-            assert inside.ask(dst(node_ip(2))).path == true_path(host, 2)
-            outside.send(resolve(dst(node_ip(2))))
+        for entries in [[dst(node_ip(2))], [src(host.ip), dst(node_ip(2))]] * 3:
+            assert inside.ask(*entries).path == true_path(host, 2)
+            outside.send(resolve(*entries))
             assert Reply(outside.recv(999)).path is None
-        outside.send(resolve(path(dgid=2)))
-        assert Reply(outside.recv(999)).path == true_path(host, 2)
+        for entries in [path(dgid=2)], [src(containers_ip), dst(node_ip(2))]:
+            outside.send(resolve(*entries))
+            assert Reply(outside.recv(999)).path == true_path(host, 2)
