@@ -1,7 +1,9 @@
 """What acmctl can only show on a real kernel."""
 
 import json
+from contextlib import closing
 
+from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, PEER
 
 
@@ -22,3 +24,11 @@ def test_doctor_and_history_work_from_inside_the_sandbox(guest, running):
     findings = json.loads(guest.run(f"acmctl doctor --json {PEER.ipv4}"))["findings"]
     passed = {each["check"] for each in findings if each["outcome"] == "ok"}
     assert passed >= {"SA over verbs", "SA over umad", "echo", "multicast", "netlink", "neighbours", "ibacm"}, findings
+
+
+def test_doctor_finds_a_second_listener_to_the_kernel(guest, running, cleanup):
+    # A raw netlink socket of the RDMA family, in the group that gets path queries.
+    script = "import socket; s = socket.socket(16, 3, 20); s.bind((0, 4)); print(1, flush=True); input()"
+    cleanup.enter_context(closing(Program(guest, f"python3 -IS -c '{script}'"))).hear()
+    (finding,) = [each for each in running.command("doctor")["findings"] if each["check"] == "netlink"]
+    assert finding["outcome"] == "broken" and "another program" in finding["text"]
