@@ -11,8 +11,10 @@ demo: .venv-demo/installed
 demo-lab: .venv/installed
 	python -m tests.lab.demo
 
+# Guests keep their own time, so two can run side by side. The other tiers get the machine to themselves.
 test: lint
-	pytest
+	pytest --ignore tests/kernel
+	pytest --numprocesses 2 --dist worksteal tests/kernel
 
 lint: .venv/installed
 	ruff check .

@@ -1,4 +1,4 @@
-"""One boot serves every test, and each starts with the subnet as `Subnet.reset` leaves it.
+"""One boot serves every test of a pytest process, and each starts with the subnet as `Subnet.reset` leaves it.
 
 Starting acmd takes the guest several seconds. So the tests that ask for `running` share one daemon, which forgets its
 paths and addresses between them but keeps its counters. Every other test starts with acmd stopped, and ends so.
@@ -35,8 +35,11 @@ def guest(tmp_path_factory) -> Iterator[Guest]:
     if reason := image.missing_prerequisite():
         pytest.skip(reason)
     directory = tmp_path_factory.mktemp("guest")
-    package = unpack_deb(built("deb", tmp_path_factory.getbasetemp()), directory / "package")
-    with boot(image.prepare(), package, directory / "console") as booted:
+    with image.sole_builder():
+        deb = built("deb", tmp_path_factory.getbasetemp())
+        prepared = image.prepare()
+    package = unpack_deb(deb, directory / "package")
+    with boot(prepared, package, directory / "console") as booted:
         yield booted
 
 

@@ -30,6 +30,8 @@ class Ended(Exception):
 
 
 class Guest:
+    """The line to the agent in a booted guest. Every wait is by the guest's clock."""
+
     def __init__(self, channel: socket.socket, console: Path) -> None:
         self._channel = channel
         self._replies = channel.makefile()

@@ -3,6 +3,7 @@
 ACMD_TEST_KERNEL names another release than the distribution's default, as in linux-image-RELEASE.
 """
 
+import fcntl
 import hashlib
 import lzma
 import os
@@ -12,6 +13,8 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +43,15 @@ def missing_prerequisite() -> str | None:
     if missing:
         return f"{', '.join(missing)} not found; run make system-packages"
     return None if _release() else "apt knows no linux-image-amd64; run apt-get update"
+
+
+@contextmanager
+def sole_builder() -> Iterator[None]:
+    """Several pytest processes, each with a guest of its own, share what is kept under build/."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def prepare() -> Image:
@@ -124,4 +136,5 @@ def _pack_initramfs(release: str, root: Path) -> None:
             content = Path(module).read_bytes()
             unpacked = lzma.decompress(content) if module.endswith(".xz") else content
             (tree / f"modules/{position:02}.ko").write_bytes(unpacked)
-        _run("sh", "-c", 'find . | cpio --quiet -o -H newc >"$0"', root / "initramfs", cwd=tree)
+        _run("sh", "-c", 'find . | cpio --quiet -o -H newc >"$0"', root / "initramfs.new", cwd=tree)
+    (root / "initramfs.new").replace(root / "initramfs")  # another guest may be reading it

@@ -154,7 +154,8 @@ def test_no_path_from_before_a_port_event_is_served_after_it(guest, subnet, runn
 
 
 def test_ip_resolve_is_answered_when_the_gid_is_known_and_never_with_the_gateways(guest, service, kernel):
-    known, unknown = "198.51.100.7", "198.51.100.8"
+    known = "198.51.100.7"
+    unknown = "198.51.100.8"
     guest.run(f"echo {known} {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data")
     service.configure("addr_preload acm_hosts")
     service.start()

@@ -21,12 +21,18 @@ import sys
 import time
 
 GID_PREFIX = bytes.fromhex("fe80 0000 0000 0000 0002 0000 0000")
-GET, SET, GET_TABLE, DELETE = 0x01, 0x02, 0x12, 0x15
+GET = 0x01
+SET = 0x02
+GET_TABLE = 0x12
+DELETE = 0x15
 RESPONSES = {GET: 0x81, SET: 0x81, GET_TABLE: 0x92, DELETE: 0x95}
-CLASS_PORT_INFO, PATH_RECORD, MEMBER_RECORD = 0x01, 0x35, 0x38
-UNSUPPORTED, NO_RECORDS = 0x000C, 0x0300
-SA_HEADER_SIZE, MAD_SIZE = 56, 256
-SA_HEADER = struct.Struct(">3xB12xH30xQ")
+CLASS_PORT_INFO = 0x01
+PATH_RECORD = 0x35
+MEMBER_RECORD = 0x38
+UNSUPPORTED = 0x000C
+NO_RECORDS = 0x0300
+MAD_SIZE = 256
+SA_HEADER = struct.Struct(">3xB12xH30xQ")  # method, attribute and component mask
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
 QOS_CLASS_BIT = 1 << 14
@@ -98,7 +104,7 @@ def answer_join(record):
 
 def answer(mad, qpn, slid):
     method, attribute, mask = SA_HEADER.unpack_from(mad)
-    question = bytearray(mad[SA_HEADER_SIZE:])
+    question = bytearray(mad[SA_HEADER.size :])
     if attribute == PATH_RECORD:
         outcome = answer_path(method, question, mask, qpn, slid)
     elif attribute == MEMBER_RECORD and method != GET_TABLE:
@@ -110,7 +116,7 @@ def answer(mad, qpn, slid):
     if outcome is None:
         return None
     status, records = outcome
-    header = bytearray(mad[:SA_HEADER_SIZE])
+    header = bytearray(mad[: SA_HEADER.size])
     struct.pack_into(">BH", header, 3, RESPONSES[method], status)
     if method != GET_TABLE:
         return bytes(header + records).ljust(MAD_SIZE, b"\0")
