@@ -31,7 +31,7 @@ _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
 _PROMPT_S = 0.25  # an event that may have been queued for longer is checked with the kernel
 _NEIGHBOUR_EVENTS = (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR)
-_MOST_ROUTES = 16384
+_MOST_ROUTES = 65536  # one for each port of a full subnet
 _EVENT_BUFFER_BYTES = 2 << 20  # a launch makes thousands of neighbour events at once
 _SO_RCVBUFFORCE = 33
 
