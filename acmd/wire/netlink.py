@@ -12,8 +12,14 @@ from acmd.wire.format import Format, Malformed
 HEADER = Format("length" / Int32un, "kind" / Int16un, "flags" / Int16un, "sequence" / Int32un, "port_id" / Int32un)
 ATTRIBUTE = Format("length" / Int16un, "kind" / Int16un)
 ERROR_CODE = Format("code" / Int32sn)
-ERROR, DONE = 2, 3
-REQUEST, DUMP_INTERRUPTED, DUMP, REPLACE, CREATE = 0x01, 0x10, 0x300, 0x100, 0x400
+
+# Kinds of message, and then flags.
+ERROR = 2
+DONE = 3
+REQUEST = 0x01
+DUMP_INTERRUPTED = 0x10
+DUMP = 0x300
+CREATE = 0x400
 
 
 class Message(NamedTuple):
