@@ -22,7 +22,7 @@ INSIDE = Path(__file__).with_name("inside")
 CACHE = Path(__file__).parents[2] / "build/kernel"
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 HOST_ETC = ("alternatives", "ld.so.cache", "libibverbs.d", "os-release", "protocols", "services")
-HOST_COMMANDS = ("apt-get", "cpio", "depmod", "gcc", "make", "qemu-system-x86_64")
+HOST_COMMANDS = ("apt-get", "cpio", "depmod", "gcc", "make", "qemu-system-x86_64", "zstd")
 GUEST_COMMANDS = ("busybox", "cmtime", "ibacm", "rdma", "udevadm")
 FILES = ("/usr/lib/systemd/systemd", "/usr/include/rdma/rdma_cma.h", "/usr/lib/python3/dist-packages/pyverbs")
 
@@ -107,7 +107,9 @@ def _decompress_kernel(packed: Path, target: Path) -> None:
     content = packed.read_bytes()
     setup_sectors, payload_offset, payload_size = struct.unpack_from("<497xB86xII", content)
     start = (setup_sectors + 1) * 512 + payload_offset
-    target.write_bytes(lzma.LZMADecompressor().decompress(content[start : start + payload_size]))
+    stream = content[start : start + payload_size - 4]  # the rest is the unpacked size
+    # zstd reads xz too, and Debian's kernels come in both.
+    target.write_bytes(subprocess.run(["zstd", "-dc"], input=stream, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def _compile(release: str, root: Path) -> None:
