@@ -5,15 +5,14 @@ from __future__ import annotations
 from array import array
 from collections.abc import Collection, Iterator
 
-from acmd.cache.bounded import Bounded
 from acmd.cache.entry import CachedPath
 from acmd.cache.keys import PathKey, TableKey
+from acmd.cache.singles import Singles
 from acmd.cache.table import Table
 from acmd.wire.ib import UNICAST_LIDS, Gid
 from acmd.wire.origins import Origin
-from acmd.wire.path import DGID, dlid_of
+from acmd.wire.path import DGID
 
-MAX_SINGLE_PATHS = 65536
 MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
 MAX_TABLES = 256
 _REMEMBERED_ENDS = 4096
@@ -26,7 +25,7 @@ class PathCache:
     """
 
     def __init__(self) -> None:
-        self.singles: Bounded[PathKey, CachedPath] = Bounded(MAX_SINGLE_PATHS)
+        self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
         self.table_evictions = 0
         self.uses = array("Q", bytes(8 * UNICAST_LIDS.stop))  # by DLID
@@ -35,11 +34,11 @@ class PathCache:
         self._forgotten_at: dict[Gid | int, int] = {}
 
     def __len__(self) -> int:
-        return len(self.singles) + sum(map(len, self.tables.values()))
+        return len(self.singles.entries) + sum(map(len, self.tables.values()))
 
     def get(self, key: PathKey, now: float | None = None) -> CachedPath | None:
         """With `now`, this counts as a use of the table."""
-        single = self.singles.get(key)
+        single = self.singles.entries.get(key)
         table = self.tables.get(key.table)
         if table is None:
             return single
@@ -63,9 +62,9 @@ class PathCache:
     def tidy(self, name: TableKey) -> None:
         """After a table was filled: drop the singles that it replaces, and the tables that there is no room for."""
         if table := self.tables.get(name):
-            for key, single in list(self.singles.items()):
+            for key, single in list(self.singles.entries.items()):
                 if key.table == name and (listed := table.find(key)) and _replaces(listed, single):
-                    del self.singles[key]
+                    self.singles.remove(key)
         size = sum(each.size_bytes for each in self.tables.values())
         for other in sorted(self.tables.keys() - {name}, key=lambda each: self.tables[each].used_at):
             if size <= MAX_TABLE_BYTES and len(self.tables) <= MAX_TABLES:
@@ -81,9 +80,8 @@ class PathCache:
         self.mark += 1
         self._forgotten_at.update(dict.fromkeys(gids, self.mark))
         self._forgotten_at.update(dict.fromkeys(lids, self.mark))
-        for key, single in list(self.singles.items()):
-            if single.path[DGID] in gids or dlid_of(single.path) in lids:
-                del self.singles[key]
+        self.singles.forget(gids)
+        self.singles.forget(lids)
         for table in self.tables.values():
             table.forget(gids, lids)
 
@@ -102,11 +100,11 @@ class PathCache:
 
     def entries(self) -> Iterator[tuple[PathKey, CachedPath]]:
         """Each entry once. The cache may change between one and the next."""
-        yield from list(self.singles.items())
+        yield from list(self.singles.entries.items())
         for name, table in list(self.tables.items()):
             for path in table:
                 key = name.path_to(path[DGID])
-                if key not in self.singles and (entry := self.get(key)):
+                if key not in self.singles.entries and (entry := self.get(key)):
                     yield key, entry
 
 

@@ -46,5 +46,7 @@ class Plainness:
         link = _link(path)
         if link not in self._verdicts:
             commonest = max(self._links, key=lambda each: (self._links[each], _quality(each)), default=link)
-            self._verdicts[link] = all(map(lambda ours, usual: ours >= usual, _quality(link), _quality(commonest)))
+            rate, mtu = _quality(link)
+            usual_rate, usual_mtu = _quality(commonest)
+            self._verdicts[link] = rate >= usual_rate and mtu >= usual_mtu
         return len(self._sls) <= 1 and self._verdicts[link]

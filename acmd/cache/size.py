@@ -8,7 +8,7 @@ _MOST_LIDS = 2048
 
 
 class SubnetSize:
-    """Counted once a table has come, and until then judged by the LIDs seen, which an SM hands out from 1.
+    """Counted once a table of all ports has come, and until then judged by the LIDs seen, which an SM hands out from 1.
 
     LMC multiplies LIDs, and a few may lie far from the rest. The SM's own often does, so it is never noted.
     """
@@ -21,8 +21,13 @@ class SubnetSize:
 
     def note_own_lid(self, lid: int, lmc: int) -> None:
         """A job's ranks may all begin with the lowest LIDs. Were every port to believe those, all would buy at once."""
-        self._least = lid >> lmc
         self.note_lid(lid, lmc)
+        self.note_at_least(lid >> lmc)
+
+    def note_at_least(self, ports: int) -> None:
+        if not self.counted:
+            self._least = max(self._least, ports)
+            self.ports = max(self.ports, ports)
 
     def note_lid(self, lid: int, lmc: int) -> None:
         number = lid >> lmc
@@ -33,7 +38,6 @@ class SubnetSize:
         median = self._seen[(len(self._seen) - 1) // 2]
         self.ports = max(self._least, self._seen[bisect.bisect_right(self._seen, 4 * median) - 1])
 
-    def note_table(self, paths: int) -> None:
-        """The SA visits every port for any table, so the largest counts."""
-        self.ports = max(self.ports, paths) if self.counted else paths
+    def note_count(self, ports: int) -> None:
+        self.ports = ports
         self.counted = True

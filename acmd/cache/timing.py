@@ -25,6 +25,8 @@ FAILURE_MEMORY_S = 1.5
 # A port stops sending echoes after this many in a row went unanswered on paths that the SA then confirmed.
 # At 0.1 s each they cost one rank under a second, and random loss does not come near it.
 UNANSWERED_ECHOES = 8
+# The SA must confirm the path this soon. Later, the peer may well have been down in between.
+BLAME_WITHIN_S = 10.0
 # It then tries one now and again, in the background.
 FIRST_ECHO_RETRY_S = 60.0
 LONGEST_ECHO_RETRY_S = 3600.0
@@ -65,6 +67,8 @@ RENT_MEMORY_S = SA_WORD_S
 # After a table that was refused, ignored or cut short. It doubles with each further one.
 FIRST_BACK_OFF_S = 30.0
 LONGEST_BACK_OFF_S = 3600.0
+# An SA that has not been heard for this long is probed before it is asked for a table.
+HEARD_LATELY_S = 1.0
 SHORTEST_TABLE_WAIT_S = 15.0
 LONGEST_TABLE_WAIT_S = 300.0
 

@@ -25,7 +25,7 @@ class EchoTrust:
 
     def unanswered(self, peer: bytes, now: float) -> None:
         """Where other peers have answered, one that never does, such as a switch, counts only once."""
-        if not self.trusted or (self._ever_answered and peer in self._mute_peers):
+        if self._ever_answered and peer in self._mute_peers:
             return
         self._mute_peers.append(peer)
         if len(self._mute_peers) >= UNANSWERED_ECHOES:

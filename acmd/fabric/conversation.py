@@ -29,12 +29,14 @@ _WITNESSES_PER_WAIT = 60  # at most about this many, however long the wait
 _MARGIN_S = 0.05
 _TABLE_MARGIN_S = 0.1
 _TABLE_MARGIN_PER_PATH_S = 20e-6  # for the kernel to acknowledge its segments
-# OpenSM drops what arrives once its queue is 10 s long. A table that is passed over much sooner was not wanted.
-_OVERFLOW_S = 5.0
+# OpenSM drops what arrives once its queue is 10 s long. A table that is overtaken sooner was not wanted.
+_OVERFLOW_S = 9.0
 _LATE_TABLE_S = 5.0
 _FIRST_BUSY_PAUSE_S = 0.05
 _LONGEST_BUSY_PAUSE_S = 0.25  # a request keeps its slot meanwhile
 _MOST_REDIRECTS = 2
+# A daemon that wakes this late was stopped or starved. A reply may have lain unread, and a silence shows nothing.
+_STALL_S = 1.0
 
 
 class Errand:
@@ -92,7 +94,7 @@ class Conversations:
     def _send(self, exchange: Exchange, errand: Errand, channel: Channel, *, always_long: bool = False) -> None:
         now = trio.current_time()
         self._counters.requests += 1
-        self._counters.resends += bool(exchange.tids)
+        self._counters.resends += bool(exchange.order)
         self._observer.sa_request(errand.asker)
         short_s = max(_WITNESS_AFTER_S * (1 + len(exchange.tids)), 4 * self._pace.expected_s(now))
         self.transactions.send(exchange, channel, errand.deadline - now, math.inf if always_long else short_s)
@@ -108,9 +110,14 @@ class Conversations:
                 last_sent_at = self.transactions.last_sent_at  # any later request is a witness too
                 quiet_s = last_sent_at - max(sent_at, self._pace.heard_at)
                 longest_s = max(self._options.timeout_s, (errand.deadline - errand.begun) / _WITNESSES_PER_WAIT)
-                gap_s = min(longest_s, max(witness_after_s, quiet_s)) + 2 * self._pace.expected_s(sent_at)
+                gap_s = min(longest_s, max(witness_after_s, quiet_s)) + 1.25 * self._pace.expected_s(sent_at)
                 if now < last_sent_at + gap_s:
-                    await exchange.wait(min(errand.deadline, last_sent_at + gap_s))
+                    until = min(errand.deadline, last_sent_at + gap_s)
+                    await exchange.wait(until)
+                    if (late_s := trio.current_time() - until) > _STALL_S:
+                        self.transactions.void(exchange)
+                        errand.begun += late_s
+                        return True
                 else:
                     witness = witnesses.enter_context(self.transactions.exchange(PROBE, self.target, _MARGIN_S))
                     self._send(witness, errand, channel)
@@ -134,7 +141,8 @@ class Conversations:
             self._send(exchange, errand, channel)
             while await self._follow(exchange, errand, witness_channel, _WITNESS_AFTER_S):
                 self._window.congested()
-                retries -= not self._pace.is_queueing(trio.current_time())
+                if not (exchange.void or self._pace.is_queueing(trio.current_time())):
+                    retries -= 1
                 if retries < 0:
                     await self._pause(exchange, errand.deadline)
                     break
@@ -164,7 +172,7 @@ class Conversations:
                     self._counters.tables += 1
                     self._send(exchange, errand, umad, always_long=True)
                     lost = await self._follow(exchange, errand, witness_channel, _TABLE_WITNESS_AFTER_S)
-                    if not lost or trio.current_time() - sent_at < _OVERFLOW_S:
+                    if not lost or exchange.overtaken_at - sent_at < _OVERFLOW_S:
                         break
                     await self._spread_out(exchange, errand)
             if not (exchange.reply or errand.expired):

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from acmd.cache.size import SubnetSize
 from acmd.cache.timing import LONGEST_TABLE_WAIT_S, QUERY_COST_S, launch_s, table_wait_s
+from acmd.wire.ib import UNICAST_LIDS
 
 _QUEUE_LATENCY_S = 0.05  # an SA with no queue answers in a millisecond
 _EVIDENCE_S = 10.0  # a latency measured longer ago says nothing about now
@@ -53,22 +54,34 @@ class Pace:
         finally:
             self._tables_asked -= 1
 
+    def suspected_sizes(self, now: float) -> list[int]:
+        """Subnet sizes, far above the one that the port has seen, at which a crowd would explain the SA's latency.
+
+        Only those at which it would have to wait longer than usual for its table.
+        """
+        sizes = []
+        size = min(self._crowd, len(UNICAST_LIDS)) if self.is_queueing(now) and not self._size.counted else 0
+        while size > 2 * self._size.ports and 3 * launch_s(size) > self._patience_s:
+            sizes.append(int(size))
+            size /= 2
+        return sizes
+
     def _queued_ports(self) -> float:
-        """Before its first table a port may have seen only a corner of the subnet, but it feels the whole crowd."""
-        return self._size.ports if self._size.counted else max(self._size.ports, self._crowd)
+        """Before its first table a port has seen only some of the LIDs, but it feels the whole crowd."""
+        ports = self._size.ports
+        return ports if self._size.counted else max(ports, min(self._crowd, 2 * ports))
 
     def longest_wait_s(self, asked_at: float) -> float:
         """How long a miss from then may take in all, if the SA has a queue; 0 if there is no sign of one."""
-        if self._tables_asked:
-            return table_wait_s(self._queued_ports())
-        return table_wait_s(self._size.ports) if self.is_queueing(asked_at) else 0.0
+        return table_wait_s(self._queued_ports()) if self.is_queueing(asked_at) else 0.0
 
     def patience_s(self, asked_at: float) -> float:
         """How long a request made then may go unanswered."""
-        expected_s = self.expected_s(asked_at)
-        queue_s = 0.0
-        if self._tables_asked:
-            queue_s = 3 * launch_s(self._queued_ports())
-        elif self.is_queueing(asked_at):
-            queue_s = 1.5 * launch_s(self._size.ports)  # the other ports' tables
-        return max(self._patience_s, min(LONGEST_TABLE_WAIT_S, max(queue_s, 2 * expected_s)))
+        if not self.is_queueing(asked_at):
+            return self._patience_s
+        # Behind its own table, or behind those of the other ports.
+        queue_s = 3 * launch_s(self._queued_ports()) if self._tables_asked else 1.5 * launch_s(self._size.ports)
+        # Time for a witness to be answered and, if the SA is there, for a resend too.
+        round_trips = 5 if self.heard_at > asked_at else 2.5
+        slow_s = round_trips * self.expected_s(asked_at) + 1
+        return max(self._patience_s, min(LONGEST_TABLE_WAIT_S, max(queue_s, slow_s)))

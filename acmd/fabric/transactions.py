@@ -41,6 +41,8 @@ class Exchange:
         self.tids: list[int] = []
         self.order = 0  # of its latest send, among all the port's
         self.lost_at = math.inf
+        self.overtaken_at = math.inf  # when a request later than its latest send was first answered
+        self.void = False  # its sends so far no longer count
         self.reply: Reply | None = None
         self._sleep = trio.CancelScope()
 
@@ -92,6 +94,14 @@ class Transactions:
             for tid in exchange.tids:
                 del self._sent[tid]
 
+    def void(self, exchange: Exchange) -> None:
+        """Take no reply to what has been sent so far."""
+        while exchange.tids:
+            del self._sent[exchange.tids.pop()]
+        exchange.reply = None
+        exchange.overtaken_at = math.inf
+        exchange.void = True
+
     def send(self, exchange: Exchange, channel: Channel, long_s: float, short_s: float) -> None:
         """A reply passes for `long_s`; where the kernel has no room to wait so long, for `short_s`."""
         now = trio.current_time()
@@ -103,6 +113,8 @@ class Transactions:
         self._sent[tid] = _Sent(exchange, now, self._sends, len(self.open))
         exchange.tids.append(tid)
         exchange.order = self._sends
+        exchange.overtaken_at = math.inf
+        exchange.void = False
         timeout_s = long_s
         if channel is self._umad and short_s < long_s and not self._hold(tid, now, now + long_s):
             timeout_s = short_s
@@ -142,6 +154,7 @@ class Transactions:
         if not mad.status & (BUSY | REDIRECT):  # those pass the queue
             for other in self.open:
                 if other.order < sent.order and not other.reply:
+                    other.overtaken_at = min(other.overtaken_at, now)
                     other.lose(now + other.margin_s + reply.latency_s / 8)
 
 

@@ -28,7 +28,7 @@ from acmd.lookup.lifetime import Lifetime
 from acmd.wire.acm import Status
 from acmd.wire.ib import CODE_BITS, Gid, partition
 from acmd.wire.origins import Step
-from acmd.wire.path import DGID, MTU, RECORD, SL, dlid_of
+from acmd.wire.path import DGID, MTU, RATE, RECORD, SL, dlid_of
 from acmd.wire.question import port_text
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
 
@@ -134,8 +134,12 @@ class Answers:
         # LIDs are swapped as well as moved, so whatever leads to either is in doubt.
         both = [old.path, path or old.path]
         self.forget({each[DGID] for each in both}, {dlid_of(each) for each in both})
-        if path and path[DGID] == old.path[DGID] and (path[MTU] ^ old.path[MTU]) & CODE_BITS:
-            self._doubt_all(old, trio.current_time())
+        if path and path[DGID] == old.path[DGID]:
+            # A link that was worse than the rest is its peer's own. One that was like the rest may be shared by many.
+            other_mtu = (path[MTU] ^ old.path[MTU]) & CODE_BITS
+            other_rate = (path[RATE] ^ old.path[RATE]) & CODE_BITS
+            if other_mtu or (other_rate and self._plainness.is_plain(old.path)):
+                self._doubt_all(old, trio.current_time())
 
     async def _judge_sl(self, key: PathKey, old: CachedPath, path: bytes) -> None:
         seen_at = trio.current_time()
@@ -150,7 +154,7 @@ class Answers:
         self._counters.sa.changes += 1
 
     def _doubt_all(self, old: CachedPath, since: float) -> None:
-        """Another SL or MTU for the same peer means another policy or routing, which no echo would show."""
+        """Another policy, routing or shared link, which no echo would show."""
         if old.given_at >= self._doubted_at:
             self._doubted_at = since
             self._plainness = Plainness()

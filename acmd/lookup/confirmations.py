@@ -16,7 +16,7 @@ import trio
 from acmd.cache.bounded import Bounded
 from acmd.cache.counters import EchoCounters
 from acmd.cache.entry import CachedPath
-from acmd.cache.timing import AHEAD_DELAY_S, CONFIRM_AHEAD_S, FAILURE_MEMORY_S
+from acmd.cache.timing import AHEAD_DELAY_S, BLAME_WITHIN_S, CONFIRM_AHEAD_S, FAILURE_MEMORY_S
 from acmd.cache.trust import EchoTrust
 from acmd.fabric.echoes import Echo, Echoes, peer_of
 from acmd.fabric.observer import Happening, Observer
@@ -103,11 +103,11 @@ class Confirmations:
 
     def _blame_echoes(self, peer: bytes, confirmation: Confirmation, now: float) -> None:
         """If the SA has given the very path on which an echo went unanswered."""
-        if self._unanswered_at.get(peer, math.inf) <= confirmation.at:
-            del self._unanswered_at[peer]
-            was_trusted = self._trust.trusted
+        if confirmation.at < self._unanswered_at.get(peer, math.inf):
+            return
+        if confirmation.at - self._unanswered_at.pop(peer) < BLAME_WITHIN_S and self._trust.trusted:
             self._trust.unanswered(peer, now)
-            if was_trusted and not self._trust.trusted:
+            if not self._trust.trusted:
                 log.warning("%s: %s", self._label, UNANSWERED)
                 self._observer.happened(Happening.ECHOES, self._label, UNANSWERED)
 

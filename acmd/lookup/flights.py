@@ -62,6 +62,10 @@ class Wait(NamedTuple):
     until: float = math.inf
     flight: Flight[Any] | None = None
 
+    def whatever_the_outcome(self) -> Wait:
+        """The same, for a request that may have an answer even if the flight fails."""
+        return self._replace(flight=None)
+
 
 class Flights(Generic[K, R]):
     """The flights of one kind on one port or endpoint, by key, and their recent failures."""

@@ -39,7 +39,7 @@ class Misses:
     def look_up(self, key: PathKey, terms: Terms) -> Wait:
         if self._sa.state is SaState.SILENT:
             raise no_answer(self._sa.silence)
-        if terms.deadline < math.inf and key not in self.flights.running and not self.flights.recent_failure(key):
+        if terms.falls_back_on_sa and key not in self.flights.running and not self.flights.recent_failure(key):
             self._tables.count_kernel_miss(key)
             if (arrival := self._tables.arrival(key, terms.asker)) is not None:
                 return Wait(Step.PATH, arrival)
@@ -52,7 +52,7 @@ class Misses:
         begun = trio.current_time()
         # A client that merely insists on a fresh answer says nothing about the need for a table.
         may_use_table = terms.not_before == -math.inf
-        if terms.deadline < math.inf and self._sa.is_in_doubt_since(begun):
+        if terms.falls_back_on_sa and self._sa.is_in_doubt_since(begun):
             with trio.move_on_at(terms.deadline):
                 await self._sa.next_reply()
         try:

@@ -23,7 +23,7 @@ from acmd.host.processes import Process
 from acmd.lookup.answers import Answers
 from acmd.lookup.confirmations import Confirmation, Confirmations
 from acmd.lookup.errors import no_answer
-from acmd.lookup.flights import Flight, Flights, Wait
+from acmd.lookup.flights import Flights, Wait
 from acmd.lookup.lifetime import Lifetime
 from acmd.lookup.misses import Misses
 from acmd.lookup.preload import preload
@@ -32,7 +32,7 @@ from acmd.lookup.tables import Tables
 from acmd.lookup.terms import Terms
 from acmd.wire.ib import Gid
 from acmd.wire.origins import Origin, Step
-from acmd.wire.path import dlid_of
+from acmd.wire.path import DGID
 from acmd.wire.question import Qos, port_text
 from acmd.wire.sa import SaMad
 
@@ -82,7 +82,6 @@ class PathFinder:
         self._requests: Flights[SaMad, SaMad] = Flights(lifetime, Step.PATH, counters.lookups)
         self._probes: Flights[None, bool] = Flights(lifetime, Step.PATH, counters.lookups)
         self._verdicts: Flights[PathKey, Verdict] = Flights(lifetime, Step.PATH, counters.lookups)
-        self._warmings: Flights[TableKey, int] = Flights(lifetime, Step.PATH, counters.lookups)
 
     def uses_qos(self, now: float) -> bool | Wait:
         """No path can be looked up, even in the cache, before it is known what its key is."""
@@ -113,13 +112,14 @@ class PathFinder:
         return Found(entry.path, entry.origin, confirmation, repeat_until)
 
     def confirmation(self, entry: CachedPath, now: float) -> Confirmation:
-        if self._port.owns_lid(dlid_of(entry.path)):  # any change to it would have been an event
+        # Any change to the own port is an event. An alias that shares its LID may leave without one.
+        if entry.path[DGID] in self._port.gids:
             return Confirmation(now, Origin.OWN)
         return self.confirmations.latest(entry)
 
     def _ask_again(self, key: PathKey, terms: Terms) -> Wait:
         """If the SA turns out to be silent, the entry may still be served; so its failure is not the request's."""
-        return self._misses.look_up(key, terms)._replace(flight=None)
+        return self._misses.look_up(key, terms).whatever_the_outcome()
 
     def _unconfirmed(self, key: PathKey, entry: CachedPath, terms: Terms, now: float) -> Found | Wait:
         if self._sa.state is SaState.SILENT and not self.confirmations.by_echo:
@@ -160,15 +160,6 @@ class PathFinder:
             return Verdict(not await self.answers.is_change(key, entry, path), path)
 
         return await self._verdicts.join(key, verify).outcome()
-
-    def warm(self, name: TableKey, asker: Process) -> Flight[int]:
-        """The result is the number of paths loaded."""
-
-        async def warm() -> int:
-            # Every node may be doing this. A probe shows how long the queue is, and that it is no dead SA.
-            return await self.tables.fetch(name, asker).outcome() if await self.probe(asker) else 0
-
-        return self._warmings.join(name, warm)
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         self._misses.flights.failures.clear()

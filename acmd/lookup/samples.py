@@ -139,14 +139,16 @@ class Samples:
     def _start(self, sample: tuple[PathKey, Qos]) -> trio.Event:
         key, qos = sample
         self._counters.rechecks += 1
+        previous_at = self._last_sample_at
         self._last_sample_at = trio.current_time()
         if qos == key.qos:
-            return self._flights.join(sample, partial(self._sample, key)).done
+            return self._flights.join(sample, partial(self._sample, key, previous_at)).done
         self._sampled_at.put(sample, self._last_sample_at)
         return self._flights.join(sample, partial(self._check_declaration, key, key._replace(qos=qos))).done
 
-    async def _sample(self, key: PathKey) -> None:
-        await self._answers.refresh(key)
+    async def _sample(self, key: PathKey, previous_at: float) -> None:
+        if await self._answers.refresh(key) is None:  # a peer that has left shows nothing of the others
+            self._last_sample_at = previous_at
 
     async def _check_declaration(self, key: PathKey, full_key: PathKey) -> None:
         """The full question is put twice, around the bare one, so that a change in between is not taken for a rule."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -13,15 +14,17 @@ from acmd.cache.counters import PortCounters
 from acmd.cache.keys import PathKey, TableKey
 from acmd.cache.rent import Account, Rent
 from acmd.cache.size import SubnetSize
-from acmd.cache.timing import FEWEST_MISSES, SA_WORD_S, table_price
+from acmd.cache.timing import FEWEST_MISSES, HEARD_LATELY_S, SA_WORD_S, table_price
 from acmd.fabric.observer import Happening, Observer
 from acmd.fabric.sa import SaClient, SaState
 from acmd.host.interfaces import PortInfo
-from acmd.host.processes import Process
+from acmd.host.processes import KERNEL, Process
 from acmd.lookup.answers import Answers
+from acmd.lookup.errors import ResolveError
 from acmd.lookup.flights import Flight, Flights
 from acmd.lookup.lifetime import Lifetime
-from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, NO_GID, partition
+from acmd.lookup.partitions import Partitions
+from acmd.wire.ib import DEFAULT_PARTITION, NO_GID, UNICAST_LIDS, partition
 from acmd.wire.origins import Step
 from acmd.wire.path import RECORD, pkey_of
 from acmd.wire.sa import SaMad
@@ -63,8 +66,7 @@ class Tables:
         self._rent = Rent()
         self._flights: Flights[TableKey, int] = Flights(lifetime, Step.PATH, counters.lookups)
         self._arrivals: dict[TableKey, trio.Event] = {}  # of the tables that misses still wait for
-        self._quiet_partitions = _quiet_partitions(port)
-        self._small_partitions: set[int] = set()  # known to lack some port that we can see
+        self._partitions = Partitions(port)
 
     def _is_listed(self, key: PathKey) -> bool:
         """A table holds paths between base LIDs, and none through a router."""
@@ -72,12 +74,9 @@ class Tables:
             return False
         return key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
 
-    def _is_barred(self, pkey: int) -> bool:
-        return self._sa.qos and partition(pkey) in self._small_partitions
-
     def account(self, key: PathKey) -> Account | None:
         """Where this miss pays its rent, if a table could answer it."""
-        can_ask = self._sa.umad is not None and not self._is_barred(key.pkey)
+        can_ask = self._sa.umad is not None and not self._partitions.is_barred(key.pkey)
         return self._rent.account(key.table) if can_ask and self._is_listed(key) else None
 
     def count_kernel_miss(self, key: PathKey) -> None:
@@ -96,7 +95,8 @@ class Tables:
         account = self.account(key)
         idle = name not in self._flights.running and self._sa.state is SaState.UP
         if account and idle and self._rent.may_buy(name, now) and account.reaches(self._price(name), now):
-            self._start(name, asker, account.answered, quietly=partition(name.pkey) not in self._quiet_partitions)
+            named = self._partitions.may_name(name.pkey)
+            self._start(name, partial(self._fetch, name, asker, account.answered, named=named))
         return self._arrivals.get(name) if self._is_listed(key) else None
 
     def _price(self, name: TableKey) -> int:
@@ -107,55 +107,83 @@ class Tables:
 
     def fetch(self, name: TableKey, asker: Process) -> Flight[int]:
         """At an operator's word. The result is the number of paths loaded."""
-        return self._flights.running.get(name) or self._start(name, asker, (), quietly=False)
+        return self._flights.running.get(name) or self._start(name, partial(self._warm, name, asker))
 
-    def _start(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, quietly: bool) -> Flight[int]:
-        flight = self._flights.join(name, partial(self._fetch, name, asker, expected, quietly=quietly))
+    async def _warm(self, name: TableKey, asker: Process) -> int:
+        await self._sa.probe(asker)  # every node may be doing this, and no single query has shown the queue
+        return await self._fetch(name, asker, (), named=True)
+
+    def _start(self, name: TableKey, work: Callable[[], Awaitable[int]]) -> Flight[int]:
+        flight = self._flights.join(name, partial(self._while_misses_wait, name, work))
         self._arrivals[name] = trio.Event()
         return flight
+
+    async def _while_misses_wait(self, name: TableKey, work: Callable[[], Awaitable[int]]) -> int:
+        try:
+            return await work()
+        finally:
+            self._rent.account(name).close()
+            self._release_misses(name)
 
     def _release_misses(self, name: TableKey) -> None:
         if name in self._arrivals:
             self._arrivals.pop(name).set()
 
-    async def _fetch(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, quietly: bool) -> int:
+    async def _fetch(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, named: bool) -> int:
         begun = trio.current_time()
+        await self._prepare(name, asker)
         mark = self._answers.cache.mark
-        try:
-            reply = await (self._ask_quietly(name, asker) if quietly else self._ask(name, name, asker))
-            count = _count(reply) if reply else 0
-            if not (reply and count):
-                if not self._is_barred(name.pkey):
-                    self._failed(name, "no table")
-                return 0
-            paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
-            taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
-            if len(reply.data) % reply.stride or self._lacks(name, expected, mark):
-                self._failed(name, f"only {taken} paths of a table")
-            else:
-                self._succeeded(name, count, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
-            return taken
-        finally:
-            self._rent.account(name).close()
-            self._release_misses(name)
+        reply = await (self._ask(name, name, asker) if named else self._ask_unnamed(name, asker))
+        count = _count(reply) if reply else 0
+        if not (reply and count):
+            if not self._partitions.is_barred(name.pkey):
+                self._failed(name, "no table")
+            return 0
+        paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
+        taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
+        if len(reply.data) % reply.stride or self._lacks(name, expected, mark):
+            self._failed(name, f"only {taken} paths of a table")
+        else:
+            self._note_size(name, count)
+            self._succeeded(name, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
+        return taken
 
     async def _ask(self, name: TableKey, asked: TableKey, asker: Process) -> SaMad | None:
         return await self._sa.ask_table(asked.query, asker, partial(self._release_misses, name))
 
-    async def _ask_quietly(self, name: TableKey, asker: Process) -> SaMad | None:
-        """Name no P_Key: the SA then gives each peer's first common partition, and OpenSM's default one comes last.
-
-        Under QoS a rule may go by the P_Key that is named, so that only shows whether to name it is harmless.
-        """
+    async def _ask_unnamed(self, name: TableKey, asker: Process) -> SaMad | None:
         reply = await self._ask(name, name._replace(pkey=0), asker)
-        if reply is None or not _count(reply) or not self._sa.qos:
-            return reply
-        number = partition(name.pkey)
-        if any(partition(pkey_of(path)) != number for path in paths_in(reply)):
-            self._small_partitions.add(number)
+        if reply is None or not _count(reply):
             return None
-        self._quiet_partitions.add(number)
-        return await self._ask(name, name, asker)
+        ask = partial(self._answers.ask, asker=asker)
+        if await self._partitions.judge(name, list(paths_in(reply)), ask, qos=self._sa.qos):
+            return reply
+        return await self._ask(name, name, asker) if self._partitions.may_name(name.pkey) else None
+
+    async def _prepare(self, name: TableKey, asker: Process) -> None:
+        """A table may be long in coming, so first make sure that the SA is there, and that the subnet explains a wait.
+
+        The kernel does not wait, so for it only the first matters.
+        """
+        if trio.current_time() - self._sa.pace.heard_at > HEARD_LATELY_S:
+            await self._sa.probe(asker)
+        if asker is not KERNEL:
+            async with trio.open_nursery() as nursery:
+                for size in self._sa.pace.suspected_sizes(trio.current_time()):
+                    nursery.start_soon(self._look_for_port, name, size // 2, asker)
+
+    async def _look_for_port(self, name: TableKey, number: int, asker: Process) -> None:
+        lid = number << self._port.lmc
+        with suppress(ResolveError):
+            if lid in UNICAST_LIDS and await self._answers.ask(PathKey(name.sgid, name.slid, 0, NO_GID, lid), asker):
+                self._size.note_at_least(number)
+
+    def _note_size(self, name: TableKey, count: int) -> None:
+        """The SA visits every port for any table, but only a full member's of the default partition lists them all."""
+        if self._partitions.sees_all and partition(name.pkey) == DEFAULT_PARTITION:
+            self._size.note_count(count)
+        else:
+            self._size.note_at_least(count)
 
     def _lacks(self, name: TableKey, expected: Collection[PathKey], mark: int) -> bool:
         """Whether it misses more of the peers that were there a moment ago than may have left since."""
@@ -165,11 +193,10 @@ class Tables:
         found = [key for key in kept if table and (entry := table.find(key)) and entry.given_at == table.filled_at]
         return len(found) < len(kept) * 3 / 4
 
-    def _succeeded(self, name: TableKey, count: int, text: str) -> None:
+    def _succeeded(self, name: TableKey, text: str) -> None:
         log.info("%s: %s", self._port.label, text)
         self._observer.happened(Happening.TABLE, self._port.label, text)
         self._rent.bought(name)
-        self._size.note_table(count)
 
     def _failed(self, name: TableKey, what: str) -> None:
         text = f"the SA gave {what}; paths are asked for singly"
@@ -177,15 +204,3 @@ class Tables:
         self._observer.happened(Happening.TABLE, self._port.label, text)
         self._counters.table_failures += 1
         self._rent.failed(name, trio.current_time(), random.random())
-
-
-def _quiet_partitions(port: PortInfo) -> set[int]:
-    """Those that a table may name unasked; 0 stands for naming none.
-
-    OpenSM logs and flushes an error for each port that we can see and that the named partition lacks. All ports are
-    in the default partition, and a limited member sees few of them through it.
-    """
-    others = port.partitions.keys() - {DEFAULT_PARTITION}
-    if port.partitions.get(DEFAULT_PARTITION, 0) & FULL_MEMBER or not others:
-        return {0, DEFAULT_PARTITION}
-    return {0, *others} if len(others) == 1 else {0}

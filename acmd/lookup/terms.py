@@ -17,6 +17,10 @@ class Terms:
     deadline: float = math.inf  # the kernel's, which then asks the SA itself
 
     @property
+    def falls_back_on_sa(self) -> bool:
+        return self.deadline < math.inf
+
+    @property
     def share(self) -> tuple[int, bool]:
         """Each user takes turns with the others, and so do a user's lookups that nobody waits for with the rest."""
         return self.asker.uid, self.may_wait

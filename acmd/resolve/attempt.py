@@ -107,7 +107,7 @@ def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now
     if dest and not qos_is_on and source.pkey & FULL_MEMBER:
         return port.paths.samples.waking(inquiry, now) or _loopback(inquiry, source, dgid, now)
     found = _find_at_sa(options, inquiry, source, dgid, now)
-    return found._replace(flight=None) if isinstance(found, Wait) else found  # the SA may turn out to be silent
+    return found.whatever_the_outcome() if isinstance(found, Wait) else found  # the SA may turn out to be silent
 
 
 def _loopback(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found:

@@ -114,7 +114,9 @@ class Examination:
         """A few that clients have asked for, or else the ports that have the next LIDs, and the SM's."""
         info = self._port.info
         if not self._peers:
-            asked_for = (entry for entry in self._port.paths.cache.singles.values() if entry.origin is Origin.SA)
+            asked_for = (
+                entry for entry in self._port.paths.cache.singles.entries.values() if entry.origin is Origin.SA
+            )
             others = (entry.path for entry in asked_for if not info.owns_lid(dlid_of(entry.path)))
             self._peers = list(islice(others, _PEERS_TRIED))
         if not self._peers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -114,7 +113,7 @@ class Resolver:
     async def _wait(self, inquiry: Inquiry, wait: Wait, deadline: float) -> None:
         now = trio.current_time()
         if now >= deadline:
-            if inquiry.deadline < math.inf:
+            if inquiry.falls_back_on_sa:
                 raise PassedOn(Status.ENODATA, wait.step, "the kernel cannot wait any longer, and asks the SA instead")
             raise ResolveError(Status.ETIMEDOUT, wait.step, "the lookup took too long; see acmctl status")
         try:

@@ -122,7 +122,7 @@ async def _warm(port: ActivePort, endpoint: Endpoint, asker: Process, show_life:
     """The number of paths loaded."""
     await show_life()
     with suppress(ResolveError):
-        table = port.paths.warm(port.table_key(endpoint), asker)
+        table = port.paths.tables.fetch(port.table_key(endpoint), asker)
         while True:
             with trio.move_on_after(_SIGN_OF_LIFE_S):
                 return await table.outcome()

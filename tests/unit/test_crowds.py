@@ -89,8 +89,9 @@ async def test_first_job_after_warm(start, nodes, autojump_clock):
     rig = await start_model(start, nodes)
     watch = Stopwatch()
     await rig.control(command="warm")
+    before = rig.path_queries
     await launch_ranks(rig, range(2, nodes), 16)
-    assert watch.seconds <= 1.3 * limit_s(nodes) and rig.path_queries == 0
+    assert watch.seconds <= 1.3 * limit_s(nodes) and rig.path_queries == before
 
 
 @pytest.mark.parametrize("transport", ["verbs", "umad"])
@@ -179,3 +180,53 @@ async def test_kernels_misses_for_peers_that_are_gone_buy_no_more_tables(rig, au
         await gather(*(partial(rig.as_kernel, by_gid(number)) for number in range(100, 140)))
         await trio.sleep(60)
     assert rig.sa.requests[Method.GET_TABLE, Attribute.PATH_RECORD] == 1
+
+
+@pytest.mark.parametrize(("nodes", "latency_s"), [(256, 0.15), (256, 0.35), (10_000, 0.001)])
+async def test_sa_that_dies_at_the_table_is_noticed_unless_a_crowd_explains_it(start, nodes, latency_s, autojump_clock):
+    rig = await start(subnet=Subnet(nodes))
+    rig.sa.latency_s = latency_s
+    take = rig.sa.take
+
+    def die_at_the_table(port, lid, data, **options):
+        rig.sa.silent |= data[3] == Method.GET_TABLE
+        return take(port, lid, data, **options)
+
+    rig.sa.take = die_at_the_table
+    for number in range(nodes, 1, -1):
+        watch = Stopwatch()
+        if isinstance(await rig.attempt(by_gid(number)), ResolveError):
+            break
+    assert rig.tables == 1 and watch.seconds <= 6.01 + latency_s
+
+
+async def test_kernels_misses_buy_no_table_from_a_dead_sa(start, autojump_clock):
+    rig = await start_model(start, 2048)
+    await launch(rig, [2048])
+    rig.sa.silent = True
+    await trio.sleep(2)
+    await gather(*(partial(rig.as_kernel, by_gid(number)) for number in range(1000, 1200)))
+    await trio.sleep(5.7)
+    assert rig.tables == 0 and "no reply from the SA" in rig.problems
+
+
+async def test_slow_sa_that_drops_tables_is_not_taken_for_one_that_overflows(start, autojump_clock):
+    rig = await start(subnet=Subnet(256))
+    rig.sa.latency_s = 2
+    rig.sa.tables = "ignore"
+    await launch(rig, range(256, 236, -1))
+    assert rig.tables == 1
+
+
+@pytest.mark.parametrize("latency_s", [2, 3])
+async def test_one_loss_does_not_make_a_slow_sa_a_dead_one(rig, latency_s, autojump_clock):
+    rig.sa.latency_s = latency_s
+    await launch(rig, [4])
+
+    async def lose_one():
+        await trio.sleep(0.01)
+        rig.sa.loss = 0
+
+    rig.sa.loss = 1
+    await gather(partial(launch, rig, [5]), lose_one)
+    assert rig.port_report.sa_counters.resends == 1

@@ -320,3 +320,55 @@ async def test_without_echoes_a_small_job_after_a_large_one_buys_one_table_at_mo
         await trio.sleep(60)
         await launch(rig, range(100, 120))
     assert rig.tables == 2
+
+
+async def test_alias_that_shares_our_own_lid_is_confirmed_like_any_peer(rig, autojump_clock):
+    question = Question(dgid=parse_gid("fe80::1"))
+    for number in (1, 5):
+        rig.subnet.aliases = {question.dgid: number}
+        assert (await rig.resolve(question)).dlid == rig.lid(number)
+        await trio.sleep(10)
+
+
+async def test_peers_that_reboot_leave_echoes_on(rig, autojump_clock):
+    await launch(rig, range(2, 30))
+    for up in (False, True):
+        await trio.sleep(120)
+        for number in range(2, 30):
+            rig.subnet.set_link(number, up=up)
+            await rig.attempt(by_gid(number))
+    assert rig.port_report.echoes == "on"
+
+
+async def test_mended_link_that_most_paths_share_is_noticed(start, autojump_clock):
+    subnet = Subnet(512)
+    for port in subnet.ports:
+        port.rate_code = 16
+    rig = await after_a_job(start, subnet=subnet)
+    for port in subnet.ports:
+        port.rate_code = 17
+    await trio.sleep(SA_WORD_S + 1)
+    assert {(await rig.resolve(by_gid(number))).rate_gbps for number in PEERS} == {200}
+
+
+async def test_sample_of_a_peer_that_has_left_does_not_wake_the_port(start, autojump_clock):
+    rig = await after_a_job(start)
+    rig.sa.default_sl = 2
+    rig.subnet.set_link(2, up=False)
+    await trio.sleep(3600)
+    await rig.attempt(by_gid(2))
+    assert {(await rig.resolve(by_gid(number))).sl for number in PEERS[1:]} == {2}
+
+
+@pytest.mark.parametrize("attempt", range(6))  # trio runs the reader and the timer in either order
+async def test_reply_that_lay_unread_through_a_stall_confirms_nothing(rig, attempt, autojump_clock):
+    async def stall():
+        await trio.sleep(0.0005)
+        for channel in rig.subnet.channels:  # the SA answers at once
+            channel.inbox._queue[:] = [(at, order, reply()) for at, order, reply in channel.inbox._queue]
+        rig.subnet.set_lids({5: 100})
+        autojump_clock.jump(25)
+
+    found, _ = await gather(partial(rig.attempt, by_gid(5)), stall)
+    assert isinstance(found, ResolveError) or found.dlid == 100
+    assert (await rig.resolve(by_gid(5))).dlid == 100

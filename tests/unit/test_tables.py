@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from acmd.cache.paths import MAX_TABLE_BYTES
-from acmd.cache.timing import RENT_MEMORY_S
+from acmd.cache.timing import RENT_MEMORY_S, SA_WORD_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
@@ -71,10 +71,10 @@ async def test_slow_sa_is_asked_for_a_table_too(start, autojump_clock):
 
 
 async def test_change_that_overtakes_a_table_costs_only_its_own_entries(rig, autojump_clock):
-    rig.sa.latency_s = 0.05
+    rig.sa.latency_s = 0.04
 
     async def flush():
-        await trio.sleep(0.07)  # after the probe
+        await trio.sleep(0.06)  # after the probe
         await rig.control(command="flush", dest="lid:6")
 
     warmed, _ = await gather(partial(rig.control, command="warm"), flush)
@@ -185,7 +185,7 @@ async def test_back_off_holds_for_tables_that_are_cut_between_records(start, aut
 
 async def test_peer_that_flaps_while_a_table_loads_costs_only_itself(start, autojump_clock):
     rig = await start("subscribe_traps yes", subnet=Subnet(256))
-    rig.sa.latency_s = 0.05
+    rig.sa.latency_s = 0.04
 
     async def flap():
         for up in (False, True) * 50:
@@ -225,3 +225,24 @@ async def test_tables_past_the_cap_go_least_used_first(start, autojump_clock):
     assert rig.tables == 24 and {1, 24} < services and 2 not in services
     assert 0.9 * MAX_TABLE_BYTES < sum(table.size_bytes for table in tables.values()) <= MAX_TABLE_BYTES
     assert rig.port_report.table_evictions == 24 - len(services)
+
+
+@pytest.mark.parametrize(("members", "tables"), [(582, 2), (64, 1)])
+async def test_partition_behind_another_is_named_only_if_it_is_whole(start, members, tables, autojump_clock):
+    subnet = Subnet(582)
+    for number in range(583):
+        subnet.set_pkeys(number, 0xFFFF, 0x8001, *[0x8002] * (number <= members))
+    rig = await start(subnet=subnet)
+    for _ in range(3):
+        await launch(rig, range(2, members + 1), pkey=0x8002)
+        await trio.sleep(SA_WORD_S)
+    assert (rig.tables, rig.sa.errors) == (tables, 0) and rig.path_queries < 100
+
+
+async def test_small_partitions_table_does_not_shrink_the_subnet(start, autojump_clock):
+    subnet = Subnet(4000)
+    for number in range(3900, 4001):
+        subnet.set_pkeys(number, 0x7FFF, 0x8123)
+    rig = await start(subnet=subnet, host=subnet.host(4000), files={"ibacm_addr.cfg": "blue sim0 1 0x8123"})
+    await rig.control(command="warm")
+    assert rig.daemon.node.directory.active[0].size.ports > 4000
