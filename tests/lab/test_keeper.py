@@ -4,7 +4,6 @@ import json
 import os
 import random
 import resource
-import select
 import signal
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import true_path
 from tests.lab.units import Units
 from tests.lab.waiting import wait_for, within
+from tests.sockets import readable
 
 LOOKUPS = Path(__file__).with_name("lookups.py")
 PEERS = range(2, 8)
@@ -173,7 +173,7 @@ def test_a_kill_with_4096_clients_leaves_none_closed_or_waiting(fabric, units, c
 def test_a_connection_that_the_daemon_never_saw_is_served_by_the_next(units, connect):
     units.daemon.signal(signal.SIGSTOP)
     client = connect()
-    wait_for(lambda: not select.select(units.listeners, [], [], 0)[0], "the keeper to accept")
+    wait_for(lambda: not readable(units.listeners), "the keeper to accept")
     client.send(REQUEST)
     units.daemon.end(signal.SIGKILL)
     units.launch_daemon()

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import logging
 import tempfile
@@ -29,6 +30,7 @@ async def cleanup():
     with ExitStack() as stack:
         yield stack
     logging.getLogger("acmd").setLevel(logging.NOTSET)
+    gc.unfreeze()  # or each daemon would stay in memory
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The control socket and the metrics door, against what a careless or greedy user sends."""
 
-import select
 import socket
 from functools import partial
 
@@ -11,6 +10,7 @@ from acmd.control import door, scrapes, streams
 from acmd.host.credentials import Credentials
 from acmd.resolve.upkeep import VERIFY_PER_S
 from acmd.sim.subnet import Subnet
+from tests.sockets import readable
 from tests.unit.rig import Stopwatch, by_gid, gather
 from tests.unit.tcp import reserved_port
 
@@ -117,7 +117,7 @@ async def test_idle_connections_do_not_take_the_metrics_port_away(start, port, c
     watch = Stopwatch()
     assert (await get(port, "/metrics")).startswith(b"HTTP/1.1 200")
     assert watch.seconds == 0
-    closed, _, _ = select.select(idle, [], [], 0)
+    closed = readable(idle)
     assert count - len(closed) < scrapes.MAX_CONNECTIONS
 
 

@@ -24,6 +24,16 @@ from acmd.wire.question import Question
 from tests.unit.rig import by_gid, by_ip, gather, ip_request
 
 
+@pytest.fixture(autouse=True)
+def no_threads(monkeypatch):
+    """The virtual clock does not wait for a thread, so on a busy machine every read would seem to hang."""
+
+    async def run_sync(work, **options):
+        return work()
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", run_sync)
+
+
 def failure(at, **fields):
     usual = PastLookup(0, at, at, 1, "lookup", "node7", None, 0.01, Step.PATH, True, "no path", 10, "mpi", 1000)
     return replace(usual, **fields)
@@ -188,6 +198,7 @@ def test_accounts_are_bounded_and_rank_by_recent_requests():
 
 
 async def test_hung_directory_server_costs_only_the_users_name(rig, monkeypatch, autojump_clock):
+    monkeypatch.undo()
     release = threading.Event()
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: release.wait() and {}[uid])
     try:
