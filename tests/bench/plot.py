@@ -31,7 +31,7 @@ def draw(tables: dict[str, Table], file: Path) -> None:
     panels = figure.subplot_mosaic([["crowd", "crowd"], ["launch", "hits"], ["memory", "sa"]])
 
     jobs = tables["crowd"].rows[:4]
-    groups = [row[0].removesuffix(" (s)").replace(", ", ",\n") for row in jobs]
+    groups = [row[0].removesuffix(" (s)").replace("`", "").replace(", ", ",\n") for row in jobs]
     _bars(panels["crowd"], "A whole cluster launches at once (s, log scale)", groups, _both(jobs), log=True)
 
     growth = tables["growth"]
