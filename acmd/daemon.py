@@ -14,7 +14,12 @@ from acmd import __version__
 from acmd.cache.counters import Counters
 from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
-from acmd.control.commands import Commands
+from acmd.control.commands.arguments import Targets
+from acmd.control.commands.caches import CacheCommands
+from acmd.control.commands.handler import Handler
+from acmd.control.commands.lookups import LookupCommands
+from acmd.control.commands.settings import SettingsCommands
+from acmd.control.commands.state import StateCommands
 from acmd.control.configuration import Configuration
 from acmd.control.doctor import Doctor
 from acmd.control.door import ControlDoor
@@ -91,21 +96,23 @@ class Daemon:
         doors = DoorStatistics(self._clients, self._kernel)
         statistics = Statistics(self.node, self.counters)
         self.reporter = Reporter(statistics, doors, self.recorder, addresses, notes, resources.simulated)
-        configuration = Configuration(settings, lambda: self.node.settings)
-        reach = Reach(self.node, self.resolver)
-        commands = Commands(
-            self.resolver,
-            Listing(self.node),
-            Upkeep(self.node),
-            self.reporter,
-            configuration,
-            reach,
-            Doctor(Checkup(self.node, host.network, reach), self.reporter, configuration, resources.netlink),
-            self.reloads.reload,
-        )
-        self._control = ControlDoor(commands, self.counters.count_fault)
+        self._control = ControlDoor(self._commands(host), self.counters.count_fault)
         self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.counters.count_fault)
         self._doors = trio.CancelScope()
+
+    def _commands(self, host: Host) -> list[Handler]:
+        configuration = Configuration(self.node.settings, lambda: self.node.settings)
+        listing = Listing(self.node)
+        upkeep = Upkeep(self.node)
+        reach = Reach(self.node, self.resolver)
+        targets = Targets(self.reporter.statistics, listing)
+        doctor = Doctor(Checkup(self.node, host.network, reach), self.reporter, configuration, self._resources.netlink)
+        return [
+            *StateCommands(self.reporter, upkeep, targets).handlers(),
+            *LookupCommands(self.resolver, reach, doctor, targets).handlers(),
+            *CacheCommands(listing, upkeep, targets).handlers(),
+            *SettingsCommands(configuration, self.reloads.reload).handlers(),
+        ]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until `stop`. However it ends, waiting clients are answered and their connections passed on."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from acmd.host.identities import Identity
-from acmd.wire.status import SaAccount
+from acmd.wire.activity import SaAccount
 
 MAX_ACCOUNTS = 256
 MOST_LISTED = 32

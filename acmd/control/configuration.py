@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from acmd.config.options import Effect, OptionSource, changed_options
 from acmd.config.settings import Settings
 from acmd.host import logs
-from acmd.wire.status import RunningOption
+from acmd.wire.settings import RunningOption
 
 
 @dataclass(frozen=True)

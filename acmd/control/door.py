@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from acmd.control.call import Call
-from acmd.control.commands import Commands
+from acmd.control.commands.handler import Handler
 from acmd.control.streams import Hangup, LineStream, LineTooLong, serve_lines
 from acmd.host.credentials import credentials
 from acmd.host.processes import Process
@@ -30,9 +30,8 @@ MAX_UNPRIVILEGED = 64
 class ControlDoor:
     """Owns the control connections, and turns each line into a typed command and its outcome into a line."""
 
-    def __init__(self, commands: Commands, on_fault: Callable[[], None]) -> None:
-        self._handlers = commands.handlers
-        self._kinds = {kind.name: kind for kind in commands.handlers}
+    def __init__(self, handlers: list[Handler], on_fault: Callable[[], None]) -> None:
+        self._handlers = {handler.kind.name: handler for handler in handlers}
         self._on_fault = on_fault
         self._held: Counter[int] = Counter()  # by uid
 
@@ -68,15 +67,15 @@ class ControlDoor:
 
     async def _execute(self, call: Call[Any], request: dict[str, Any]) -> object:
         name = request["command"]
-        if not (kind := self._kinds.get(name)):
+        if not (handler := self._handlers.get(name)):
             raise ControlError(Refusal.USAGE, f"there is no command {name!r}")
-        if kind.root_only and not call.is_privileged:
+        if handler.kind.root_only and not call.is_privileged:
             raise ControlError(Refusal.DENIED, f"only root may use {name}; try again with sudo")
         try:
-            command = from_json(kind, request)
+            command = from_json(handler.kind, request)
         except WrongShape as error:
             raise ControlError(Refusal.USAGE, f"{name}: {error}") from None
-        return await self._handlers[kind](command, call)
+        return await handler.run(command, call)
 
 
 def _error(kind: Refusal, text: str) -> bytes:

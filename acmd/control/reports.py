@@ -16,7 +16,8 @@ from acmd.control.recorder import Recorder
 from acmd.host import logs
 from acmd.host.identities import command_of, owner_of
 from acmd.resolve.statistics import Statistics
-from acmd.wire.status import Activity, ClientCounts, KernelCounts, Problem, ProcessRequests, Severity, StatusReport
+from acmd.wire.activity import Activity, ProcessRequests
+from acmd.wire.status import ClientCounts, KernelCounts, Problem, Severity, StatusReport
 
 _MOST_PROCESSES_LISTED = 32
 

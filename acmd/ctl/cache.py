@@ -9,8 +9,7 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
 from acmd.ctl.destinations import in_batches
 from acmd.ctl.layout import BAD, GOOD, Block, Styled, Table
 from acmd.ctl.output import progress, show, show_json
-from acmd.wire.commands import ListCache, Verify
-from acmd.wire.entries import AddressEntry, CacheEntry, Difference, PathEntry
+from acmd.wire.entries import AddressEntry, CacheEntry, Difference, ListCache, PathEntry, Verify
 from acmd.wire.origins import Origin
 
 

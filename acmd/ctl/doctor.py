@@ -16,9 +16,9 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable
 from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Styled, Table
 from acmd.ctl.lookup import best_reading
 from acmd.ctl.output import progress, show, show_json
-from acmd.wire.commands import Diagnose, GetStatus
 from acmd.wire.control import ControlError, Refusal
-from acmd.wire.diagnosis import NODE, Diagnosis, Finding, Outcome
+from acmd.wire.diagnosis import NODE, Diagnose, Diagnosis, Finding, Outcome
+from acmd.wire.status import GetStatus
 
 _STYLES = {Outcome.OK: GOOD, Outcome.SKIPPED: QUIET, Outcome.WARNING: DOUBTFUL, Outcome.BROKEN: BAD}
 _MOST_PEERS = 16

@@ -5,37 +5,40 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from importlib import import_module
 
-from acmd.ctl import cache, changes, check, config, doctor, history, lookup, ping, status, top
 from acmd.ctl.arguments import parse
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import complain
 from acmd.wire.control import ControlError, Refusal
 
+# The module that has each command's function. Only one is loaded: health checks run on every node, all day.
 COMMANDS = {
-    "status": status.status,
-    "resolve": lookup.resolve,
-    "explain": lookup.explain,
-    "ping": ping.ping,
-    "history": history.history,
-    "cache": cache.cache,
-    "verify": cache.verify,
-    "check": check.check,
-    "top": top.top,
-    "metrics": status.metrics,
-    "config": config.config,
-    "doctor": doctor.doctor,
-    "flush": changes.flush,
-    "warm": changes.warm,
-    "reload": changes.reload,
-    "log-level": changes.log_level,
+    "status": "status",
+    "resolve": "lookup",
+    "explain": "lookup",
+    "ping": "ping",
+    "history": "history",
+    "cache": "cache",
+    "verify": "cache",
+    "check": "check",
+    "top": "top",
+    "metrics": "status",
+    "config": "config",
+    "doctor": "doctor",
+    "flush": "changes",
+    "warm": "changes",
+    "reload": "changes",
+    "log-level": "changes",
 }
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse(argv)
     try:
-        code = int(COMMANDS[arguments.command](Daemon(arguments.run_dir), arguments))
+        module = import_module(f"acmd.ctl.{COMMANDS[arguments.command]}")
+        run = getattr(module, arguments.command.replace("-", "_"))
+        code = int(run(Daemon(arguments.run_dir), arguments))
         sys.stdout.flush()
     except ControlError as error:
         complain(str(error))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from acmd.wire.status import Activity, PortReport, PortState, Problem, SaAccount, SaReport, StatusReport
+from acmd.wire.activity import Activity, SaAccount
+from acmd.wire.status import PortReport, PortState, Problem, SaReport, StatusReport
 
 _MOST_SHOWN = 10
 

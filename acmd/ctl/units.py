@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from acmd.wire.entries import PathReport
+if TYPE_CHECKING:
+    from acmd.wire.entries import PathReport
 
 
 class OfPort(Protocol):

@@ -1,6 +1,6 @@
 """The control socket's protocol: one JSON object a line.
 
-A request is {"command": NAME, ...}, with the fields of one of the types in `commands`. Its reply is any number of
+A request is {"command": NAME, ...}, with the fields of a `Command`. Its reply is any number of
 {"item": ...} and {"progress": [done, total]} lines, and then {"result": ...} or {"error": TEXT, "kind": ...}.
 """
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from acmd.wire.status import RunningOption, StatusReport
+from acmd.wire.commands import Command, Destinations
+from acmd.wire.settings import RunningOption
+from acmd.wire.status import StatusReport
 
 NODE = "node"  # the subject of findings that concern no one port
 
@@ -56,3 +58,19 @@ class Diagnosis:
     sa_requests: int  # what it cost
     status: StatusReport
     options: tuple[RunningOption, ...]
+
+
+@dataclass(frozen=True)
+class Ping(Command[PingReport, None]):
+    name = "ping"
+    dest: str
+    source: str | None = None
+    pkey: int | None = None
+
+
+@dataclass(frozen=True)
+class Diagnose(Command[Diagnosis, None]):
+    name = "doctor"
+    root_only = True
+    dest: Destinations = None  # the peers to echo
+    table: bool = False

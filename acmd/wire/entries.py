@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from acmd.wire.commands import Command, Destinations
 from acmd.wire.origins import Origin, Step
 
 
@@ -132,3 +133,40 @@ class Warmed:
     port: int
     pkey: int
     paths: int  # 0 if the SA gave no table
+
+
+@dataclass(frozen=True)
+class Resolve(Command[LookupReport, None]):
+    name = "resolve"
+    dest: str
+    source: str | None = None
+    pkey: int | None = None
+    service_id: int | None = None
+    no_cache: bool = False
+    suggest: bool = False  # after a failure, look for a partition that the two ports share
+
+
+@dataclass(frozen=True)
+class ListCache(Command[Listed, CacheEntry]):
+    name = "cache"
+    dest: Destinations = None
+    kind: Literal["address", "path"] | None = None
+    device: str | None = None
+    pkey: int | None = None
+    origin: Origin | None = None
+
+
+class Verify(Command[Verified, Difference]):
+    name = "verify"
+
+
+@dataclass(frozen=True)
+class Flush(Command[Flushed, None]):
+    name = "flush"
+    root_only = True
+    dest: Destinations = None
+
+
+class Warm(Command[tuple[Warmed, ...], None]):
+    name = "warm"
+    root_only = True

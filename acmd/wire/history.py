@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from acmd.wire.commands import Command, Destinations
 from acmd.wire.origins import Step
 
 SLOW_S = 1.0  # a lookup that waited longer is remembered even if it succeeded
@@ -52,3 +53,9 @@ HistoryEntry: TypeAlias = PastLookup | PastEvent
 class HistoryExtent:
     started: float  # when the daemon did; nothing earlier is remembered but how the last one stopped
     dropped: int  # entries that have made way for newer ones
+
+
+@dataclass(frozen=True)
+class GetHistory(Command[HistoryExtent, HistoryEntry]):
+    name = "history"
+    dest: Destinations = None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from acmd.wire.commands import Command
+
 
 class Severity(Enum):
     WARNING = "warning"
@@ -153,50 +155,18 @@ class StatusReport:
 
 
 @dataclass(frozen=True)
-class ProcessRequests:
-    pid: int
-    name: str
-    requests: int
-
-
-@dataclass(frozen=True)
-class SaAccount:
-    """The SA requests of all processes that have these in common. None: it is not known."""
-
-    command: str | None
-    uid: int | None
-    user: str | None
-    job: str | None
-    requests: int
-
-
-@dataclass(frozen=True)
-class Activity:
-    status: StatusReport
-    processes: tuple[ProcessRequests, ...]
-    sa_accounts: tuple[SaAccount, ...]
-
-
-@dataclass(frozen=True)
 class Probed:
     status: StatusReport
     unanswered: tuple[str, ...]  # for each port whose SA did not answer just now
 
 
-@dataclass(frozen=True)
-class Reloaded:
-    problems: tuple[str, ...]
-    bad_lines: int = 0  # those problems that are not just a change which awaits a restart
+class GetStatus(Command[StatusReport, None]):
+    name = "status"
 
 
-@dataclass(frozen=True)
-class RunningOption:
-    name: str
-    value: str | None  # as it was written; None if it is unset
-    source: str
-    after_restart: str | None = None  # what the file says now, if that is not in force yet
+class GetMetrics(Command[str, None]):
+    name = "metrics"
 
 
-@dataclass(frozen=True)
-class LogLevel:
-    level: int
+class Probe(Command[Probed, None]):
+    name = "probe"

@@ -260,9 +260,11 @@ def test_closed_pipe_is_no_error_message(daemon):
     assert done.stderr == b""
 
 
-def test_acmctl_starts_without_the_heavy_imports():
-    code = "import sys, acmd.ctl.main; print({'trio', 'construct', 'rich'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+def test_check_loads_only_what_it_uses(daemon):
+    code = "import sys, acmd.ctl.main; acmd.ctl.main.main(['check']); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "acmd.wire.status" in loaded
+    assert not loaded & {"trio", "construct", "rich", "acmd.wire.entries", "acmd.wire.history", "acmd.wire.activity"}
 
 
 def test_process_name_stays_text():
