@@ -9,7 +9,6 @@ from acmd.host.identities import Identity
 from acmd.wire.activity import SaAccount
 
 MAX_ACCOUNTS = 256
-MOST_LISTED = 32
 OTHER_USERS = "(other users)"
 _FADE_S = 60.0
 
@@ -43,7 +42,7 @@ class Accounts:
         account.weighed_at = now
 
     def busiest(self, now: float, reader: int | None) -> tuple[SaAccount, ...]:
-        """Of late. With the uid of a `reader`, all other users' accounts are given as one."""
+        """All, the busiest of late first. With the uid of a `reader`, other users' accounts are given as one."""
         shown = []
         hidden = 0
         for account in sorted(self._accounts.values(), key=lambda each: -each.weight_at(now)):
@@ -53,4 +52,4 @@ class Accounts:
             else:
                 hidden += account.requests
         others = [SaAccount(OTHER_USERS, None, None, None, hidden)] if hidden else []
-        return (*shown[:MOST_LISTED], *others)
+        return (*shown, *others)

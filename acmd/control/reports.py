@@ -14,12 +14,10 @@ from acmd import __version__
 from acmd.control.accounts import OTHER_USERS
 from acmd.control.recorder import Recorder
 from acmd.host import logs
-from acmd.host.identities import command_of, owner_of
+from acmd.host.identities import command_of
 from acmd.resolve.statistics import Statistics
-from acmd.wire.activity import Activity, ProcessRequests
+from acmd.wire.activity import MOST_PROCESSES, Activity, ProcessRequests
 from acmd.wire.status import ClientCounts, KernelCounts, Problem, Severity, StatusReport
-
-_MOST_PROCESSES_LISTED = 32
 
 
 class Doors(Protocol):
@@ -27,7 +25,7 @@ class Doors(Protocol):
 
     def client_counts(self) -> ClientCounts: ...
     def kernel_counts(self) -> KernelCounts | None: ...
-    def requests_by_pid(self) -> Counter[int]: ...
+    def requests_by_process(self) -> Counter[tuple[int, int]]: ...  # by pid and uid
 
 
 @dataclass
@@ -72,13 +70,15 @@ class Reporter:
         return Activity(self.status(), tuple(self._busiest_processes(reader)), accounts)
 
     def _busiest_processes(self, reader: int | None) -> Iterator[ProcessRequests]:
+        shown: Counter[int] = Counter()
         hidden = 0
-        for pid, count in self.doors.requests_by_pid().most_common(_MOST_PROCESSES_LISTED):
-            if not pid:
-                yield ProcessRequests(0, "(TCP)", count)
-            elif reader is None or reader == owner_of(pid):
-                yield ProcessRequests(pid, command_of(pid) or "?", count)
+        for (pid, uid), count in self.doors.requests_by_process().items():
+            if not pid or reader in (None, uid):
+                shown[pid] += count
             else:
                 hidden += count
+        for pid, count in shown.most_common(MOST_PROCESSES):
+            name = command_of(pid) if pid else "(TCP)"
+            yield ProcessRequests(pid, name or "?", count)
         if hidden:
             yield ProcessRequests(0, OTHER_USERS, hidden)

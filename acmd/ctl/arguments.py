@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from acmd import __version__
 from acmd.ctl import values
+from acmd.ctl.output import complain
 from acmd.ctl.ranges import expand
 from acmd.wire.control import RUN_DIR
 from acmd.wire.ib import parse_pkey
 from acmd.wire.origins import Origin
-from acmd.wire.text import printable
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
 _RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
@@ -26,7 +26,8 @@ _NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP, Origin.ECH
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"acmctl: {printable(message)}; see {self.prog} --help\n")
+        complain(f"{message}; see {self.prog} --help")
+        self.exit(2)
 
 
 def _checked(read: Callable[[str], object]) -> Callable[[str], object]:
@@ -116,7 +117,7 @@ def _history_options(parser: argparse.ArgumentParser) -> None:
     since = "nothing earlier: an age (90s, 15m, 2h, 1d) or a local time (14:30, 2025-06-01, 2025-06-01T14:30)"
     add("--since", type=_checked(values.moment), default=0.0, metavar="WHEN", help=since)
     add("--job", metavar="ID", help="only this Slurm job's lookups")
-    add("--user", metavar="USER", help="only this user's lookups, by name or uid")
+    add("--user", type=_checked(values.uid), metavar="USER", help="only this user's lookups, by name or uid")
 
 
 def _cache_options(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from acmd.ctl import units
 from acmd.ctl.connection import Daemon, Unreachable
 from acmd.ctl.output import show_json
 from acmd.wire.control import ControlError
-from acmd.wire.status import PortState, Probe, Severity, StatusReport
+from acmd.wire.status import PortState, Probe, Probed, Severity, StatusReport
 from acmd.wire.text import printable
 
 CHECK_TIMEOUT_S = 2.3  # so that the whole command takes under 3 s
@@ -25,10 +25,11 @@ class Verdict(IntEnum):
 
 def _missing_ports(report: StatusReport, required: list[str]) -> list[str]:
     states = {units.port(port): port.state for port in report.ports}
+    starting = {units.port(port) for port in report.ports if port.starting}
     return [
         f"{name} must be active, but is {states[name].value if name in states else 'missing'}; check it with ibstat"
         for name in required
-        if states.get(name) is not PortState.ACTIVE
+        if states.get(name) is not PortState.ACTIVE and name not in starting
     ]
 
 
@@ -37,13 +38,7 @@ def _summary(found: list[str]) -> str:
     return f"{first} (and {len(more)} more; see acmctl status)" if more else first
 
 
-def _judge(daemon: Daemon, required_ports: list[str]) -> tuple[Verdict, str]:
-    try:
-        probed = daemon.call(Probe(), timeout_s=CHECK_TIMEOUT_S)
-    except Unreachable as error:
-        return Verdict.CRITICAL, str(error)
-    except ControlError as error:  # a daemon that can refuse us is serving
-        return Verdict.WARNING, str(error)
+def judge(probed: Probed, required_ports: list[str]) -> tuple[Verdict, str]:
     report = probed.status
     critical = [each.text for each in report.problems if each.severity is Severity.CRITICAL]
     if critical := critical + _missing_ports(report, required_ports):
@@ -55,8 +50,17 @@ def _judge(daemon: Daemon, required_ports: list[str]) -> tuple[Verdict, str]:
     return Verdict.OK, f"{len(latencies)} port(s) active, and the SA answers in {slowest}"
 
 
+def _probe(daemon: Daemon, required_ports: list[str]) -> tuple[Verdict, str]:
+    try:
+        return judge(daemon.call_across_restart(Probe(), CHECK_TIMEOUT_S), required_ports)
+    except Unreachable as error:
+        return Verdict.CRITICAL, str(error)
+    except ControlError as error:  # a daemon that can refuse us is serving
+        return Verdict.WARNING, str(error)
+
+
 def check(daemon: Daemon, arguments: Namespace) -> int:
-    verdict, text = _judge(daemon, arguments.ports)
+    verdict, text = _probe(daemon, arguments.ports)
     if arguments.json:
         show_json({"state": verdict.name, "text": text}, indent=None)
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from acmd.wire.control import CONTROL_SOCKET, ControlError, Refusal, encode_line
 
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most
+_RETRY_S = 0.1
+_HUNG_UP = "acmd closed the connection; if it is restarting, try again"
 
 
 class Unreachable(ControlError):
@@ -21,6 +24,10 @@ class Unreachable(ControlError):
 
     def __init__(self, message: str) -> None:
         super().__init__(Refusal.FAILED, message)
+
+
+class Absent(Unreachable):
+    """The daemon is not there, or has left in the middle. It may be restarting."""
 
 
 class Daemon(NamedTuple):
@@ -53,7 +60,18 @@ class Daemon(NamedTuple):
                 else:
                     result: Result = _read(result_type, reply["result"])
                     return result
-        raise Unreachable("acmd closed the connection; if it is restarting, try again")
+        raise Absent(_HUNG_UP)
+
+    def call_across_restart(self, command: Command[Result, None], within_s: float = TIMEOUT_S) -> Result:
+        """A daemon that is absent has until then to come back."""
+        deadline = time.monotonic() + within_s
+        while True:
+            try:
+                return self.call(command, timeout_s=max(_RETRY_S, deadline - time.monotonic()))
+            except Absent:
+                if time.monotonic() + 2 * _RETRY_S > deadline:
+                    raise
+            time.sleep(_RETRY_S)
 
     @property
     def _path(self) -> str:
@@ -64,6 +82,9 @@ class Daemon(NamedTuple):
             return operation(*arguments)
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
             cause = f"acmd is not running (nothing listens on {self._path}); start it with: systemctl start acmd"
+            raise Absent(cause) from None
+        except ConnectionResetError:
+            raise Absent(_HUNG_UP) from None
         except PermissionError:
             cause = f"you may not use {self._path}; try again with sudo"
         except (TimeoutError, BlockingIOError):

@@ -31,10 +31,14 @@ def for_each(dests: list[str], work: Callable[[str], T], label: str) -> list[T]:
     from concurrent.futures import ThreadPoolExecutor
 
     results = []
-    with ThreadPoolExecutor(_AT_ONCE) as pool, progress(label) as advance:
-        for result in pool.map(work, dests):
-            results.append(result)
-            advance(len(results), len(dests))
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        with progress(label) as advance:
+            for result in pool.map(work, dests):
+                results.append(result)
+                advance(len(results), len(dests))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # an interrupt must not wait for a daemon that hangs
     return results
 
 

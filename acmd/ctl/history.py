@@ -28,7 +28,7 @@ def _is_wanted(entry: HistoryEntry, arguments: Namespace) -> bool:
         return False
     if isinstance(entry, PastEvent):
         return True
-    return arguments.job in (None, entry.job) and arguments.user in (None, entry.user, str(entry.uid))
+    return arguments.job in (None, entry.job) and arguments.user in (None, entry.uid)
 
 
 def _story(entry: HistoryEntry) -> Styled:

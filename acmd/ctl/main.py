@@ -34,6 +34,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names may be in any script
     arguments = parse(argv)
     try:
         module = import_module(f"acmd.ctl.{COMMANDS[arguments.command]}")
@@ -44,7 +45,9 @@ def main(argv: list[str] | None = None) -> int:
         complain(str(error))
         return 2 if error.kind is Refusal.USAGE else 1
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exit would wait for the threads of a range
+        signal.raise_signal(signal.SIGINT)
+        raise
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         if not isinstance(error, BrokenPipeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from acmd.wire.activity import Activity, SaAccount
+from acmd.wire.activity import MOST_PROCESSES, Activity, SaAccount
 from acmd.wire.status import PortReport, PortState, Problem, SaReport, StatusReport
 
 _MOST_SHOWN = 10
@@ -53,7 +53,8 @@ class Rates:
 
 
 def rates(earlier: Activity, later: Activity) -> Rates:
-    if earlier.status.pid != later.status.pid:  # restarted, so the counters began again
+    has_restarted = earlier.status.pid != later.status.pid or earlier.status.uptime_s > later.status.uptime_s
+    if has_restarted:  # so the counters began again
         earlier = later
     old = earlier.status
     new = later.status
@@ -95,9 +96,11 @@ def _port_rates(old: PortReport, new: PortReport, seconds: float) -> PortRates:
 
 def _process_rates(old: Activity, new: Activity, seconds: float) -> list[ProcessRates]:
     before = {(each.pid, each.name): each.requests for each in old.processes}
+    # One that a full list left out may have had as many requests as the last on it.
+    unlisted = old.processes[MOST_PROCESSES - 1].requests if len(old.processes) >= MOST_PROCESSES else 0
     found = []
     for each in new.processes:
-        grown = max(0, each.requests - before.get((each.pid, each.name), 0))
+        grown = max(0, each.requests - before.get((each.pid, each.name), unlisted))
         found.append(ProcessRates(each.pid, each.name, each.requests, grown / seconds))
     return sorted(found, key=lambda each: (-each.requests_per_s, -each.requests))[:_MOST_SHOWN]
 

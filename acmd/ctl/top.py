@@ -48,7 +48,7 @@ def _blocks(view: Rates) -> list[Block]:
 
 def _views(daemon: Daemon, old: Activity, pause: Callable[[], bool]) -> Iterator[Rates]:
     while pause():
-        new = daemon.call(GetActivity())
+        new = daemon.call_across_restart(GetActivity())
         yield rates(old, new)
         old = new
 

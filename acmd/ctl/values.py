@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import pwd
 import re
 import time
 from contextlib import suppress
@@ -34,6 +35,13 @@ def ports(text: str) -> list[str]:
         if not parse_local_port(name):
             raise ValueError(f"{name!r} is not a port, such as mlx5_0/1")
     return names
+
+
+def uid(text: str) -> int:
+    """Not by the name in an entry, which lacks one if the directory server was slow at the time."""
+    with suppress(KeyError, ValueError):
+        return int(text) if text.isdecimal() else pwd.getpwnam(text).pw_uid
+    raise ValueError(f"{text!r} is neither a user nor a uid")
 
 
 def moment(text: str) -> float:

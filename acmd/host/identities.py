@@ -43,12 +43,6 @@ def command_of(pid: int) -> str | None:
     return _read(pid, "comm").removesuffix("\n") or None
 
 
-def owner_of(pid: int) -> int | None:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}").stat().st_uid
-    return None
-
-
 def glance_at(process: Process) -> Identity:
     """The part that the kernel gives without waiting. Take it while the process still waits for its reply."""
     if process is KERNEL:
@@ -77,11 +71,13 @@ def with_job(identity: Identity) -> Identity:
 
 def with_user(identity: Identity) -> Identity:
     """May wait for a directory server."""
-    return identity if identity.uid is None else replace(identity, user=_user_name(identity.uid))
+    if identity.uid is not None:
+        with suppress(KeyError):
+            return replace(identity, user=_user_name(identity.uid))
+    return identity
 
 
 @lru_cache(_NAMES_KEPT)
-def _user_name(uid: int) -> str | None:
-    with suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return None
+def _user_name(uid: int) -> str:
+    """A failure is not kept: the directory server may be down for now."""
+    return pwd.getpwuid(uid).pw_name

@@ -136,6 +136,7 @@ def _port_report(port: Port) -> PortReport:
         requests=RequestCounts(**requests),
         sa_counters=SaCounts(**asdict(port.counters.sa)),
         echo_counters=EchoCounts(**asdict(port.counters.echoes)),
+        starting=_has_just_restarted(port),
     )
     if not (active := port.active):
         return report

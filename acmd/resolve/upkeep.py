@@ -103,7 +103,9 @@ class Upkeep:
 
     async def probe(self, asker: Process = DAEMON) -> tuple[str, ...]:
         """A message for each port whose SA does not answer just now."""
-        await self._node.settle()
+        deadline = trio.current_time() + PROBE_TIMEOUT_S
+        with trio.move_on_at(deadline):
+            await self._node.settle()
         unanswered = {port.info.label: port.sa.silence for port in self._node.directory.active}
 
         async def probe(port: ActivePort) -> None:
@@ -111,7 +113,7 @@ class Upkeep:
                 if await port.paths.probe(asker):
                     del unanswered[port.info.label]
 
-        with trio.move_on_after(PROBE_TIMEOUT_S):
+        with trio.move_on_at(deadline):
             async with trio.open_nursery() as nursery:
                 for port in self._node.directory.active:
                     nursery.start_soon(probe, port)

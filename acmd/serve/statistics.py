@@ -28,8 +28,8 @@ class DoorStatistics:
     def kernel_counts(self) -> KernelCounts | None:
         return KernelCounts(**self.kernel.counts) if self.kernel else None
 
-    def requests_by_pid(self) -> Counter[int]:
-        requests: Counter[int] = Counter()
+    def requests_by_process(self) -> Counter[tuple[int, int]]:
+        requests: Counter[tuple[int, int]] = Counter()
         for client in self.clients.connections.values():
-            requests[client.pid] += self.clients.requests_by_fd[client.fd]
+            requests[client.pid, client.uid] += self.clients.requests_by_fd[client.fd]
         return requests

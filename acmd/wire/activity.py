@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from acmd.wire.commands import Command
 from acmd.wire.status import StatusReport
 
+MOST_PROCESSES = 32  # of those connected, the busiest
+
 
 @dataclass(frozen=True)
 class ProcessRequests:

@@ -117,6 +117,7 @@ class PortReport:
     requests: RequestCounts
     sa_counters: SaCounts
     echo_counters: EchoCounts = EchoCounts(0, 0, 0)
+    starting: bool = False  # it is being read afresh, as after an SM failover, and is down for that moment
     # Only while it is active:
     sa: SaReport | None = None
     echoes: str | None = None  # on, off or unanswered

@@ -5,11 +5,14 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import termios
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -139,6 +142,7 @@ def test_reading_commands_take_json(daemon, command):
         ("resolve lid:3 --pkey xyz", 2, "not a P_Key"),
         ("flush n[3-1]", 2, "rising ranges"),
         ("history --since yesterday", 2, "neither an age"),
+        ("history --user no-such-user", 2, "neither a user nor a uid"),
         ("check --ports mlx5_0", 2, "such as mlx5_0/1"),
         ("resolve lid:3 --source sim9/1", 1, "no active InfiniBand port fits"),
         ("frobnicate", 2, "see acmctl --help"),
@@ -159,6 +163,46 @@ def test_check_reports_a_hung_daemon(daemon):
     finally:
         daemon.send_signal(signal.SIGCONT)
     assert done.returncode == 2 and done.stdout.startswith("ACMD CRITICAL: acmd does not answer")
+
+
+@pytest.mark.parametrize(("command", "calls_before"), [("check", 0), ("top -d 0.1", 1)])
+def test_restart_fails_neither_check_nor_top(daemon, short_dir, command, calls_before):
+    """The old daemon hangs up and takes its socket away. A moment later the new one's is there."""
+    real = short_dir / "acmd.sock"
+    with tempfile.TemporaryDirectory() as front_dir:
+        front = Path(front_dir, "acmd.sock")
+        with (
+            socket.create_server(str(front), family=socket.AF_UNIX) as old,
+            subprocess.Popen([BIN / "acmctl", "--run-dir", front_dir, *command.split()]) as process,
+        ):
+            for _ in range(calls_before):
+                with old.accept()[0] as caller, socket.socket(socket.AF_UNIX) as onward:
+                    onward.connect(str(real))
+                    onward.sendall(caller.recv(4096))
+                    with onward.makefile("rb") as replies:
+                        caller.sendall(replies.readline())
+            with old.accept()[0]:
+                front.unlink()
+            time.sleep(0.2)
+            front.symlink_to(real)
+    assert process.returncode == 0
+
+
+def test_interrupt_ends_a_range_that_gets_no_answer(short_dir):
+    with socket.create_server(str(short_dir / "acmd.sock"), family=socket.AF_UNIX) as silent:
+        argv = ["env", "--default-signal=INT", BIN / "acmctl", "--run-dir", short_dir, "resolve", "lid:[3-90]"]
+        with subprocess.Popen(argv, stderr=subprocess.PIPE) as process, silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            try:
+                assert (process.wait(20), process.stderr.read()) == (-signal.SIGINT, b"")
+            finally:
+                process.kill()
+
+
+def test_text_that_the_locale_lacks_is_escaped(daemon, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = run("acmctl", "explain", "name:\u65e5", "--source", "sim9/1")
+    assert (done.returncode, done.stderr) == (1, "") and "name:\\u65e5" in done.stdout
 
 
 def test_colour_on_a_terminal_only(daemon):
@@ -192,6 +236,7 @@ def test_nothing_wraps_a_gid_at_80_columns(daemon):
         (["cache"], "fe80::2:c903:0:51"),
         (["resolve", "fe80::b859:9f03:1d4:1a07"], "fe80::b859:9f03:1d4:1a07"),
         (["explain", f"gid:{unknown}", "--source", "sim0/1"], unknown),
+        (["resolve", "lid:3", "--service-id", unknown], unknown),
     ]:
         shown = re.sub(r"\x1b\[[\d;?]*\w", "", on_terminal(*argv))
         lines = [line for line in re.split(r"[\r\n]", shown) if "Resolving" not in line]

@@ -7,9 +7,12 @@ import pytest
 import trio
 
 from acmd.control import door, scrapes, streams
+from acmd.ctl import check
 from acmd.host.credentials import Credentials
 from acmd.resolve.upkeep import VERIFY_PER_S
 from acmd.sim.subnet import Subnet
+from acmd.wire.codec import from_json
+from acmd.wire.status import Probed
 from tests.sockets import readable
 from tests.unit.rig import Stopwatch, by_gid, gather
 from tests.unit.tcp import reserved_port
@@ -58,6 +61,30 @@ async def test_slow_sa_is_no_fault_of_this_node(rig, autojump_clock):
     rig.sa.latency_s = 2
     probed = (await rig.control(command="probe"))[-1]["result"]
     assert probed["unanswered"] and probed["status"]["problems"] == []
+
+
+@pytest.mark.parametrize("failover_after_s", [0, 0.5])
+async def test_check_passes_a_node_in_the_middle_of_a_failover(rig, nursery, failover_after_s, autojump_clock):
+    """The port starts again at the SM's event, and is not active while its adapter is being read."""
+    device = rig.host.devices["sim0"]
+    read_ports = device.ports
+
+    async def read_slowly():
+        await trio.sleep(0.9)
+        return await read_ports()
+
+    async def fail_over():
+        await trio.sleep(failover_after_s)
+        rig.subnet.move_sm(9)
+
+    device.ports = read_slowly
+    rig.sa.silent = True
+    nursery.start_soon(fail_over)
+    await trio.sleep(0.01)
+    watch = Stopwatch()
+    probed = from_json(Probed, (await rig.control(command="probe"))[-1]["result"])
+    assert watch.seconds < check.CHECK_TIMEOUT_S - 0.5
+    assert check.judge(probed, ["sim0/1"])[0] is check.Verdict.WARNING
 
 
 async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, autojump_clock):

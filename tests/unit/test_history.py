@@ -4,18 +4,23 @@ import os
 import pwd
 import subprocess
 import threading
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 from acmd.control import accounts, door, identifier
 from acmd.control.history import FOLD_WITHIN_S, MAX_ENTRIES, History
+from acmd.ctl.arguments import parse
+from acmd.ctl.rates import rates
 from acmd.host.credentials import Credentials
-from acmd.host.identities import Identity, glance_at, job_in, with_job
+from acmd.host.identities import Identity, glance_at, job_in, with_job, with_user
 from acmd.host.processes import KERNEL, Process
+from acmd.serve.statistics import DoorStatistics
 from acmd.wire.address import Address
 from acmd.wire.history import PastEvent, PastLookup
 from acmd.wire.origins import Step
@@ -184,6 +189,45 @@ async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
     charged = (await rig.control(command="activity"))[-1]["result"]["sa_accounts"]
     assert (charged[0]["command"], charged[0]["uid"], charged[0]["requests"]) == ("cat", 1000, 4)
     assert sum(each["requests"] for each in charged) == rig.sa_requests
+
+
+async def test_user_sees_own_process_among_busier_ones(rig, monkeypatch, autojump_clock):
+    requests = Counter({(pid, 0): 100 for pid in range(1, 100)} | {(os.getpid(), 54321): 1})
+    monkeypatch.setattr(DoorStatistics, "requests_by_process", lambda self: requests)
+    own, others = rig.daemon.reporter.activity(54321).processes
+    assert (own.pid, own.requests, others.requests) == (os.getpid(), 1, 9900)
+
+
+async def test_top_takes_no_old_total_for_a_rate(rig, monkeypatch, autojump_clock):
+    """An account or a process may climb into a list that was too short to show it."""
+    requests = Counter({(pid, 0): 1000 for pid in range(1, 100)})
+    monkeypatch.setattr(DoorStatistics, "requests_by_process", lambda self: requests)
+    books = rig.daemon.recorder.accounts
+    for _ in range(1000):
+        books.charge(Identity("yesterday"), trio.current_time() - 86400)
+    for number in range(100):
+        books.charge(Identity(f"once{number}"), trio.current_time())
+    before = rig.daemon.reporter.activity(None)
+    await trio.sleep(1)
+    for command in ["yesterday"] + ["hammer"] * 23:
+        books.charge(Identity(command), trio.current_time())
+    requests[99, 0] += 5
+    view = rates(before, rig.daemon.reporter.activity(None))
+    assert [(each.command, round(each.requests_per_s)) for each in view.sa_accounts[:2]] == [
+        ("hammer", 23),
+        ("yesterday", 1),
+    ]
+    assert (view.processes[0].pid, round(view.processes[0].requests_per_s)) == (99, 5)
+
+
+def test_user_whose_name_was_not_to_be_had_is_found_later(monkeypatch):
+    directory = {}
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: directory[uid])
+    monkeypatch.setattr(pwd, "getpwnam", lambda name: SimpleNamespace(pw_uid=40003))
+    assert with_user(Identity("mpi", uid=40003)).user is None
+    directory[40003] = SimpleNamespace(pw_name="late")
+    assert with_user(Identity("mpi", uid=40003)).user == "late"
+    assert parse(["history", "--user", "late"]).user == 40003
 
 
 def test_accounts_are_bounded_and_rank_by_recent_requests():
