@@ -175,6 +175,7 @@ def test_restart_fails_neither_check_nor_top(daemon, short_dir, command, calls_b
             socket.create_server(str(front), family=socket.AF_UNIX) as old,
             subprocess.Popen([BIN / "acmctl", "--run-dir", front_dir, *command.split()]) as process,
         ):
+            old.settimeout(60)
             for _ in range(calls_before):
                 with old.accept()[0] as caller, socket.socket(socket.AF_UNIX) as onward:
                     onward.connect(str(real))
