@@ -94,17 +94,16 @@ def test_with_the_sockets_stopped_too_programs_use_the_kernel(guest, running, pr
     guest.wait_until(lambda: running.show("ActiveState", KEEPER) == "inactive")
 
 
-def test_programs_outlive_a_kill_of_the_whole_service(guest, subnet, running, program, make_crowd):
+def test_programs_outlive_a_kill_of_the_whole_service(guest, running, program, make_crowd):
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     waiting = make_crowd(100)
-    subnet.take_path_queries()
-    subnet.set_sa(ignore=["acmd"])
-    waiting.send(path_request(OTHER_PEER))
-    guest.wait_until(subnet.take_path_queries)
+    waiting.send(path_request(PEER))
+    assert [dlid_in(reply) for reply in waiting.receive()] == [PEER.lid]
     pid = running.pid
+    guest.run(f"kill -STOP {pid}")
+    waiting.send(path_request(OTHER_PEER))
     guest.run("systemctl kill --signal KILL acmd")
     assert waiting.receive() == [b""]
-    subnet.set_sa(ignore=[])
     assert is_unharmed(program)
     running.wait_for_successor(pid)
     assert is_unharmed(program)

@@ -158,11 +158,19 @@ def test_a_kill_with_4096_clients_leaves_none_closed_or_waiting(fabric, units, c
     clients = [connect(TCP_PORT if number % 64 == 0 else ACME_SOCKET) for number in range(4096)]
     assert all(client.exchange(REQUEST) for client in clients)
     fabric.set_faults(hold="path")
-    for client in clients[::2]:
+    read = clients[:100]
+    unread = clients[100::2]
+    for client in read:
         client.send(resolve(path(dgid=3)))
     wait_for(fabric.held_replies, "the query")
+    units.daemon.signal(signal.SIGSTOP)
+    for client in unread:
+        client.send(resolve(path(dgid=3)))
     units.daemon.end(signal.SIGKILL)
-    assert [client.socket.recv(999) for client in clients[::2]] == [b""] * 2048
+    assert {client.socket.recv(999) for client in unread} == {b""}
+    for client in read:  # the daemon may have given up on the SA by then
+        reply = client.socket.recv(999)
+        assert not reply or Reply(reply).path is None
     assert all(map(is_half_closed, clients))
     fabric.set_faults()
     units.start_daemon()
