@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from acmd.ctl import units
@@ -31,10 +32,20 @@ def _is_wanted(entry: HistoryEntry, arguments: Namespace) -> bool:
     return arguments.job in (None, entry.job) and arguments.user in (None, entry.uid)
 
 
+def with_last_repeats(entries: list[HistoryEntry]) -> list[HistoryEntry]:
+    """A folded event stands at its last time too. Or a port that went down, up and down would seem to be up."""
+    repeats = [
+        replace(each, time=each.last_time, text=f"{each.text} ({each.count:,} times since {_local('%T', each.time)})")
+        for each in entries
+        if isinstance(each, PastEvent) and each.count > 1
+    ]
+    return sorted([*entries, *repeats], key=lambda entry: entry.time)
+
+
 def _story(entry: HistoryEntry) -> Styled:
-    repeats = f" ({entry.count:,} times, until {_local('%T', entry.last_time)})" if entry.count > 1 else ""
     if isinstance(entry, PastEvent):
-        return Styled(entry.text + repeats, STRONG)
+        return Styled(entry.text, STRONG)
+    repeats = f" ({entry.count:,} times, until {_local('%T', entry.last_time)})" if entry.count > 1 else ""
     if entry.failed:
         return Styled(f"{entry.step.value} step failed: {entry.cause}{repeats}", BAD)
     return Styled(f"{entry.step.value} step was slow: {entry.cause}{repeats}", DOUBTFUL)
@@ -46,7 +57,7 @@ def _facts(entry: PastLookup) -> list[object]:
 
 def _terminal_rows(entries: list[HistoryEntry]) -> Iterator[list[object]]:
     """The date stands once, and a lookup's cause under it."""
-    for day, of_day in groupby(entries, lambda entry: _local("%F", entry.time)):
+    for day, of_day in groupby(with_last_repeats(entries), lambda entry: _local("%F", entry.time)):
         yield [Styled(day, QUIET)]
         for entry in of_day:
             if isinstance(entry, PastLookup):
@@ -77,5 +88,5 @@ def history(daemon: Daemon, arguments: Namespace) -> int:
         dropped = f", and has dropped {extent.dropped:,} entries" if extent.dropped else ""
         show(*blocks, f"{summary}{dropped}.")
     elif entries:
-        show(Table([*_HEADINGS, "CAUSE"], [_pipe_row(entry) for entry in entries]))
+        show(Table([*_HEADINGS, "CAUSE"], [_pipe_row(entry) for entry in with_last_repeats(entries)]))
     return 0

@@ -34,6 +34,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  # closed by a script that wants only the status
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names may be in any script
     arguments = parse(argv)
     try:

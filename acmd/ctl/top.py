@@ -65,7 +65,7 @@ def top(daemon: Daemon, arguments: Namespace) -> int:
     first = daemon.call(GetActivity())
     count = None if sys.stdout.isatty() else 1
     if arguments.count is not None:
-        count = max(1, arguments.count)
+        count = min(max(1, arguments.count), sys.maxsize)
     with pauses() as pause:
         views = itertools.islice(_views(daemon, first, lambda: pause(arguments.interval)), count)
         if arguments.json:

@@ -306,6 +306,11 @@ def test_closed_pipe_is_no_error_message(daemon):
     assert done.stderr == b""
 
 
+def test_closed_output_leaves_the_exit_status(daemon):
+    done = subprocess.run(["sh", "-c", '"$0" check >&-', BIN / "acmctl"], stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_check_loads_only_what_it_uses(daemon):
     code = "import sys, acmd.ctl.main; acmd.ctl.main.main(['check']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -16,6 +16,7 @@ import trio
 from acmd.control import accounts, door, identifier
 from acmd.control.history import FOLD_WITHIN_S, MAX_ENTRIES, History
 from acmd.ctl.arguments import parse
+from acmd.ctl.history import with_last_repeats
 from acmd.ctl.rates import rates
 from acmd.host.credentials import Credentials
 from acmd.host.identities import Identity, glance_at, job_in, with_job, with_user
@@ -60,6 +61,12 @@ def test_repeats_are_folded_and_keep_the_longest_wait():
     folded, between = history_of(*waits).entries()
     assert (folded.time, folded.last_time, folded.count, folded.wait_s, folded.pid) == (100, 103, 3, 17, 2)
     assert between.text == "x"
+
+
+def test_flapping_port_is_listed_briefly_and_its_last_state_comes_last():
+    flaps = history_of(*(event(at, "up" if at % 2 else "down") for at in range(101)))
+    shown = [each.text.partition(" since")[0] for each in with_last_repeats(flaps.entries())]
+    assert shown == ["down", "up", "up (50 times", "down (51 times"]
 
 
 def test_different_stories_are_not_folded():
