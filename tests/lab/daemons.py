@@ -105,16 +105,17 @@ class Daemon:
     def cpu_seconds(self) -> float:
         return cpu_seconds(self.process.pid)
 
-    def assert_idle(self) -> None:
-        """Once it has settled, it uses under 1% of a core and sends nothing."""
+    def assert_idle(self, *, in_use: bool = False) -> None:
+        """Once it has settled, it uses under 1% of a core and sends nothing but the echoes of entries `in_use`."""
+        kinds = ("multicast",) if in_use else ("multicast", "echo")
         fabric = self.host.fabric
         node = self.host.number
         time.sleep(1)
         cpu_s = self.cpu_seconds()
-        sent = fabric.sent(node), fabric.sent(node, "multicast", "echo")
+        sent = fabric.sent(node), fabric.sent(node, *kinds)
         pass_time(2)
         assert self.cpu_seconds() - cpu_s < 0.02, f"used {self.cpu_seconds() - cpu_s:.3f} s of CPU in 2 s"
-        assert (fabric.sent(node), fabric.sent(node, "multicast", "echo")) == sent, "sent requests while idle"
+        assert (fabric.sent(node), fabric.sent(node, *kinds)) == sent, "sent requests while idle"
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -48,7 +48,14 @@ def outcome(client: Client, data: bytes) -> str:
 
 @pytest.fixture(scope="module")
 def shared_daemon(make_module_fabric):
-    return start_acmd(make_module_fabric(32).host(1), hosts=hosts_file(range(2, 33)))
+    fabric = make_module_fabric(32)
+    daemon = start_acmd(fabric.host(1), hosts=hosts_file(range(2, 33)))
+    # The first echo opens a queue pair, whose descriptors the tests must not take for a leak.
+    assert lookup(daemon.host, dst(node_ip(2)))
+    fabric.skip_time(11)
+    assert lookup(daemon.host, dst(node_ip(2)))
+    assert fabric.sent(1, "echo")
+    return daemon
 
 
 @pytest.fixture
@@ -135,7 +142,7 @@ def test_a_client_that_never_reads_costs_little_and_stalls_nobody(daemon, door):
                 deaf.send(REQUEST * 1000)
         assert within(2, lambda: lookup(daemon.host, path(dgid=6))) == true_path(daemon.host, 6)
         assert daemon.memory_mib() - memory_mib < 16
-        daemon.assert_idle()
+        daemon.assert_idle(in_use=True)
 
 
 def test_clients_that_leave_do_not_cancel_the_lookup_of_one_that_stays(daemon):
@@ -199,7 +206,7 @@ def test_running_out_of_descriptors_refuses_only_newcomers(fabric):
             outcomes = [outcome(client, REQUEST) for client in crowd]
             assert outcomes[:50] == ["served"] * 50
             assert "served" not in outcomes[256:]
-            daemon.assert_idle()
+            daemon.assert_idle(in_use=True)
             # Rebuilding the port takes descriptors too.
             fabric.restart_sm(lids={1: 100})
             becomes(lambda: early.ask(path(dgid=3)).path, true_path(host, 3))
