@@ -43,7 +43,7 @@ class Keeper:
         self._link: socket.socket | None = None
         self._link_is_full = False
         self._serving = False  # whether the daemon takes connections: from READY until it parks one
-        self._has_lent = False  # from READY until GOODBYE
+        self._has_lent = False  # from the first COPY, or READY, until GOODBYE
         self._unclean_stop = b""
         self._accept_at = _NEVER  # while this is set, the listeners are not watched
         self._refuse_at = _NEVER
@@ -134,6 +134,7 @@ class Keeper:
             with suppress(OSError):
                 protocol.send(link, protocol.WELCOME, self._unclean_stop)
         elif kind == protocol.COPY and sockets:
+            self._has_lent = True
             self._connections.add_lent(sockets[0])
         elif kind == protocol.READY:
             self._serving = True

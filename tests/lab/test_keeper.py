@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from acmd.keeper import protocol
 from acmd.keeper.keeper import PATIENCE_S
 from acmd.serve.admission import MAX_CLIENTS
 from tests.lab.client import ACME_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve
@@ -292,6 +293,17 @@ def test_a_keeper_that_hangs_or_dies_harms_nobody_and_the_next_one_protects_ever
     wait_for(lambda: descriptors(units.keeper.pid) >= 12, "the daemon to share its connections")
     units.daemon.end(signal.SIGKILL)
     assert all(program.is_unharmed() for program in programs)
+
+
+def test_a_daemon_that_dies_while_it_informs_a_new_keeper_leaves_nobody_waiting(stopped, connect):
+    client = connect()
+    stopped.start_keeper()
+    with (
+        stopped.listeners[0].accept()[0] as served,
+        protocol.connect(str(stopped.host.run_dir / "acmd-keeper.sock"), 5) as link,
+    ):
+        protocol.send(link, protocol.COPY, sockets=[served])
+    assert is_half_closed(client)
 
 
 def test_a_daemon_with_no_descriptor_left_leaves_no_newcomer_waiting(units, connect):
