@@ -14,6 +14,7 @@ MAX_ASSIGNMENTS = 65536
 
 _NAME = re.compile(r"\w[\w.+@/-]*")
 _DEVICE = re.compile(r"\w[\w.-]*")
+_RANGE_OR_PATTERN = re.compile(r"\d+(\.[\dxX-]+){3,}")
 _WITH_PREFIX = re.compile(r"([\d.]+|.*:.*)/[\d.]+")
 
 
@@ -35,7 +36,8 @@ def read_address(text: str) -> Address:
             raise ValueError(f"{text!r} has a zone; give the address without it")
         return address
     parts = text.split(".")
-    if len(parts) == 4 and sum(part.isdigit() for part in parts) == 3:
+    one_part_is_wrong = len(parts) == 4 and sum(part.isdigit() for part in parts) == 3
+    if one_part_is_wrong or _RANGE_OR_PATTERN.fullmatch(text):
         raise ValueError(f"{text!r} is not a valid IP address")
     if not _NAME.fullmatch(text):
         raise ValueError(f"{text!r} is not one name or IP address; leave out quotes, and give each a line of its own")

@@ -11,7 +11,7 @@ MAX_LINE = 4096
 MAX_LINES = 2_000_000  # the hosts file of a full subnet has a few lines for each of 48,000 ports
 MAX_PROBLEMS_PER_FILE = 50
 
-# A # starts a comment anywhere but inside a path, where ibacm too takes it for part of the name.
+# A # starts a comment anywhere but inside an absolute path, where ibacm too takes it for part of the name.
 _BEFORE_COMMENT = re.compile(r"(?:(?<!\S)/\S*|[^#])*")
 
 

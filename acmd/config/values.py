@@ -83,6 +83,8 @@ def _read_path(text: str) -> Path:
     # A shell or another format would act on these; here they would become part of the name.
     if not text or re.search(r"""^[=~]|[ "'$]|[,;]$""", text):
         raise ValueError(text)
+    if text.lower() in ("none", "-", *_SWITCH_WORDS):  # it would become a file in /
+        raise ValueError(text)
     return Path("/", text)  # ibacm changes to / before it reads any file
 
 
