@@ -39,6 +39,7 @@ _MOVED_IN_A_ROW = 3
 class _Search(NamedTuple):
     dest: Address
     links: tuple[int, ...]  # the interfaces on which the kernel looks for it
+    uid: int  # a search goes only as far as its asker's budget, so users do not share one
 
 
 class AddressFinder:
@@ -83,7 +84,7 @@ class AddressFinder:
                 if age_s >= timing.CONFIRM_AHEAD_S:
                     self._confirm_ahead(dest, outlet, owner, terms.asker)
                 return owner
-        search = _Search(dest, self._neighbours.links(dest, outlet))
+        search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
         wait = self._join(search, outlet, owner, terms, now)
         if not (terms.librdmacm and terms.may_wait and outlet.is_ipoib):
             return wait
@@ -134,7 +135,7 @@ class AddressFinder:
         found = self._neighbours.find(dest, outlet)
         if owner.origin is Origin.ATS or (found and not found[1].in_table):
             return
-        search = _Search(dest, self._neighbours.links(dest, outlet))
+        search = _Search(dest, self._neighbours.links(dest, outlet), asker.uid)
         terms = Terms(asker=asker, may_wait=False)
         if self._flights.has_room(terms) and not self._flights.recent_failure(search):
             self._join(search, outlet, owner, terms, trio.current_time())
@@ -145,7 +146,7 @@ class AddressFinder:
             del self._flights.failures[search]
         if owner is None:
             work = partial(self._look_up, search, outlet, terms.asker)
-            wait_s = 0 if self._neighbours.has_given_up(*search) else timing.LIBRDMACM_WAIT_S
+            wait_s = 0 if self._neighbours.has_given_up(search.dest, search.links) else timing.LIBRDMACM_WAIT_S
         elif found := self._neighbours.find(search.dest, outlet):
             work = partial(self._neighbours.probe, found[0], search.dest)
             wait_s = timing.LIBRDMACM_PROBE_WAIT_S
@@ -163,7 +164,7 @@ class AddressFinder:
             del self._worth_waiting_until[search]
 
     async def _look_up(self, search: _Search, outlet: Outlet, asker: Process) -> None:
-        dest, links = search
+        dest, links, _ = search
         found = partial(self._neighbours.find, dest, outlet)
         by_arp = bool(links) and not found() and await self._arps.take(asker)
         with self._neighbours.until(dest, found):
@@ -176,7 +177,7 @@ class AddressFinder:
 
     async def _ask_after_arp(self, search: _Search, asker: Process) -> Owner:
         """The caller cuts this short as soon as the kernel has found the neighbour."""
-        dest, links = search
+        dest, links, _ = search
         try:
             for ifindex in links:
                 await self._neighbours.solicit(ifindex, dest)

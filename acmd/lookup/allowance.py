@@ -60,6 +60,10 @@ class Allowance:
             account.debt = max(0.0, account.debt - 1)
             account.hopeful_until = trio.current_time() + timing.REPAYMENT_WAIT_S
             account.repaid.set()
+            for other in self._users[asker.uid].values():  # one with no debt has no answer of its own to wake it
+                if other.takers and not other.debt and not other.repaid.is_set():
+                    other.repaid.set()
+                    break
 
     def _has_room(self, accounts: dict[int, _Account], account: _Account) -> bool:
         for_user = max(_ASSURED, self._burst / len(self._users))

@@ -357,3 +357,23 @@ async def test_answer_is_not_repeated_for_longer_than_its_address_is_confirmed(r
         rig.host.network.set_neighbour(1, node_ip(5), Neighbour(node_gid(5), trio.current_time() - age_s))
         answer = await rig.daemon.resolver.resolve(Inquiry(by_ip(5)))
         assert 0 < answer.repeat_until - trio.current_time() <= 10 - age_s
+
+
+async def test_a_user_with_no_arp_left_does_not_spoil_an_address_for_another(rig, autojump_clock):
+    rig.subnet.ports[5].runs_ibacm = False
+    flooder = Process(100, 1001)
+    for number in range(1000, 1400):  # more than the ARPs allowed, and fewer than the multicasts
+        await rig.attempt(by_ip(number), asker=flooder, may_wait=False)
+        await trio.sleep(1 / 8)
+    for number in (2000, 2001, 5):
+        await rig.attempt(by_ip(number), asker=flooder, may_wait=False)
+        await trio.sleep(0.01)
+    path, wait_s = await waited(rig, by_ip(5), asker=Process(50, 1000))
+    assert path.dgid == node_gid(5) and wait_s < 0.1
+
+
+async def test_more_ranks_than_the_burst_are_all_served(start, autojump_clock):
+    rig = await start(subnet=Subnet(400))
+    ranks = [partial(waited, rig, by_ip(n), asker=Process(n, 1000), librdmacm=True) for n in range(2, 386)]
+    outcomes = await gather(*ranks)
+    assert sum(isinstance(outcome, ResolveError) for outcome, _ in outcomes) == 0
