@@ -60,7 +60,6 @@ def detach() -> Callable[[], None]:
     return started
 
 
-def raise_descriptor_limit() -> int:
+def raise_descriptor_limit() -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    return limit

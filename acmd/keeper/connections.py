@@ -83,6 +83,8 @@ class Connections:
 
     def refuse_parked(self) -> None:
         for fd in self._parked:
+            if self._states.get(fd):  # it is in the middle of a lookup, and may never write again
+                half_close(self._sockets[fd])
             self._epoll.modify(fd, _REFUSING)
 
     def refuse_lost(self, identity: bytes) -> None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from acmd.keeper import protocol
 from acmd.keeper.connections import Connections
 from acmd.keeper.sockets import has_newcomer
+from acmd.keeper.watchdog import Watchdog
 
 PATIENCE_S = 5.0  # how long a program waits for a daemon to start, before it is sent to the kernel
 _ABANDONED_S = 900.0  # with no daemon for longer than systemd tries, the listeners may be another service's
@@ -48,6 +49,7 @@ class Keeper:
         self._accept_at = _NEVER  # while this is set, the listeners are not watched
         self._refuse_at = _NEVER
         self._abandon_at = _NEVER
+        self._watchdog = Watchdog()
         self._epoll.register(door, select.EPOLLIN)
 
     def run(self) -> None:
@@ -57,7 +59,7 @@ class Keeper:
             self._take_turn()
 
     def _take_turn(self) -> None:
-        due = min(self._accept_at, self._refuse_at, self._abandon_at)
+        due = min(self._accept_at, self._refuse_at, self._abandon_at, self._watchdog.due_at)
         timeout_s = None if due == _NEVER else max(0, due - time.monotonic())
         events = dict(self._epoll.poll(timeout_s, _PER_TURN))
         at_door = events.pop(self._door.fileno(), 0)
@@ -80,6 +82,7 @@ class Keeper:
 
     def _meet_deadlines(self) -> None:
         now = time.monotonic()
+        self._watchdog.feed(now)
         if now >= self._accept_at:
             self._watch_listeners()
             self._accept()
@@ -170,15 +173,17 @@ class Keeper:
     # ---- The listeners ----
 
     def _set_listeners(self, listeners: list[socket.socket]) -> None:
-        self._watch_listeners()
+        watched = self._accept_at == _NEVER  # a start that fails must not prolong the newcomers' wait
         for old in self._listeners.values():
-            self._epoll.unregister(old)
+            if watched:
+                self._epoll.unregister(old)
             old.close()
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self._abandon_at = _NEVER
         for listener in listeners:
             listener.setblocking(False)
-            self._epoll.register(listener, select.EPOLLIN)
+            if watched:
+                self._epoll.register(listener, select.EPOLLIN)
 
     def _watch_listeners(self) -> None:
         if self._accept_at != _NEVER:

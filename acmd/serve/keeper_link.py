@@ -27,6 +27,8 @@ _LENGTH_SIZE = 2
 
 def _state_of(parked: Parked) -> bytes:
     """A later release may be the one to read this."""
+    if not (parked.inbox or parked.outbox):
+        return b""
     return len(parked.inbox).to_bytes(_LENGTH_SIZE, "big") + parked.inbox + parked.outbox
 
 

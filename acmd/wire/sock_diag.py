@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ipaddress import ip_address
 
-from construct import Bytes, Int8un, Int16ub, Int32un, Padding
+from construct import Bytes, Int8un, Int16ub, Int32un
 
 from acmd.wire.format import Format
 from acmd.wire.netlink import REQUEST, Message, messages
@@ -24,8 +24,16 @@ _SOCKET_ID = (
     "interface" / Int32un,
     "cookie" / Bytes(8),
 )
-_QUERY = Format("family" / Int8un, "protocol" / Int8un, Padding(2), "states" / Int32un, *_SOCKET_ID)
-_DESCRIPTION = Format("family" / Int8un, "state" / Int8un, Padding(2), *_SOCKET_ID, Padding(12), "uid" / Int32un)
+_QUERY = Format("family" / Int8un, "protocol" / Int8un, "unused" / Bytes(2), "states" / Int32un, *_SOCKET_ID)
+_DESCRIPTION = Format(
+    "family" / Int8un,
+    "state" / Int8un,
+    "timer" / Bytes(2),
+    *_SOCKET_ID,
+    "queues" / Bytes(12),
+    "uid" / Int32un,
+    "inode" / Int32un,
+)
 
 
 def tcp_query(family: int, own: tuple[str, int], peer: tuple[str, int]) -> bytes:
@@ -49,4 +57,5 @@ def owner_in(reply: bytes) -> int | None:
     if message.kind != _BY_FAMILY:
         return None
     found = _DESCRIPTION.parse(message.payload)
-    return None if found.state == _LISTENING else int(found.uid)
+    # A socket that its process has closed has no inode, and is said to be root's.
+    return None if found.state == _LISTENING or not found.inode else int(found.uid)

@@ -126,6 +126,18 @@ def test_a_looping_program_outlives_the_keepers_death_and_then_a_crash(guest, ru
     running.wait_for_ports()
 
 
+def test_a_hung_keeper_is_replaced_and_a_healthy_one_is_not(guest, running, program):
+    keeper = running.show("MainPID", KEEPER)
+    fed_at = running.show("WatchdogTimestampMonotonic", KEEPER)
+    guest.wait_until(lambda: running.show("WatchdogTimestampMonotonic", KEEPER) != fed_at)
+    assert running.show("MainPID", KEEPER) == keeper
+    guest.run(f"kill -STOP {keeper}")
+    program.tell(f"info {PEER.ipv4}")
+    assert Route(**program.hear(WATCHDOG_S + 5)).leads(FIRST, PEER)
+    guest.wait_until(lambda: running.show("MainPID", KEEPER) not in ("0", keeper))
+    guest.sleep(1)  # for the new one to get its copies
+
+
 def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest, running, program, kernel):
     with closing(RdmaProgram(guest)) as connected:
         assert connected.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)

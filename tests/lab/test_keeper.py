@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from acmd.host.tcp_owners import tcp_owner
 from acmd.keeper import protocol
 from acmd.keeper.keeper import PATIENCE_S
 from acmd.serve.admission import MAX_CLIENTS
@@ -369,3 +371,36 @@ def test_a_leak_kills_no_program_of_its_own_user_either(units, cleanup, make_pro
     leak(units.host, cleanup, 2000, "unix", 0)
     assert late.is_unharmed()
     assert early.look_up() == GID
+
+
+def test_slow_starts_that_fail_keep_a_newcomer_waiting_only_once(units, connect):
+    units.daemon.end(signal.SIGTERM)
+    write_files(units.host, "lock_file /nowhere/pid")
+    client = connect()
+    client.send(REQUEST)
+    for _ in range(4):
+        units.launch_daemon()
+        assert units.daemon.wait() == 255
+        time.sleep(PATIENCE_S / 2)
+    write_files(units.host)
+    begun = time.monotonic()
+    assert client.socket.recv(999) == b""
+    assert time.monotonic() - begun < 0.5
+
+
+def test_a_request_that_was_read_but_not_begun_is_refused_at_a_stop(fabric, units, connect):
+    """A fault of ours leaves librdmacm's only request in the same place as the second one here."""
+    fabric.set_faults(hold="path")
+    client = connect()
+    client.send(resolve(path(dgid=3)) * 2)
+    wait_for(fabric.held_replies, "the query")
+    units.daemon.end(signal.SIGTERM)
+    assert client.socket.recv(999)
+    assert within(PATIENCE_S + 2, lambda: client.socket.recv(999)) == b""
+
+
+def test_a_tcp_client_that_has_left_is_not_taken_for_root():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        socket.create_connection(listener.getsockname()).close()
+        with listener.accept()[0] as accepted:
+            assert tcp_owner(accepted) is None
