@@ -43,7 +43,7 @@ QOS_ASK_AGE_S = 240.0
 QOS_WAIT_AGE_S = 300.0
 # How long a port that was idle waits for the SA. That covers a crowd of 10,000 nodes that each ask one thing,
 # and it is all that a dead SA costs a launch.
-WAKE_WAIT_S = 0.6
+WAKE_WAIT_S = 0.5
 
 
 def samples_per_s(subnet_size: int) -> float:

@@ -38,17 +38,23 @@ def peer_of(path: bytes) -> bytes:
 
 
 class Echo:
-    __slots__ = ("confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "share", "tids")
+    __slots__ = ("callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "share", "tids")
 
     def __init__(self, path: bytes, peer: bytes, share: Hashable) -> None:
         self.path = path
         self.peer = peer
         self.share = share  # in whose turn it is sent
         self.done = trio.Event()
+        self.callbacks: list[Callable[[], None]] = []  # called along with that
         self.confirmed_at: float | None = None  # when the try that was answered was sent
         self.round_trip_s = 0.0
         self.tids: list[bytes] = []
         self.next_try_at = math.inf
+
+    def wake_waiters(self) -> None:
+        self.done.set()
+        while self.callbacks:
+            self.callbacks.pop()()
 
 
 class Echoes:
@@ -76,6 +82,7 @@ class Echoes:
         self._opening: set[int] = set()
         self._round_trip_s = 0.0  # smoothed
         self._work = trio.Event()
+        self._is_timed = False
 
     def start(self, path: bytes, share: Hashable) -> Echo:
         """Or join the echo to that peer, which then goes in this share's turn if it has not gone yet."""
@@ -91,6 +98,10 @@ class Echoes:
         self._queued.put(share, echo)
         self._fill()
         return echo
+
+    def ends_soon(self, echo: Echo) -> bool:
+        """Within its tries, which take a second at most."""
+        return self._is_timed and echo in self._in_flight
 
     def _fill(self) -> None:
         while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
@@ -164,10 +175,11 @@ class Echoes:
         self._in_flight.remove(echo)
         del self.running[echo.peer]
         self._on_end(echo)
-        echo.done.set()
+        echo.wake_waiters()
         self._fill()
 
     async def run(self) -> None:
+        self._is_timed = True
         try:
             while True:
                 await self._work.wait()
@@ -176,8 +188,9 @@ class Echoes:
                 if not self._in_flight:
                     self._work = trio.Event()
         finally:
+            self._is_timed = False
             for echo in self.running.values():  # the port has changed, and those who wait will find that out
-                echo.done.set()
+                echo.wake_waiters()
 
     def _retry_overdue(self) -> None:
         now = trio.current_time()

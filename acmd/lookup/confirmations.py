@@ -81,7 +81,8 @@ class Confirmations:
         """For a hit whose confirmation is too old. None: it is up to the SA."""
         if not self.by_echo or self._just_unanswered(peer_of(path), now):
             return None
-        return Wait(Step.PATH, self.echoes.start(path, terms.share).done)
+        echo = self.echoes.start(path, terms.share)
+        return Wait(Step.PATH, echo.done, callbacks=echo.callbacks if self.echoes.ends_soon(echo) else None)
 
     def serving(self, path: bytes, confirmation: Confirmation, now: float) -> None:
         """For a hit that is confirmed."""

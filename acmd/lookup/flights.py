@@ -61,6 +61,8 @@ class Wait(NamedTuple):
     done: trio.Event
     until: float = math.inf
     flight: Flight[Any] | None = None
+    # Only where `done` is sure to be set within a second. Add one, and be called then: that needs no task or timer.
+    callbacks: list[Callable[[], None]] | None = None
 
     def whatever_the_outcome(self) -> Wait:
         """The same, for a request that may have an answer even if the flight fails."""

@@ -91,9 +91,12 @@ class Node:
         if endpoint := self.directory.by_ifindex.get(ifindex):
             endpoint.finder.neighbour_changed(ifindex, address, no_longer_holds)
 
+    def has_events(self) -> bool:
+        """Whether a port event has yet to take effect."""
+        return bool(self._waiting_events.poll(0))
+
     async def catch_up(self) -> None:
-        """Return once every port event that is waiting has taken effect."""
-        while self._waiting_events.poll(0):
+        while self.has_events():
             await trio.lowlevel.checkpoint()
 
     def starting(self) -> Wait | None:

@@ -71,8 +71,22 @@ class Resolver:
             return None
         return outcome if isinstance(outcome, Answer) else None
 
+    def resume(self, inquiry: Inquiry, wait: Wait, since: float) -> Answer | Wait:
+        """In place of `finish`, once a wait has called back. After a further Wait, the caller goes on with `finish`."""
+        now = trio.current_time()
+        inquiry.waited_s[wait.step] = now - since
+        self._observer.waiting(inquiry)
+        try:
+            outcome = wait if self._node.has_events() else attempt(self._node, inquiry, now)
+        except ResolveError as error:
+            self._failed(inquiry, error)
+            raise
+        if isinstance(outcome, Answer):
+            self._succeeded(inquiry, outcome)
+        return outcome
+
     async def finish(self, inquiry: Inquiry, wait: Wait) -> Answer:
-        begun = trio.current_time()
+        begun = trio.current_time() - sum(inquiry.waited_s.values())
         deadline = begun
         outcome: Answer | Wait = wait
         self._waiting += 1
@@ -92,10 +106,7 @@ class Resolver:
             raise
         finally:
             self._waiting -= 1
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("%s: resolved (%s)", inquiry.question.dest_text, outcome.found.origin.value)
-        outcome.tally.uses[outcome.tally.dlid] += 1
-        self._observer.ended(inquiry, None)
+        self._succeeded(inquiry, outcome)
         return outcome
 
     async def resolve(self, inquiry: Inquiry) -> Answer:
@@ -126,6 +137,12 @@ class Resolver:
 
     def _counters_of(self, inquiry: Inquiry) -> RequestCounters:
         return inquiry.source.endpoint.counters if inquiry.source else self._counters.unrouted
+
+    def _succeeded(self, inquiry: Inquiry, answer: Answer) -> None:
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("%s: resolved (%s)", inquiry.question.dest_text, answer.found.origin.value)
+        answer.tally.uses[answer.tally.dlid] += 1
+        self._observer.ended(inquiry, None)
 
     def _failed(self, inquiry: Inquiry, error: ResolveError) -> None:
         if isinstance(error, PassedOn):

@@ -10,9 +10,10 @@ import logging
 import os
 import select
 import socket
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import compress, repeat
 from time import monotonic
 
@@ -22,7 +23,7 @@ from acmd.keeper.sockets import hang_up
 from acmd.resolve.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
 from acmd.serve.connection import Connection, Parked
-from acmd.serve.requests import Deferred, Requests
+from acmd.serve.requests import Deferred, Paused, Requests
 from acmd.wire import acm
 from acmd.wire.format import Malformed
 
@@ -74,6 +75,9 @@ class Clients:
         self.connections: dict[int, Connection] = {}
         self.requests_by_fd: Counter[int] = Counter()
         self.dropped = 0
+        self._waiting = 0  # requests that are paused, or whose task has yet to end
+        self._due: deque[tuple[Connection, Paused]] = deque()  # whose pause is over
+        self._some_due = trio.Event()
         self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
         self._partial_since: dict[Connection, float] = {}
         self._some_partial = trio.Event()
@@ -88,6 +92,7 @@ class Clients:
     ) -> None:
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._expire_partial_requests)
+            self._nursery.start_soon(self._resume_due)
             self._nursery.start_soon(self.admission.run)
             self.adopt(inherited)
             task_status.started()
@@ -189,8 +194,8 @@ class Clients:
         return fds
 
     def _linger(self) -> list[tuple[int, int]]:
-        """Wait a moment for the next request, unless that would delay the SA's reply to a pending lookup."""
-        if self._resolver.expects_replies:
+        """Wait a moment for the next request, unless that would delay a pending lookup."""
+        if self._waiting or self._resolver.expects_replies:
             return []
         poll = self._epoll.poll
         until = monotonic() + _SPIN_S
@@ -274,21 +279,44 @@ class Clients:
 
     def _answer(self, client: Connection, request: bytes) -> None:
         self.requests_by_fd[client.fd] += 1
-        scope = trio.CancelScope()
-        client.waiting = request, scope  # so that even a fault of ours leaves it with a reply
-        reply = self._requests.answer(request, client)
+        client.waiting = request  # so that even a fault of ours leaves it with a reply
+        self._take(client, self._requests.answer(request, client))
+
+    def _take(self, client: Connection, reply: bytes | Paused | Deferred) -> None:
         if isinstance(reply, bytes):
-            client.waiting = None
+            client.waiting = b""
             client.outbox = reply
+            return
+        self._waiting += 1
+        if isinstance(reply, Paused):
+            reply.callbacks.append(partial(self._end_pause, client, reply))
         else:
-            self._nursery.start_soon(self._await_reply, client, reply, scope)
+            client.task_scope = trio.CancelScope()
+            self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
+
+    def _end_pause(self, client: Connection, paused: Paused) -> None:
+        self._due.append((client, paused))
+        self._some_due.set()
+
+    async def _resume_due(self) -> None:
+        while True:
+            await self._some_due.wait()
+            self._some_due = trio.Event()
+            for _ in range(min(len(self._due), MAX_BATCH)):
+                client, paused = self._due.popleft()
+                self._waiting -= 1
+                if client.waiting:
+                    self._take(client, paused.resume())
+                    self._advance(client)
+            if self._due:
+                self._some_due.set()
 
     async def _await_reply(self, client: Connection, deferred: Deferred, scope: trio.CancelScope) -> None:
         with scope:
             reply = await deferred()
+        self._waiting -= 1
         if client.waiting:
-            client.waiting = None
-            client.outbox = reply
+            self._take(client, reply)
             self._advance(client)
 
     def _watch(self, client: Connection, events: int) -> None:
@@ -305,9 +333,9 @@ class Clients:
         self._close(client)
 
     def _close(self, client: Connection) -> None:
-        if client.waiting:
-            client.waiting[1].cancel()
-            client.waiting = None
+        client.waiting = b""
+        if client.task_scope:
+            client.task_scope.cancel()
         del self.connections[client.fd]
         self._idle.pop(client.fd, None)
         self._partial_since.pop(client, None)
@@ -329,7 +357,7 @@ class Clients:
         """After `run` has ended: refuse what was waiting, and give up the connections."""
         for client in self.connections.values():
             if client.waiting:
-                client.outbox += acm.refusal(client.waiting[0], acm.Status.ENODATA)
+                client.outbox += acm.refusal(client.waiting, acm.Status.ENODATA)
             if client.outbox:
                 with suppress(OSError):
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]

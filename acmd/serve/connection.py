@@ -54,5 +54,6 @@ class Connection:
         self.audience = audience_of(parked.socket)
         self.inbox = parked.inbox
         self.outbox = parked.outbox
-        self.waiting: tuple[bytes, trio.CancelScope] | None = None  # the request that is being looked up
+        self.waiting = b""  # the request that is being looked up
+        self.task_scope: trio.CancelScope | None = None  # of the latest lookup that needed a task
         self.events = select.EPOLLIN  # what epoll watches it for

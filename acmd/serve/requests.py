@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import trio
 
@@ -23,6 +23,13 @@ from acmd.wire.question import Question
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 
 
+class Paused(NamedTuple):
+    """A request that waits for an echo. A launch has thousands, and a task for each would be a quarter of its time."""
+
+    callbacks: list[Callable[[], None]]  # called when it is time to resume
+    resume: Callable[[], bytes | Deferred]
+
+
 class Requests:
     """It decodes a request, asks the resolver, encodes the reply, and leaves that in the memo."""
 
@@ -37,8 +44,8 @@ class Requests:
             if options.server_mode not in ("loop", "open"):  # with these, TCP is ib_acme's door
                 self._hidden_from.add(Audience.TCP)
 
-    def answer(self, message: bytes, client: Connection) -> bytes | Deferred:
-        """The reply if it needs no waiting, or else the function that waits for it."""
+    def answer(self, message: bytes, client: Connection) -> bytes | Paused | Deferred:
+        """The reply if it needs no waiting, or else the way to wait for it."""
         try:
             request = acm.decode_request(message)
         except acm.BadRequest as error:
@@ -55,7 +62,7 @@ class Requests:
         endpoint = self._endpoints.endpoint(request)
         return acm.endpoint_reply(message, endpoint) if endpoint else acm.error_reply(message, Status.EINVAL)
 
-    def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Deferred:
+    def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Paused | Deferred:
         librdmacm = is_librdmacm(request, client.audience)
         hidden = librdmacm and client.audience in self._hidden_from
         if hidden or (client.audience is Audience.CONTAINED and self._depends_on_host(request.question)):
@@ -66,6 +73,23 @@ class Requests:
             outcome = self._resolver.begin(inquiry)
         except ResolveError as error:
             return _failure(message, error)
+        if isinstance(outcome, Wait) and outcome.callbacks is not None:
+            resume = partial(self._resume, message, inquiry, outcome, client, trio.current_time())
+            return Paused(outcome.callbacks, resume)
+        return self._reply_to(message, inquiry, outcome, client)
+
+    def _resume(
+        self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection, since: float
+    ) -> bytes | Deferred:
+        try:
+            outcome = self._resolver.resume(inquiry, wait, since)
+        except ResolveError as error:
+            return _failure(message, error)
+        return self._reply_to(message, inquiry, outcome, client)
+
+    def _reply_to(
+        self, message: bytes, inquiry: Inquiry, outcome: Answer | Wait, client: Connection
+    ) -> bytes | Deferred:
         if isinstance(outcome, Wait):
             return partial(self._finish, message, inquiry, outcome, client)
         return self._success(message, outcome, client)

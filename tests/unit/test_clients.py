@@ -182,3 +182,40 @@ async def test_internal_error_leaves_no_request_unaccounted_for(cleanup, short_d
     assert (await clients[0].reply())[2] == Status.ENODATA
     for connection in handed_over:
         connection.socket.close()
+
+
+@pytest.fixture
+async def paused(start, autojump_clock):
+    """A client whose request waits for an echo, which node 5 will not answer."""
+    rig = await start()
+    client = await rig.connect()
+    for number in (5, 6):
+        await client.ask(ip_request(number))
+    await trio.sleep(60)
+    assert path_in(await client.ask(ip_request(6)))
+    rig.subnet.ports[5].answers_echoes = False
+    await client.stream.send_all(path_request(dgid=node_gid(5)) + ip_request(6))
+    await trio.sleep(0.015)
+    assert rig.lid(5) in rig.subnet.echoed_lids
+    return rig, client
+
+
+async def test_request_whose_echo_is_lost_goes_on_to_the_sa_and_keeps_its_place(paused):
+    _, client = paused
+    assert [path_in(await client.reply()).dgid for _ in range(2)] == [node_gid(5), node_gid(6)]
+
+
+async def test_request_that_waits_for_an_echo_outlives_its_port(paused):
+    rig, client = paused
+    rig.subnet.set_lids({1: 400})
+    with trio.fail_after(1):
+        assert [path_in(await client.reply()).slid for _ in range(2)] == [400, 400]
+
+
+async def test_client_may_leave_while_it_waits_for_an_echo(paused):
+    rig, client = paused
+    client.stream.socket.close()
+    await trio.sleep(0.001)
+    newcomer = await rig.connect()  # it gets the same descriptor
+    await trio.sleep(1)
+    assert path_in(await newcomer.ask(ip_request(7))).dgid == node_gid(7)
