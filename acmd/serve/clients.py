@@ -10,11 +10,10 @@ import logging
 import os
 import select
 import socket
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
-from itertools import compress, repeat
+from itertools import compress
 from time import monotonic
 
 import trio
@@ -22,7 +21,9 @@ import trio
 from acmd.keeper.sockets import hang_up
 from acmd.resolve.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
+from acmd.serve.batches import READ_SIZE, read_each, write_each
 from acmd.serve.connection import Connection, Parked
+from acmd.serve.pauses import Pauses
 from acmd.serve.requests import Deferred, Paused, Requests
 from acmd.wire import acm
 from acmd.wire.format import Malformed
@@ -31,34 +32,11 @@ log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
 MAX_BATCH = 32  # with more, clients sit idle until the whole batch is answered
-READ_SIZE = 479  # the most that CPython's small-object allocator holds, and above any stock client's request
 _TURN_S = 0.003  # then other tasks run
 _SETTLE_S = 0.05  # how far the counters may lag while requests keep coming
 _SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
 _GONE = select.EPOLLHUP | select.EPOLLERR
-
-
-def _read_each(fds: list[int]) -> list[bytes | None]:
-    """What each socket has: empty at its end, and None after an error. `map` keeps the loop in C."""
-    found: list[bytes | None] = []
-    while len(found) < len(fds):
-        try:
-            found += map(os.read, fds[len(found) :], repeat(READ_SIZE))
-        except OSError:
-            found.append(None)
-    return found
-
-
-def _write_each(fds: list[int], replies: list[bytes]) -> list[int]:
-    """How many bytes each socket took."""
-    sent: list[int] = []
-    while len(sent) < len(fds):
-        try:
-            sent += map(os.write, fds[len(sent) :], replies[len(sent) :])
-        except OSError:
-            sent.append(0)
-    return sent
 
 
 class Clients:
@@ -76,8 +54,7 @@ class Clients:
         self.requests_by_fd: Counter[int] = Counter()
         self.dropped = 0
         self._waiting = 0  # requests that are paused, or whose task has yet to end
-        self._due: deque[tuple[Connection, Paused]] = deque()  # whose pause is over
-        self._some_due = trio.Event()
+        self._pauses = Pauses(self._resume)
         self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
         self._partial_since: dict[Connection, float] = {}
         self._some_partial = trio.Event()
@@ -92,7 +69,7 @@ class Clients:
     ) -> None:
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._expire_partial_requests)
-            self._nursery.start_soon(self._resume_due)
+            self._nursery.start_soon(self._pauses.run)
             self._nursery.start_soon(self.admission.run)
             self.adopt(inherited)
             task_status.started()
@@ -169,7 +146,7 @@ class Clients:
 
     def _serve_idle(self, fds: list[int]) -> list[int]:
         """The hit path, which returns the clients that it served. Measure any change with the benchmark."""
-        requests = _read_each(fds)
+        requests = read_each(fds)
         # A request of None is in no memo.
         replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
         misses = []
@@ -180,7 +157,7 @@ class Clients:
                     misses[-1].inbox = request or b""
             fds = list(compress(fds, replies))
             replies = list(filter(None, replies))
-        sent = _write_each(fds, replies)
+        sent = write_each(fds, replies)
         self._memo.served += replies
         if sum(sent) != sum(map(len, replies)):
             for fd, reply, size in zip(fds, replies, sent, strict=True):
@@ -289,27 +266,16 @@ class Clients:
             return
         self._waiting += 1
         if isinstance(reply, Paused):
-            reply.callbacks.append(partial(self._end_pause, client, reply))
+            self._pauses.add(client, reply)
         else:
             client.task_scope = trio.CancelScope()
             self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
 
-    def _end_pause(self, client: Connection, paused: Paused) -> None:
-        self._due.append((client, paused))
-        self._some_due.set()
-
-    async def _resume_due(self) -> None:
-        while True:
-            await self._some_due.wait()
-            self._some_due = trio.Event()
-            for _ in range(min(len(self._due), MAX_BATCH)):
-                client, paused = self._due.popleft()
-                self._waiting -= 1
-                if client.waiting:
-                    self._take(client, paused.resume())
-                    self._advance(client)
-            if self._due:
-                self._some_due.set()
+    def _resume(self, client: Connection, paused: Paused) -> None:
+        self._waiting -= 1
+        if client.waiting:
+            self._take(client, paused.resume())
+            self._advance(client)
 
     async def _await_reply(self, client: Connection, deferred: Deferred, scope: trio.CancelScope) -> None:
         with scope:

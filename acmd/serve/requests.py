@@ -24,7 +24,7 @@ Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 
 
 class Paused(NamedTuple):
-    """A request that waits for an echo. A launch has thousands, and a task for each would be a quarter of its time."""
+    """A request whose wait is sure to end soon, and so needs no task."""
 
     callbacks: list[Callable[[], None]]  # called when it is time to resume
     resume: Callable[[], bytes | Deferred]
