@@ -185,7 +185,7 @@ async def test_internal_error_leaves_no_request_unaccounted_for(cleanup, short_d
 
 
 @pytest.fixture
-async def paused(start, autojump_clock):
+async def paused(start):
     """A client whose request waits for an echo, which node 5 will not answer."""
     rig = await start()
     client = await rig.connect()
@@ -200,19 +200,19 @@ async def paused(start, autojump_clock):
     return rig, client
 
 
-async def test_request_whose_echo_is_lost_goes_on_to_the_sa_and_keeps_its_place(paused):
+async def test_request_whose_echo_is_lost_goes_on_to_the_sa_and_keeps_its_place(paused, autojump_clock):
     _, client = paused
     assert [path_in(await client.reply()).dgid for _ in range(2)] == [node_gid(5), node_gid(6)]
 
 
-async def test_request_that_waits_for_an_echo_outlives_its_port(paused):
+async def test_request_that_waits_for_an_echo_outlives_its_port(paused, autojump_clock):
     rig, client = paused
     rig.subnet.set_lids({1: 400})
     with trio.fail_after(1):
         assert [path_in(await client.reply()).slid for _ in range(2)] == [400, 400]
 
 
-async def test_client_may_leave_while_it_waits_for_an_echo(paused):
+async def test_client_may_leave_while_it_waits_for_an_echo(paused, autojump_clock):
     rig, client = paused
     client.stream.socket.close()
     await trio.sleep(0.001)
