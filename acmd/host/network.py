@@ -8,6 +8,7 @@ import math
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import trio
@@ -73,6 +74,12 @@ def _ipv6_source(dest: Address) -> Address | None:
     return None
 
 
+@lru_cache(maxsize=256)
+def _shared(route: Route | None) -> Route | None:
+    """Thousands of destinations have equal routes, and one object will do for all."""
+    return route
+
+
 class KernelNetwork:
     """The real machine's `Network`. It owns the rtnetlink sockets, and what it has read from them."""
 
@@ -88,7 +95,7 @@ class KernelNetwork:
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
         self._neighbours = NeighbourMirror(self._kernel)
         # Asking the kernel costs as much as five cached lookups.
-        self._routes: Bounded[tuple[Address, Address | None, int], Route | None] = Bounded(_MOST_ROUTES)
+        self._routes: Bounded[bytes, Route | None] = Bounded(_MOST_ROUTES)
 
     def addresses(self) -> list[tuple[Address, Interface]]:
         if self._ipoib_addresses is None:
@@ -99,9 +106,10 @@ class KernelNetwork:
         return self._ipoib_addresses
 
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
-        key = (dest, source, ifindex)
+        # A tuple of addresses would take four times the memory.
+        key = b"%d %d %b%b" % (ifindex, dest.kind, dest.value, source.value if source else b"")
         if key not in self._routes:
-            self._routes.put(key, self._find_route(dest, source, ifindex))
+            self._routes.put(key, _shared(self._find_route(dest, source, ifindex)))
         return self._routes[key]
 
     def _find_route(self, dest: Address, source: Address | None, ifindex: int) -> Route | None:
