@@ -11,9 +11,10 @@ demo: .venv-demo/installed
 demo-lab: .venv/installed
 	python -m tests.lab.demo
 
-# Guests keep their own time, so two can run side by side. The other tiers get the machine to themselves.
+# Unit tests and guests keep their own time, so two can run side by side. The other tiers get the machine to themselves.
 test: lint
-	pytest --ignore tests/kernel
+	pytest --numprocesses 2 --dist worksteal tests/unit
+	pytest --ignore tests/unit --ignore tests/kernel
 	pytest --numprocesses 2 --dist worksteal tests/kernel
 
 lint: .venv/installed

@@ -106,7 +106,7 @@ class KernelNetwork:
         return self._ipoib_addresses
 
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
-        # A tuple of addresses would take four times the memory.
+        # A tuple of addresses would take several times the memory.
         key = b"%d %d %b%b" % (ifindex, dest.kind, dest.value, source.value if source else b"")
         if key not in self._routes:
             self._routes.put(key, _shared(self._find_route(dest, source, ifindex)))
