@@ -1,4 +1,4 @@
-"""A keeper that hung would keep every new program waiting. systemd ends it, and the daemon accepts for itself."""
+"""A keeper that hung would never pass its connections to the next daemon, so systemd must end it."""
 
 from __future__ import annotations
 

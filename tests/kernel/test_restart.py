@@ -132,8 +132,8 @@ def test_a_hung_keeper_is_replaced_and_a_healthy_one_is_not(guest, running, prog
     guest.wait_until(lambda: running.show("WatchdogTimestampMonotonic", KEEPER) != fed_at)
     assert running.show("MainPID", KEEPER) == keeper
     guest.run(f"kill -STOP {keeper}")
-    program.tell(f"info {PEER.ipv4}")
-    assert Route(**program.hear(WATCHDOG_S + 5)).leads(FIRST, PEER)
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    guest.sleep(WATCHDOG_S)
     guest.wait_until(lambda: running.show("MainPID", KEEPER) not in ("0", keeper))
     guest.sleep(1)  # for the new one to get its copies
 
