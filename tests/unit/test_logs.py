@@ -44,6 +44,7 @@ def log_fault(error):
 
 
 def test_text_cannot_forge_a_line(log_file):
+    del logging.root.handlers[1:]  # pytest's own, since its workers cannot report a surrogate
     log.warning("peer %s", "x\n2030-01-01T00:00:00.000: error: forged\x1b[2J\udc80")
     assert written(log_file).endswith("peer x\\n2030-01-01T00:00:00.000: error: forged\\x1b[2J\\udc80\n")
     assert written(log_file).count("\n") == 1
