@@ -23,7 +23,3 @@ class Budget:
             return False
         self._tokens -= 1
         return True
-
-    def adjust(self, tokens: float) -> None:
-        """Refund, or with a negative number charge, after a `take`."""
-        self._tokens += tokens

@@ -194,13 +194,14 @@ class Tables:
         return len(found) < len(kept) * 3 / 4
 
     def _succeeded(self, name: TableKey, text: str) -> None:
-        log.info("%s: %s", self._port.label, text)
-        self._observer.happened(Happening.TABLE, self._port.label, text)
+        self._report(text)
         self._rent.bought(name)
 
     def _failed(self, name: TableKey, what: str) -> None:
-        text = f"the SA gave {what}; paths are asked for singly"
-        log.info("%s: %s", self._port.label, text)
-        self._observer.happened(Happening.TABLE, self._port.label, text)
+        self._report(f"the SA gave {what}; paths are asked for singly")
         self._counters.table_failures += 1
         self._rent.failed(name, trio.current_time(), random.random())
+
+    def _report(self, text: str) -> None:
+        log.info("%s: %s", self._port.label, text)
+        self._observer.happened(Happening.TABLE, self._port.label, text)
