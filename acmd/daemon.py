@@ -11,33 +11,19 @@ from dataclasses import dataclass, field, replace
 import trio
 
 from acmd import __version__
-from acmd.cache.counters import Counters
+from acmd.admin.recorder import Recorder
+from acmd.admin.reports import Reporter
+from acmd.admin.service import Admin
+from acmd.admin.statistics import Statistics
 from acmd.config.options import AT_RESTART, changed_options
 from acmd.config.settings import Settings
-from acmd.control.commands.arguments import Targets
-from acmd.control.commands.caches import CacheCommands
-from acmd.control.commands.handler import Handler
-from acmd.control.commands.lookups import LookupCommands
-from acmd.control.commands.settings import SettingsCommands
-from acmd.control.commands.state import StateCommands
-from acmd.control.configuration import Configuration
-from acmd.control.doctor import Doctor
-from acmd.control.door import ControlDoor
-from acmd.control.metrics import render_metrics
-from acmd.control.recorder import Recorder
-from acmd.control.reports import Reporter
-from acmd.control.scrapes import MetricsDoor
-from acmd.host import logs
 from acmd.host.interfaces import Host
-from acmd.host.systemd import Notifier
+from acmd.host.os import logs
+from acmd.host.os.systemd import Notifier
+from acmd.lookup.context import Counters
+from acmd.node.endpoint_queries import EndpointQueries
 from acmd.node.node import Node
-from acmd.resolve.checkup import Checkup
-from acmd.resolve.endpoints import EndpointQueries
-from acmd.resolve.listing import Listing
-from acmd.resolve.reach import Reach
-from acmd.resolve.resolver import Resolver
-from acmd.resolve.statistics import Statistics
-from acmd.resolve.upkeep import Upkeep
+from acmd.node.resolver import Resolver
 from acmd.serve.clients import Clients
 from acmd.serve.handover import Handover, UncleanStop
 from acmd.serve.kernel import KernelClients
@@ -46,8 +32,8 @@ from acmd.serve.memo import Memo
 from acmd.serve.reloads import Reloads
 from acmd.serve.renewals import Renewals
 from acmd.serve.requests import Requests
-from acmd.serve.statistics import DoorStatistics
-from acmd.wire.text import printable
+from acmd.serve.statistics import ServingStatistics
+from acmd.wire.text import Trouble, printable
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +46,18 @@ class Resources:
     """What the process has prepared for the daemon."""
 
     listeners: Listeners
-    read_settings: Callable[[float], Settings]  # given the memory that they may take
+    read_settings: Callable[[], Settings]
     reopen_log: Callable[[Settings], None] = lambda settings: None
     notifier: Notifier = field(default_factory=Notifier)
     netlink: socket.socket | None = None
     handover: Handover = field(default_factory=Handover)
     unclean_stop: UncleanStop | None = None  # of the previous process
-    notes: list[str] = field(default_factory=list)
+    notes: list[Trouble] = field(default_factory=list)
     simulated: bool = False
 
 
 class Daemon:
-    """Owns the node and every door, from the moment that the listeners are open until the connections are passed on."""
+    """Owns the node and every server, from the opening of the listeners until the connections are passed on."""
 
     def __init__(self, host: Host, settings: Settings, resources: Resources) -> None:
         self._resources = resources
@@ -93,26 +79,11 @@ class Daemon:
         notes = resources.notes + resources.listeners.failures
         for note in notes:
             log.warning("%s", note)
-        doors = DoorStatistics(self._clients, self._kernel)
+        serving = ServingStatistics(self._clients, self._kernel)
         statistics = Statistics(self.node, self.counters)
-        self.reporter = Reporter(statistics, doors, self.recorder, addresses, notes, resources.simulated)
-        self._control = ControlDoor(self._commands(host), self.counters.count_fault)
-        self._metrics = MetricsDoor(lambda: render_metrics(self.reporter.status()), self.counters.count_fault)
-        self._doors = trio.CancelScope()
-
-    def _commands(self, host: Host) -> list[Handler]:
-        configuration = Configuration(self.node.settings, lambda: self.node.settings)
-        listing = Listing(self.node)
-        upkeep = Upkeep(self.node)
-        reach = Reach(self.node, self.resolver)
-        targets = Targets(self.reporter.statistics, listing)
-        doctor = Doctor(Checkup(self.node, host.network, reach), self.reporter, configuration, self._resources.netlink)
-        return [
-            *StateCommands(self.reporter, upkeep, targets).handlers(),
-            *LookupCommands(self.resolver, reach, doctor, targets).handlers(),
-            *CacheCommands(listing, upkeep, targets).handlers(),
-            *SettingsCommands(configuration, self.reloads.reload).handlers(),
-        ]
+        self.reporter = Reporter(statistics, serving, self.recorder, addresses, notes, resources.simulated)
+        self._admin = Admin(host, self.node, self.resolver, self.reporter, self.reloads.reload, resources.netlink)
+        self._serving = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until `stop`. However it ends, waiting clients are answered and their connections passed on."""
@@ -121,7 +92,7 @@ class Daemon:
             async with trio.open_nursery() as fabric:
                 fabric.start_soon(self.recorder.run)
                 await fabric.start(self.node.run)
-                with self._doors:
+                with self._serving:
                     await self._serve(task_status)
                 await self.node.take_leave()
                 fabric.cancel_scope.cancel()
@@ -131,25 +102,23 @@ class Daemon:
 
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listeners = self._resources.listeners
-        async with trio.open_nursery() as doors:
-            await doors.start(self._clients.run, self._resources.handover.claim())
-            doors.start_soon(self._resources.handover.run, self._clients)
-            doors.start_soon(Renewals(self.resolver, self._memo).run)
-            doors.start_soon(self.reloads.run)
-            doors.start_soon(self._control.serve, listeners.control)
+        async with trio.open_nursery() as servers:
+            await servers.start(self._clients.run, self._resources.handover.claim())
+            servers.start_soon(self._resources.handover.run, self._clients)
+            servers.start_soon(Renewals(self.resolver, self._memo).run)
+            servers.start_soon(self.reloads.run)
+            servers.start_soon(self._admin.serve, listeners.control, listeners.metrics, self.counters.count_fault)
             if self._kernel:
-                doors.start_soon(self._kernel.run)
-            if listeners.metrics:
-                doors.start_soon(self._metrics.serve, listeners.metrics)
+                servers.start_soon(self._kernel.run)
             if self._notifier.listening:
-                doors.start_soon(self._keep_systemd_informed)
+                servers.start_soon(self._keep_systemd_informed)
             gc.freeze()  # a collection that walked every module would stall clients for milliseconds
             log.log(logs.NOTICE, "acmd %s serves %s", __version__, ", ".join(self.reporter.listeners))
             task_status.started()
 
     def stop(self) -> None:
         self._notifier.notify_nowait("STOPPING=1")
-        self._doors.cancel()
+        self._serving.cancel()
 
     async def _apply(self, settings: Settings) -> list[str]:
         """Go on with new settings, dropping no client. Returns what is wrong with them."""

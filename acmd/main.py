@@ -20,20 +20,20 @@ from acmd.config.lines import Problems
 from acmd.config.routes import read_routes
 from acmd.config.settings import Files, Settings
 from acmd.daemon import Daemon, Resources
-from acmd.host import logs, process
 from acmd.host.interfaces import Host
-from acmd.host.kernel import open_kernel_socket
 from acmd.host.machine import Machine
-from acmd.host.process import CannotStart
-from acmd.host.systemd import Notifier
+from acmd.host.net.rdma_netlink import open_kernel_socket
+from acmd.host.os import logs, process
+from acmd.host.os.process import CannotStart
+from acmd.host.os.systemd import Notifier
 from acmd.keeper.protocol import KEEPER_SOCKET
 from acmd.serve.handover import Handover, UncleanStop
 from acmd.serve.keeper_link import KeeperLink
 from acmd.serve.listeners import open_listeners
 from acmd.serve.reloads import Unreadable, read_unless_blocked
 from acmd.serve.store import inherit
-from acmd.wire.control import CONTROL_SOCKET, RUN_DIR
-from acmd.wire.text import printable
+from acmd.wire.control.protocol import CONTROL_SOCKET, RUN_DIR
+from acmd.wire.text import Trouble, printable
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def serve(arguments: argparse.Namespace, files: Files) -> None:
                 resources.netlink = open_kernel_socket(inherited.netlink)
             except OSError as error:
                 if error.errno != errno.EPROTONOSUPPORT:  # a kernel without RDMA netlink has no queries to offer
-                    resources.notes.append(f"the kernel's path queries are not served: {error.strerror}")
+                    resources.notes.append(Trouble(f"the kernel's path queries are not served: {error.strerror}"))
             trio.run(run, Machine, settings, resources, on_ready)
 
 

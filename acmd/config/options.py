@@ -166,6 +166,16 @@ class Options:
         "With no, you declare that the policy does not select by service ID, QoS class or traffic class: all clients "
         "then share paths, as without QoS. If an answer of the SA contradicts that, acmd reports it and acts on yes.",
     )  # fmt: skip
+    getaddrinfo_paths: bool = _option(
+        "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,
+        "Give rdma_getaddrinfo a path for an IPoIB address even if the program names no source. It then lists an "
+        "AF_IB result first, on which rsockets and libfabric fail.",
+    )  # fmt: skip
+    share_tables: bool = _option(
+        "share_tables", SWITCH, "yes", RESTARTS_PORTS,
+        "Use tables that other ports have fetched, and under QoS one table for all ephemeral TCP ports, after checking "
+        "them against the SA. With no, every path is the SA's answer to this port's own question.",
+    )  # fmt: skip
     echo_peers: bool = _option(
         "echo_peers", SWITCH, "yes", RESTARTS_PORTS,
         "Confirm cached paths by an echo from the peer's kernel. With no, only the SA confirms them.",

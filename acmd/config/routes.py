@@ -25,7 +25,7 @@ _ROW = re.compile(rf"{_LID} ?: ?(?:unreachable|(?P<sl>\d\d?) ?: ?(?P<mtu>\d) ?: 
 _NOT_A_HEADING = "expected a heading, as in: Channel Adapter 0x0002c90300001a07, base LID 7"
 
 
-class Route(NamedTuple):
+class DumpedPath(NamedTuple):
     guid: int
     lid: int
     sl: int
@@ -111,14 +111,16 @@ class _Dump:
                 self._rows[lid] = None
                 raise ValueError(f"LID {lid} has another row above; neither is used")
 
-    def finish(self) -> list[Route]:
+    def finish(self) -> list[DumpedPath]:
         if self._port is None:
             self._problems.add(self._path, None, "has no section")
         elif not self._found:
             guid, lid = self._port
             self._problems.add(self._path, None, f"has no section for port {guid:#018x} at LID {lid}")
         # Under LMC, only a port's base LID has a heading.
-        return [Route(owner, lid, *row) for lid, row in self._rows.items() if row and (owner := self._guids.get(lid))]
+        return [
+            DumpedPath(owner, lid, *row) for lid, row in self._rows.items() if row and (owner := self._guids.get(lid))
+        ]
 
 
 def _read_row(text: str) -> tuple[int, _Row | None]:
@@ -134,7 +136,7 @@ def _read_row(text: str) -> tuple[int, _Row | None]:
     return lid, row
 
 
-def read_routes(path: Path, problems: Problems, port: tuple[int, int] | None) -> list[Route]:
+def read_routes(path: Path, problems: Problems, port: tuple[int, int] | None) -> list[DumpedPath]:
     """The routes from the port with this GUID and base LID; with None, from the first port in the file."""
     dump = _Dump(path, problems, port)
     try:

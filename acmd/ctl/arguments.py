@@ -11,9 +11,9 @@ from acmd import __version__
 from acmd.ctl import values
 from acmd.ctl.output import complain
 from acmd.ctl.ranges import expand
-from acmd.wire.control import RUN_DIR
+from acmd.wire.control.protocol import RUN_DIR
 from acmd.wire.ib import parse_pkey
-from acmd.wire.origins import Origin
+from acmd.wire.question import Origin
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
 _RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"

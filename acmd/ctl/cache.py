@@ -9,8 +9,8 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
 from acmd.ctl.destinations import in_batches
 from acmd.ctl.layout import BAD, GOOD, Block, Styled, Table
 from acmd.ctl.output import progress, show, show_json
-from acmd.wire.entries import AddressEntry, CacheEntry, Difference, ListCache, PathEntry, Verify
-from acmd.wire.origins import Origin
+from acmd.wire.control.entries import AddressEntry, CacheEntry, Difference, ListCache, PathEntry, Verify
+from acmd.wire.question import Origin
 
 
 def _where(entry: CacheEntry) -> list[object]:

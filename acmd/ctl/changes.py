@@ -9,9 +9,9 @@ from acmd.ctl.arguments import LOG_LEVELS
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
 from acmd.ctl.destinations import in_batches
 from acmd.ctl.output import complain, progress, show, show_json
-from acmd.wire.entries import Flush, Flushed, Warm
-from acmd.wire.settings import Reload, SetLogLevel
-from acmd.wire.status import GetStatus
+from acmd.wire.control.entries import Flush, Flushed, Warm
+from acmd.wire.control.settings import Reload, SetLogLevel
+from acmd.wire.control.status import GetStatus
 
 
 def _report(arguments: Namespace, result: object, *lines: str) -> None:

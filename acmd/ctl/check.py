@@ -8,8 +8,8 @@ from enum import IntEnum
 from acmd.ctl import units
 from acmd.ctl.connection import Daemon, Unreachable
 from acmd.ctl.output import show_json
-from acmd.wire.control import ControlError
-from acmd.wire.status import PortState, Probe, Probed, Severity, StatusReport
+from acmd.wire.control.protocol import ControlError
+from acmd.wire.control.status import PortState, Probe, Probed, Severity, StatusReport
 from acmd.wire.text import printable
 
 CHECK_TIMEOUT_S = 2.3  # so that the whole command takes under 3 s

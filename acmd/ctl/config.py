@@ -7,7 +7,7 @@ from argparse import Namespace
 from acmd.ctl.connection import Daemon
 from acmd.ctl.layout import DOUBTFUL, QUIET, Styled, Table
 from acmd.ctl.output import show, show_json
-from acmd.wire.settings import GetConfig, RunningOption
+from acmd.wire.control.settings import GetConfig, RunningOption
 
 
 def _source(option: RunningOption) -> Styled:

@@ -9,9 +9,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from acmd.wire.codec import WrongShape, from_json
-from acmd.wire.commands import Command, Item, Result
-from acmd.wire.control import CONTROL_SOCKET, ControlError, Refusal, encode_line
+from acmd.wire.control.protocol import (
+    CONTROL_SOCKET,
+    Command,
+    ControlError,
+    Item,
+    Refusal,
+    Result,
+    WrongShape,
+    encode_line,
+    from_json,
+)
 
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from acmd.ctl.output import progress
-from acmd.wire.control import MAX_REQUEST_LINE
+from acmd.wire.control.protocol import MAX_REQUEST_LINE
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable
 from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Styled, Table
 from acmd.ctl.lookup import best_reading
 from acmd.ctl.output import progress, show, show_json
-from acmd.wire.control import ControlError, Refusal
-from acmd.wire.diagnosis import NODE, Diagnose, Diagnosis, Finding, Outcome
-from acmd.wire.status import GetStatus
+from acmd.wire.control.diagnosis import NODE, Diagnose, Diagnosis, Finding, Outcome
+from acmd.wire.control.protocol import ControlError, Refusal
+from acmd.wire.control.status import GetStatus
 
 _STYLES = {Outcome.OK: GOOD, Outcome.SKIPPED: QUIET, Outcome.WARNING: DOUBTFUL, Outcome.BROKEN: BAD}
 _MOST_PEERS = 16

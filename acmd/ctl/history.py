@@ -14,7 +14,7 @@ from acmd.ctl.connection import Daemon
 from acmd.ctl.destinations import in_batches
 from acmd.ctl.layout import BAD, DOUBTFUL, QUIET, STRONG, Block, Styled, Table
 from acmd.ctl.output import show, show_json
-from acmd.wire.history import GetHistory, HistoryEntry, PastEvent, PastLookup
+from acmd.wire.control.history import GetHistory, HistoryEntry, PastEvent, PastLookup
 
 _HEADINGS = ["TIME", "WAIT", "DEST", "PID", "COMMAND", "USER", "JOB"]
 

@@ -11,9 +11,9 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
 from acmd.ctl.destinations import for_each, readings
 from acmd.ctl.layout import BAD, GOOD, QUIET, STRONG, Block, Styled, Table
 from acmd.ctl.output import complain, show, show_json
-from acmd.wire.control import ControlError, Refusal
-from acmd.wire.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport, Resolve
-from acmd.wire.origins import Origin
+from acmd.wire.control.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport, Resolve
+from acmd.wire.control.protocol import ControlError, Refusal
+from acmd.wire.question import Origin
 
 _JUST_NOW_S = 0.1
 _ORIGINS = {

@@ -10,7 +10,7 @@ from importlib import import_module
 from acmd.ctl.arguments import parse
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import complain
-from acmd.wire.control import ControlError, Refusal
+from acmd.wire.control.protocol import ControlError, Refusal
 
 # The module that has each command's function. Only one is loaded: health checks run on every node, all day.
 COMMANDS = {

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 from acmd.ctl.layout import Block, Line, lay_out, wrap
-from acmd.wire.codec import to_json
+from acmd.wire.control.protocol import to_json
 from acmd.wire.text import printable
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
 from acmd.ctl.destinations import for_each, readings
 from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, Styled, Table
 from acmd.ctl.output import show, show_json
-from acmd.wire.diagnosis import EchoReport, Ping, PingReport
+from acmd.wire.control.diagnosis import EchoReport, Ping, PingReport
 
 
 def _ping(daemon: Daemon, arguments: Namespace, dest: str) -> list[PingReport]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from acmd.wire.activity import MOST_PROCESSES, Activity, SaAccount
-from acmd.wire.status import PortReport, PortState, Problem, SaReport, StatusReport
+from acmd.wire.control.activity import MOST_PROCESSES, Activity, SaAccount
+from acmd.wire.control.status import PortReport, PortState, Problem, SaReport, StatusReport
 
 _MOST_SHOWN = 10
 

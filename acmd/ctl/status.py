@@ -9,7 +9,7 @@ from acmd.ctl.connection import Daemon
 from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Block, Styled, Table
 from acmd.ctl.output import show, show_json
 from acmd.ctl.rates import Rates
-from acmd.wire.status import EndpointReport, GetMetrics, GetStatus, PortReport, StatusReport
+from acmd.wire.control.status import EndpointReport, GetMetrics, GetStatus, PortReport, StatusReport
 
 _STYLES = {"active": GOOD, "up": GOOD, "ethernet": QUIET, "unknown": DOUBTFUL, "warning": DOUBTFUL}
 

@@ -14,7 +14,7 @@ from acmd.ctl.layout import Block, Table
 from acmd.ctl.output import coloured, fitted, show, show_json
 from acmd.ctl.rates import AccountRates, PortRates, Rates, rates
 from acmd.ctl.status import headline, problem_lines, state
-from acmd.wire.activity import Activity, GetActivity
+from acmd.wire.control.activity import Activity, GetActivity
 
 
 def _port_row(port: PortRates) -> list[object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from acmd.wire.entries import PathReport
+    from acmd.wire.control.entries import PathReport
 
 
 class OfPort(Protocol):

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from acmd.ctl.ranges import expand
-from acmd.wire.target import parse_local_port
+from acmd.wire.question import parse_local_port
 
 _AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|m|min|h|d)")
 _UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}

@@ -13,14 +13,14 @@ from contextlib import ExitStack
 
 import trio
 
-from acmd.cache.counters import SaCounters
 from acmd.config.options import Options
-from acmd.fabric.observer import Observer
 from acmd.fabric.pace import Pace
 from acmd.fabric.transactions import Exchange, Reply, Transactions
 from acmd.fabric.window import Window
 from acmd.host.interfaces import Channel, Remote
-from acmd.host.processes import Process
+from acmd.host.os.askers import Process
+from acmd.lookup.context import Observer
+from acmd.wire.control.status import SaCounts
 from acmd.wire.sa import BUSY, PROBE, REDIRECT, ClassPortInfo, Method, SaMad
 
 _WITNESS_AFTER_S = 0.5
@@ -69,7 +69,7 @@ class Conversations:
         options: Options,
         pace: Pace,
         window: Window,
-        counters: SaCounters,
+        counters: SaCounts,
         observer: Observer,
         on_report: Callable[[SaMad], None],
     ) -> None:

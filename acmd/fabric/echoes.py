@@ -13,9 +13,9 @@ from functools import partial
 
 import trio
 
-from acmd.cache.counters import EchoCounters
-from acmd.cache.turns import Turns
+from acmd.base.containers import FairQueue
 from acmd.host.interfaces import Channel, DeviceError, Remote
+from acmd.wire.control.status import EchoCounts
 from acmd.wire.echo import TID_SIZE, echo_request, echoed_tid
 from acmd.wire.ib import GSI_QPN, partition
 from acmd.wire.path import DGID, DLID, PKEY, SL, dlid_of, grh_of, pkey_of
@@ -67,7 +67,7 @@ class Echoes:
         self,
         open_channel: Callable[[int], Awaitable[Channel | None]],
         spawn: Callable[[Callable[[], Awaitable[object]]], None],
-        counters: EchoCounters,
+        counters: EchoCounts,
         on_end: Callable[[Echo], None],
     ) -> None:
         self._open_channel = open_channel
@@ -75,7 +75,7 @@ class Echoes:
         self._counters = counters
         self._on_end = on_end
         self.running: dict[bytes, Echo] = {}  # by peer
-        self._queued: Turns[Echo] = Turns()
+        self._queued: FairQueue[Echo] = FairQueue()
         self._in_flight: set[Echo] = set()
         self._sent: dict[bytes, tuple[Echo, float]] = {}  # by transaction ID
         self._channels: dict[int, Channel | None] = {}  # by partition; None while there is none

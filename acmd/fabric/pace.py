@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from acmd.cache.size import SubnetSize
-from acmd.cache.timing import LONGEST_TABLE_WAIT_S, QUERY_COST_S, launch_s, table_wait_s
+from acmd.lookup.size import SubnetSize
+from acmd.lookup.timing import LONGEST_TABLE_WAIT_S, QUERY_COST_S, launch_s, table_wait_s
 from acmd.wire.ib import UNICAST_LIDS
 
 _QUEUE_LATENCY_S = 0.05  # an SA with no queue answers in a millisecond

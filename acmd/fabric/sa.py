@@ -15,21 +15,23 @@ from functools import partial
 
 import trio
 
-from acmd.cache.counters import SaCounters
-from acmd.cache.size import SubnetSize
-from acmd.cache.timing import LONGEST_TABLE_WAIT_S
 from acmd.config.options import Options
 from acmd.fabric.conversation import Conversations, Errand
-from acmd.fabric.observer import Happening, Observer
 from acmd.fabric.pace import Pace
 from acmd.fabric.transactions import Reply
 from acmd.fabric.window import Window
 from acmd.host.interfaces import Channel, PortInfo, Remote
-from acmd.host.logs import NOTICE
-from acmd.host.processes import DAEMON, Process
+from acmd.host.os.askers import DAEMON, Process
+from acmd.host.os.logs import NOTICE
+from acmd.lookup.context import Observer
+from acmd.lookup.errors import no_answer
+from acmd.lookup.size import SubnetSize
+from acmd.lookup.timing import LONGEST_TABLE_WAIT_S
+from acmd.wire.control.status import SaCounts
 from acmd.wire.ib import GSI_QPN, NO_GID, Gid
 from acmd.wire.sa import PROBE, ClassPortInfo, SaMad
-from acmd.wire.traps import changed_port
+from acmd.wire.sa_records import changed_port
+from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,6 @@ _LONGEST_SILENT_PROBE_GAP_S = 6.0
 # After a failover all ports look for the SA: at this rate between them, and within this time.
 _PROBES_PER_S = 2000
 _LONGEST_STAGGER_S = 5.0
-
-
-class SaUnavailable(Exception):
-    """The SA gave no answer, which says nothing about what was asked."""
 
 
 class SaState(Enum):
@@ -65,7 +63,7 @@ class SaClient:
         channels: dict[str, Channel],
         umad: Channel | None,
         size: SubnetSize,
-        counters: SaCounters,
+        counters: SaCounts,
         observer: Observer,
     ) -> None:
         gid = port.gids[0][:8] + _WELL_KNOWN_GUID if port.grh_required else NO_GID
@@ -91,12 +89,12 @@ class SaClient:
         self.on_silence: Callable[[], None] = lambda: None  # again and again, for as long as it lasts
 
     @property
-    def silence(self) -> str:
-        return f"no reply from the SA at LID {self._sm.lid}; check the subnet manager with sminfo"
+    def silence(self) -> Trouble:
+        return Trouble(f"no reply from the SA at LID {self._sm.lid}", "check the subnet manager with sminfo")
 
     @property
-    def _overload(self) -> str:
-        return f"the SA at LID {self._sm.lid} is busy or losing requests; check the subnet manager's load"
+    def _overload(self) -> Trouble:
+        return Trouble(f"the SA at LID {self._sm.lid} is busy or losing requests", "check the subnet manager's load")
 
     # ---- Whether the SA is there ----
 
@@ -177,7 +175,7 @@ class SaClient:
             level = NOTICE if self.state is SaState.SILENT else logging.INFO
             log.log(level, "%s: the SA answers, over %s", self._label, self.transport)
         if SaState.SILENT in (state, self.state):
-            self._observer.happened(Happening.SA, self._label, text)
+            self._observer.port_event(self._label, str(text))
         self.state = state
         self._state_changed.set()
         self._state_changed = trio.Event()
@@ -202,7 +200,7 @@ class SaClient:
         with trio.move_on_after(LONGEST_TABLE_WAIT_S) as queued:
             await self.window.acquire(share)
         if queued.cancelled_caught:
-            raise SaUnavailable(self._overload)
+            raise no_answer(self._overload)
         try:
             yield
         finally:
@@ -211,15 +209,15 @@ class SaClient:
     async def ask_now(self, request: SaMad, asker: Process, channel: Channel | None = None) -> SaMad:
         """As `ask`, within a `turn`."""
         if self.state is SaState.SILENT:
-            raise SaUnavailable(self.silence)
+            raise no_answer(self.silence)
         errand = Errand(request, asker, self.pace.patience_s)
         if reply := await self._single(errand, channel):
             return reply.mad
         self.counters.timeouts += 1
         if self.pace.heard_at <= errand.begun:
             self._become(SaState.SILENT)
-            raise SaUnavailable(self.silence)
-        raise SaUnavailable(self._overload)
+            raise no_answer(self.silence)
+        raise no_answer(self._overload)
 
     async def _single(self, errand: Errand, channel: Channel | None) -> Reply | None:
         usual = self.channels[self.transport]

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import trio
 
-from acmd.fabric.sa import SaClient, SaUnavailable
+from acmd.fabric.sa import SaClient
 from acmd.host.interfaces import Channel
+from acmd.lookup.errors import SaUnavailable
 from acmd.wire.sa import SaMad, status_text
-from acmd.wire.traps import PORT_TRAPS, subscription
+from acmd.wire.sa_records import PORT_TRAPS, subscription
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_UNANSWERED_S = 4.0

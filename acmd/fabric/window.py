@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import trio
 
-from acmd.cache.turns import Turns
+from acmd.base.containers import FairQueue
 
 DEFAULT_DEPTH = 16
 FLOOR = 4  # 10,000 ports with this many each make a queue of 1.5 s
@@ -27,7 +27,7 @@ class Window:
         self._ceiling = DEFAULT_DEPTH if sa_depth == 1 else max(FLOOR, sa_depth)  # 1 is ibacm's default, not a choice
         self._size = float(FLOOR)
         self._taken = 0
-        self._waiting: Turns[trio.Event] = Turns()
+        self._waiting: FairQueue[trio.Event] = FairQueue()
         self._used_at = -math.inf
         self._congested_at = -math.inf
 

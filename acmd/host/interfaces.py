@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from acmd.wire.address import Address
 from acmd.wire.ib import GSI_QKEY, NO_GID, Gid, partition
-from acmd.wire.rtnetlink import NeighbourTable, Route, table_setting
+from acmd.wire.rtnetlink import IpRoute, NeighbourTable, table_setting
 
 
 class DeviceError(Exception):
@@ -153,7 +153,7 @@ class Network(Protocol):
 
     def addresses(self) -> list[tuple[Address, Interface]]: ...
 
-    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
+    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> IpRoute | None:
         """The route that rdma_resolve_addr takes, for a program that is bound to this source and interface, or not."""
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None: ...

@@ -8,15 +8,37 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from acmd.host import pyverbs
-from acmd.host.binding import Binding
-from acmd.host.ctypes_binding import CtypesBinding
-from acmd.host.device import VerbsDevice
+import trio
+
 from acmd.host.interfaces import Device
-from acmd.host.libibverbs import device_names
-from acmd.host.network import KernelNetwork
-from acmd.host.uevents import Uevents
-from acmd.host.worker import Worker
+from acmd.host.net.network import KernelNetwork
+from acmd.host.os.threads import Worker
+from acmd.host.verbs import pyverbs
+from acmd.host.verbs.binding import Binding
+from acmd.host.verbs.ctypes_binding import CtypesBinding
+from acmd.host.verbs.device import VerbsDevice
+from acmd.host.verbs.libibverbs import device_names
+
+# A firmware command takes milliseconds, and the reading of a whole port a few hundred of them.
+ADAPTER_PATIENCE_S = 10
+_NETLINK_KOBJECT_UEVENT, _KERNEL_GROUP = 15, 1
+
+
+class Uevents:
+    def __init__(self) -> None:
+        self._socket = trio.socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_KOBJECT_UEVENT)
+        self._bound = False
+
+    async def infiniband_changed(self) -> None:
+        if not self._bound:
+            await self._socket.bind((0, _KERNEL_GROUP))
+            self._bound = True
+            return  # anything may have happened before now
+        try:
+            while b"\0SUBSYSTEM=infiniband" not in await self._socket.recv(8192):
+                pass
+        except OSError:  # an overflow, which may have hidden one
+            return
 
 
 class Machine:
@@ -40,7 +62,7 @@ class Machine:
         return names
 
     async def open_device(self, name: str) -> Device:
-        worker = self._workers.setdefault(name, Worker(name))
+        worker = self._workers.setdefault(name, Worker(name, ADAPTER_PATIENCE_S))
         binding = await worker.run(partial(self._bind, name), lambda binding: binding.close())
         return VerbsDevice(name, binding, worker, self._waiting_events)
 

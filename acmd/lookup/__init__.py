@@ -1,1 +1,1 @@
-"""One port's paths and tables, one endpoint's addresses; joining and confirming lookups."""
+"""What path lookups and address lookups share: errors, terms, lookups under way, and the context of a port."""

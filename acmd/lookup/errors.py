@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from acmd.wire.acm import Status
-from acmd.wire.origins import Step
+from acmd.wire.question import Step
+from acmd.wire.text import Trouble
 
 
 class ResolveError(Exception):
-    """`reason` names the cause and, after a semicolon, what to check."""
+    """A lookup gave no answer. The client gets `status`, and the operator sees `trouble`."""
 
-    def __init__(self, status: Status, step: Step, reason: str) -> None:
-        super().__init__(reason)
+    def __init__(self, status: Status, step: Step, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
         self.status = status
         self.step = step
-        self.reason = reason
+        self.trouble = Trouble(cause, remedy)
+
+    @property
+    def reason(self) -> str:
+        return str(self.trouble)
 
     def copy(self) -> ResolveError:
-        """To raise one instance for many clients would chain all their tracebacks to it."""
-        return type(self)(self.status, self.step, self.reason)
+        """Each waiting client gets a copy, since raising one instance for all would chain their tracebacks to it."""
+        return type(self)(self.status, self.step, *self.trouble)
 
 
 class PassedOn(ResolveError):
@@ -25,13 +30,16 @@ class PassedOn(ResolveError):
 
 
 class PortUnfit(ResolveError):
-    """The question is for one of our ports, which is down or lacks the partition. Other sources are just not ours."""
+    """The question is for one of our own ports, but that port is down or is not in the partition."""
 
 
-def passed_on(reason: str) -> PassedOn:
-    return PassedOn(Status.ENODATA, Step.PATH, reason)
+class SaUnavailable(ResolveError):
+    """The SA gave no answer. That says nothing about the thing that was asked for."""
 
 
-def no_answer(reason: object) -> ResolveError:
-    """From the SA, on the path step."""
-    return ResolveError(Status.ETIMEDOUT, Step.PATH, str(reason))
+def passed_on(cause: str) -> PassedOn:
+    return PassedOn(Status.ENODATA, Step.PATH, cause)
+
+
+def no_answer(trouble: Trouble) -> SaUnavailable:
+    return SaUnavailable(Status.ETIMEDOUT, Step.PATH, *trouble)

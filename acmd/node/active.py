@@ -1,43 +1,102 @@
-"""A port between two events. An event ends it whole, and a new one starts empty."""
+"""A port between two events, with its endpoints. An event ends it whole, and a new one starts empty."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from acmd.cache.counters import PortCounters
-from acmd.cache.keys import TableKey
-from acmd.config.options import Options
-from acmd.fabric.observer import Observer
-from acmd.fabric.sa import SaClient, SaState, SaUnavailable
+from acmd.addresses.ats import Publisher
+from acmd.addresses.finder import AddressFinder
+from acmd.addresses.owners import OwnAddress, OwnAddresses, Owners
+from acmd.addresses.peers import Peers
+from acmd.config.hosts import Hosts
+from acmd.fabric.sa import SaClient, SaState
 from acmd.fabric.standing import cancel_traps, subscribe_to_traps
-from acmd.host.interfaces import DeviceError, Network, PortInfo
-from acmd.lookup.confirmations import Confirmations
-from acmd.lookup.lifetime import Lifetime
-from acmd.lookup.paths import PathFinder
-from acmd.lookup.trials import Trials
-from acmd.node.channels import Channels
-from acmd.node.endpoint import Endpoint
-from acmd.node.memory import PortMemory
-from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER
+from acmd.host.interfaces import DeviceError, Network, QueuePair
+from acmd.lookup.context import PortContext
+from acmd.lookup.errors import SaUnavailable
+from acmd.node.channels import Channels, PortMemory
+from acmd.paths.confirmations import Confirmations
+from acmd.paths.finder import PathFinder
+from acmd.paths.keys import TableKey
+from acmd.paths.trials import Trials
+from acmd.wire.address import Address
+from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
+
+_MOST_ANNOUNCEMENTS = 16
+
+
+class Endpoint:
+    """It owns its address finder, its part in the peer protocol and its service records.
+
+    It can give paths by GID or LID without any address, but talks to peers only once it has one.
+    """
+
+    def __init__(
+        self,
+        context: PortContext,
+        pkey: int,
+        network: Network,
+        sa: SaClient,
+        open_queue_pair: Callable[[], Awaitable[QueuePair]],
+        memory: PortMemory,
+    ) -> None:
+        port = context.info
+        options = context.options
+        counters = context.counters
+        lifetime = context.lifetime
+        self.info = port
+        self.pkey = pkey
+        self.label = f"{port.label} partition {pkey:#06x}"
+        self.counters = counters.by_partition[partition(pkey)]
+        self.own = OwnAddresses()
+        self.peers = Peers(sa, port, pkey, options, self.own.__contains__)
+        self.owners = Owners(port, pkey, options, self.own, self.peers, sa, counters)
+        learned = memory.learned[pkey]
+        self.finder = AddressFinder(
+            options, network, self.owners, learned, counters.lookups, lifetime, context.invalidate
+        )
+        self.publisher = Publisher(sa, pkey) if options.addr_prot == "sa" else None
+        self._open_queue_pair = open_queue_pair
+        self._announced_lids = memory.announced_lids
+        self._lifetime = lifetime
+        self._started = False
+
+    def assign(self, addresses: dict[Address, OwnAddress], hosts: Hosts) -> None:
+        self.own.assign(addresses)
+        self.finder.hosts = hosts.in_partition(self.pkey)
+        if self.publisher:
+            routable = (each for each in addresses if each.is_ip and not each.is_link_local)
+            self.publisher.want((address, addresses[address].gid) for address in routable)
+        if addresses and not self._started:
+            self._started = True
+            self._lifetime.spawn(self._meet_peers)
+            if self.publisher:
+                self._lifetime.spawn(self.publisher.run)
+
+    async def _meet_peers(self) -> None:
+        queue_pair = await self.peers.start(self._open_queue_pair)
+        if queue_pair is None:
+            return
+        self._lifetime.spawn(partial(self.peers.receive, queue_pair))
+        await self.peers.join(queue_pair)
+        lid = self.info.lid
+        if self._announced_lids.setdefault(self.pkey, lid) != lid:  # ibacm would keep the old LID for a day
+            self._announced_lids[self.pkey] = lid
+            for address in [each for each in self.own.addresses if not each.is_link_local][:_MOST_ANNOUNCEMENTS]:
+                self.peers.announce(address)
 
 
 class ActivePort:
     """It owns the port's SA client, path finder and endpoints, and starts their tasks."""
 
-    def __init__(
-        self,
-        info: PortInfo,
-        options: Options,
-        network: Network,
-        channels: Channels,
-        memory: PortMemory,
-        counters: PortCounters,
-        lifetime: Lifetime,
-        observer: Observer,
-        invalidate: Callable[[], None],
-    ) -> None:
+    def __init__(self, context: PortContext, network: Network, channels: Channels, memory: PortMemory) -> None:
+        info = context.info
+        options = context.options
+        counters = context.counters
+        lifetime = context.lifetime
+        observer = context.observer
         self.info = info
         self.channels = channels
         self.sa = sa = SaClient(info, options, channels.for_sa, channels.umad, memory.size, counters.sa, observer)
@@ -51,7 +110,16 @@ class ActivePort:
             enabled=options.echo_peers,
         )
         self.paths = PathFinder(
-            info, options, sa, confirmations, memory.size, memory.policy, counters, lifetime, observer, invalidate
+            info,
+            options,
+            sa,
+            confirmations,
+            memory.size,
+            memory.policy,
+            counters,
+            lifetime,
+            observer,
+            context.invalidate,
         )
         self.trials = Trials(sa, self.paths, lifetime, counters.lookups)
         self.size = memory.size
@@ -61,9 +129,7 @@ class ActivePort:
         self.endpoints: dict[int, Endpoint] = {}  # by partition
         for number, pkey in info.partitions.items():
             open_queue_pair = partial(channels.open_for_peers, pkey)
-            self.endpoints[number] = Endpoint(
-                info, pkey, options, network, sa, open_queue_pair, memory, counters, lifetime, invalidate
-            )
+            self.endpoints[number] = Endpoint(context, pkey, network, sa, open_queue_pair, memory)
         self.first_endpoint = next(iter(self.endpoints.values()))
         # For a question that names no partition. Any port is in the default one, but two limited members cannot talk.
         if info.partitions.get(DEFAULT_PARTITION, 0) & FULL_MEMBER:

@@ -1,18 +1,44 @@
-"""Opening an active port's channels. It serves with what it gets, and says what it goes without."""
+"""The channels of an active port, and the state that outlives a port event."""
 
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 
-from acmd.config.options import Options
+from acmd.addresses.owners import AddressCache
 from acmd.fabric.echoes import MAX_IN_FLIGHT, TRIES
-from acmd.host.interfaces import Channel, Device, DeviceError, PortInfo, QueuePair
-from acmd.lookup.lifetime import Lifetime
-from acmd.node.memory import PortMemory
+from acmd.host.interfaces import Channel, Device, DeviceError, QueuePair
+from acmd.lookup.context import PortContext
+from acmd.lookup.size import SubnetSize
+from acmd.paths.confirmations import EchoTrust
+from acmd.paths.policy import PolicyFindings
+
+
+class PortMemory:
+    """It owns the queue pairs at which peers know us."""
+
+    def __init__(self) -> None:
+        self.size = SubnetSize()
+        self.announced_lids: dict[int, int] = {}  # by P_Key
+        self.peer_queue_pairs: dict[int, QueuePair] = {}  # by P_Key
+        self.reconfigure()
+
+    def reconfigure(self) -> None:
+        """Forget what other options may make untrue."""
+        self.learned: defaultdict[int, AddressCache] = defaultdict(AddressCache)  # an event changes no peer's GID
+        self.echo_trust = EchoTrust()
+        self.policy = PolicyFindings()
+        self.preloaded = False  # an event outdates the file too, so it is read only once
+        self.close_queue_pairs()
+
+    def close_queue_pairs(self) -> None:
+        while self.peer_queue_pairs:
+            self.peer_queue_pairs.popitem()[1].close()
+
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +48,12 @@ _SA_RECEIVE_DEPTH = 128
 class Channels:
     """It owns the channels, which close when the lifetime ends; all but the peers' queue pairs, which outlive it."""
 
-    def __init__(
-        self, device: Device, port: PortInfo, options: Options, memory: PortMemory, lifetime: Lifetime
-    ) -> None:
+    def __init__(self, device: Device, context: PortContext, memory: PortMemory) -> None:
         self._device = device
-        self._port = port
-        self._options = options
+        self._port = context.info
+        self._options = context.options
+        self._lifetime = context.lifetime
         self._memory = memory
-        self._lifetime = lifetime
         self.for_sa: dict[str, Channel] = {}  # those that may carry single requests, by name, best first
         self.umad: Channel | None = None
         self.hears_reports = False

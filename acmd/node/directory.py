@@ -6,21 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from acmd.addresses.neighbours import Outlet
+from acmd.addresses.owners import OwnAddress
 from acmd.config.addresses import Assignment
 from acmd.config.settings import Settings
 from acmd.host.interfaces import Host, Interface
 from acmd.lookup.errors import PortUnfit, ResolveError, passed_on
-from acmd.lookup.neighbours import Outlet
-from acmd.lookup.own import OwnAddress
-from acmd.node.active import ActivePort
-from acmd.node.endpoint import Endpoint
+from acmd.node.active import ActivePort, Endpoint
 from acmd.node.port import Port
 from acmd.wire.acm import Status
 from acmd.wire.address import NAME, Address
 from acmd.wire.ib import NO_GID, Gid, partition
-from acmd.wire.origins import Step
-from acmd.wire.question import Question
-from acmd.wire.rtnetlink import Reach, Route
+from acmd.wire.question import Question, Step
+from acmd.wire.rtnetlink import IpRoute, NextHop
 
 
 class Source(NamedTuple):
@@ -34,8 +32,8 @@ class Source(NamedTuple):
     address: Address | None = None
 
 
-def _refusal(reason: str, kind: type[ResolveError] = ResolveError) -> ResolveError:
-    return kind(Status.ESRCADDR, Step.ENDPOINT, reason)
+def _refusal(cause: str, remedy: str, kind: type[ResolveError] = ResolveError) -> ResolveError:
+    return kind(Status.ESRCADDR, Step.ENDPOINT, cause, remedy)
 
 
 def default_assignments(host_name: str, ports: list[Port]) -> Iterator[Assignment]:
@@ -59,7 +57,7 @@ class Directory:
         self.by_ifindex: dict[int, Endpoint] = {}
         self._owners: dict[Address, list[Source]] = {}
         self._by_route: dict[int, Source] = {}  # by interface, still without an address
-        self._routed: dict[Route, Source] = {}
+        self._routed: dict[IpRoute, Source] = {}
 
         owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
         lines = default_assignments(host.name, ports) if settings.assignments is None else settings.assignments
@@ -114,7 +112,7 @@ class Directory:
             gid = interface.gid if (interface := self._interfaces.get(address)) else None
             raise self._no_port(f"{address} is not the address of an active InfiniBand port", gid)
         if len(owners) > 1 and address.is_ip:  # an interface and its children share their link-local address
-            raise _refusal(f"{address} is on several ports or partitions; use an address that is on one")
+            raise _refusal(f"{address} is on several ports or partitions", "use an address that is on one")
         return owners[0]
 
     def select(self, question: Question) -> Source:
@@ -136,15 +134,15 @@ class Directory:
         """As for the kernel, the route's interface decides the port, wherever the route's source address is."""
         route = self._network.route(dest)
         if route is None or route.source is None:
-            raise _refusal(f"there is no route to {dest}; check ip route")
+            raise _refusal(f"there is no route to {dest}", "check ip route")
         if source := self._routed.get(route):
             return source
-        if route.reach is not Reach.LOCAL and route.ifindex in self._by_route:
+        if route.next_hop is not NextHop.LOCAL and route.ifindex in self._by_route:
             source = self._by_route[route.ifindex]._replace(address=route.source)
         else:
             source = self.owner(route.source)
-            if route.reach is not Reach.LOCAL and source.outlet.is_ipoib:
-                raise _refusal(f"the route to {dest} does not leave by an active InfiniBand port; check ip route")
+            if route.next_hop is not NextHop.LOCAL and source.outlet.is_ipoib:
+                raise _refusal(f"the route to {dest} does not leave by an active InfiniBand port", "check ip route")
         self._routed[route] = source
         return source
 
@@ -155,7 +153,7 @@ class Directory:
         """
         if source.outlet.bound_to and dest.is_ip:
             route = self._network.route(dest)
-            elsewhere = route and route.reach is not Reach.LOCAL and route.ifindex not in source.outlet.ifindexes
+            elsewhere = route and route.next_hop is not NextHop.LOCAL and route.ifindex not in source.outlet.ifindexes
             if route and elsewhere and route.source == source.outlet.bound_to:
                 raise passed_on(f"the route to {dest} has its source on another interface, and is left to the kernel")
 
@@ -179,12 +177,14 @@ class Directory:
         endpoint = port.endpoints.get(partition(pkey)) if partition(pkey) else port.default_endpoint
         if endpoint is None:
             raise _refusal(
-                f"{port.info.label} is not in partition {pkey:#06x}; check the SM's partitions.conf", PortUnfit
+                f"{port.info.label} is not in partition {pkey:#06x}", "check the SM's partitions.conf", PortUnfit
             )
         return endpoint
 
     def _no_port(self, cause: str, gid: Gid | None) -> ResolveError:
         for port in self._ports:
             if port.trouble and (gid in port.info.gids or not self.active):
-                return _refusal(f"{port.info.label}: {port.trouble}", PortUnfit)
-        return _refusal(f"{cause}; see acmctl status" if self.active else "there is no InfiniBand port; check ibstat")
+                return _refusal(*port.trouble.of(port.info.label), PortUnfit)
+        if not self.active:
+            return _refusal("there is no InfiniBand port", "check ibstat")
+        return _refusal(cause, "see acmctl status")

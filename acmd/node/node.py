@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 import trio
 
-from acmd.cache.counters import Counters
-from acmd.cache.timing import PORT_WAIT_S
 from acmd.config.options import RESTARTS_PORTS, changed_options
 from acmd.config.settings import Settings
-from acmd.fabric.observer import Observer
 from acmd.host.interfaces import Device, Host, Interface, PortInfo
-from acmd.lookup.flights import Wait
+from acmd.lookup.context import Counters, Observer
+from acmd.lookup.pending import Wait
+from acmd.node.active import Endpoint
 from acmd.node.adapters import Adapters
 from acmd.node.directory import Directory
-from acmd.node.endpoint import Endpoint
 from acmd.node.port import Port
 from acmd.wire.address import Address
-from acmd.wire.origins import Step
+from acmd.wire.question import Step
+
+# A request that finds no port waits this long for one that is being read, as after an event.
+PORT_WAIT_S = 1.0
 
 _LEAVE_S = 0.5  # how long an exit waits for the SA
 
@@ -90,6 +91,10 @@ class Node:
     def _neighbour_changed(self, ifindex: int, address: Address, no_longer_holds: bool) -> None:
         if endpoint := self.directory.by_ifindex.get(ifindex):
             endpoint.finder.neighbour_changed(ifindex, address, no_longer_holds)
+
+    def is_broken(self, port: Port) -> bool:
+        """Whether a port should serve and does not. One that was never active counts as unused, if another works."""
+        return port.trouble is not None and bool(port.fault or port.was_active or not self.directory.active)
 
     def has_events(self) -> bool:
         """Whether a port event has yet to take effect."""

@@ -9,15 +9,14 @@ from functools import partial
 
 import trio
 
-from acmd.cache.counters import Counters
+from acmd.base.tasks import Lifetime
 from acmd.config.options import Options
-from acmd.fabric.observer import Happening, Observer
 from acmd.host.interfaces import Device, DeviceError, Network, PortInfo
-from acmd.host.logs import NOTICE
-from acmd.lookup.lifetime import Lifetime
+from acmd.host.os.logs import NOTICE
+from acmd.lookup.context import Counters, Observer, PortContext
 from acmd.node.active import ActivePort
-from acmd.node.channels import Channels
-from acmd.node.memory import PortMemory
+from acmd.node.channels import Channels, PortMemory
+from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class Port:
         self.info = info
         self.counters = counters.of_port(info.device, info.number)
         self.active: ActivePort | None = None
-        self.fault: str | None = None
+        self.fault: Trouble | None = None
         self.was_active = False
         self.starting_since: float | None = None
         self._memory = PortMemory()
@@ -62,13 +61,13 @@ class Port:
         self._doubted = trio.Event()
 
     @property
-    def trouble(self) -> str | None:
+    def trouble(self) -> Trouble | None:
         """Why an InfiniBand port serves nothing."""
         if self.active or not self.info.infiniband:
             return None
         if self.starting_since is not None and not self.fault:
-            return "the adapter has not answered yet; see dmesg"
-        return self.fault or "the port is not active; check its cable and the subnet manager with ibstat"
+            return Trouble("the adapter has not answered yet", "see dmesg")
+        return self.fault or Trouble("the port is not active", "check its cable and the subnet manager with ibstat")
 
     def restart(self, info: PortInfo | None = None) -> None:
         """`info` is given if it has just been read."""
@@ -142,20 +141,11 @@ class Port:
         info = self.info
         if info.lid != info.sm_lid:
             self._memory.size.note_own_lid(info.lid, info.lmc)
-        channels = Channels(self._device, info, self._options, self._memory, lifetime)
+        context = PortContext(info, self._options, self.counters, lifetime, self._observer, self._invalidate)
+        channels = Channels(self._device, context, self._memory)
         await channels.open_for_sa()
         await trio.lowlevel.checkpoint_if_cancelled()
-        self.active = ActivePort(
-            info,
-            self._options,
-            self._network,
-            channels,
-            self._memory,
-            self.counters,
-            lifetime,
-            self._observer,
-            self._invalidate,
-        )
+        self.active = ActivePort(context, self._network, channels, self._memory)
         self.active.sa.on_silence = self.read_again
         self.was_active = True
 
@@ -164,18 +154,18 @@ class Port:
         text = f"active, at LID {info.lid} with the SM at LID {info.sm_lid}" if self.active else self.trouble
         if text:
             log.log(NOTICE, "%s: %s", info.label, text)
-            self._observer.happened(Happening.PORT, info.label, text)
+            self._observer.port_event(info.label, str(text))
 
     def _fail(self, error: Exception) -> None:
         """Only this port starts again, whether the fault is the adapter's or our own."""
         if isinstance(error, DeviceError):
-            self.fault = str(error)
+            self.fault = Trouble(str(error))
             log.warning("%s: %s", self.info.label, error)
         else:
-            self.fault = f"restarting after an internal error ({type(error).__name__}); see the log"
+            self.fault = Trouble(f"restarting after an internal error ({type(error).__name__})", "see the log")
             self._count_fault()
             log.error("%s: restarting after an internal error", self.info.label, exc_info=error)
-        self._observer.happened(Happening.PORT, self.info.label, self.fault)
+        self._observer.port_event(self.info.label, str(self.fault))
         self.stop()
         self._lifetime.spawn(self._retry)
         self._on_change()

@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.host.credentials import Credentials, credentials
-from acmd.host.tcp_owners import tcp_owner
+from acmd.host.os.sockets import Credentials, credentials, tcp_owner
 from acmd.keeper.sockets import drain, half_close, hang_up, is_half_closed
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from time import monotonic
 import trio
 
 from acmd.keeper.sockets import hang_up
-from acmd.resolve.resolver import Resolver
+from acmd.node.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
 from acmd.serve.batches import READ_SIZE, read_each, write_each
 from acmd.serve.connection import Connection, Parked

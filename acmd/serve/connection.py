@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.host.credentials import Credentials
-from acmd.host.namespaces import shares_our_network
-from acmd.host.processes import Process
+from acmd.host.os.askers import Process
+from acmd.host.os.sockets import Credentials, shares_our_network
 
 LIBRDMACM_SOCKET = "ibacm.sock"
 IB_ACME_SOCKET = "ibacm-unix.sock"

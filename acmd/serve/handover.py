@@ -10,7 +10,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from acmd.host.systemd import Notifier
+from acmd.host.os.systemd import Notifier
 from acmd.serve.clients import Clients
 from acmd.serve.connection import Parked
 from acmd.serve.keeper_link import KeeperLink

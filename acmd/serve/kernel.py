@@ -9,10 +9,12 @@ from collections import Counter
 
 import trio
 
-from acmd.cache.timing import KERNEL_WAIT_S
-from acmd.host.processes import KERNEL
-from acmd.resolve.inquiry import Inquiry, ResolveError, Wait
-from acmd.resolve.resolver import Resolver
+from acmd.host.os.askers import KERNEL
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.pending import Wait
+from acmd.lookup.terms import KERNEL_WAIT_S
+from acmd.node.inquiry import Inquiry
+from acmd.node.resolver import Resolver
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
 from acmd.wire.netlink import Message, messages

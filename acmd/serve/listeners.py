@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from acmd.config.options import Options
-from acmd.host.process import CannotStart
-from acmd.host.tcp_owners import prepare_tcp_owners
+from acmd.host.os.process import CannotStart
+from acmd.host.os.sockets import prepare_tcp_owners
 from acmd.serve.connection import IB_ACME_SOCKET, LIBRDMACM_SOCKET
-from acmd.wire.control import CONTROL_SOCKET
+from acmd.wire.control.protocol import CONTROL_SOCKET
+from acmd.wire.text import Trouble
 
 IB_ACME_PORT_FILE = "ibacm-tcp.port"
 LIBRDMACM_PORT_FILE = "ibacm.port"
@@ -23,7 +24,7 @@ class Listeners(NamedTuple):
     clients: list[socket.socket]
     control: socket.socket
     metrics: socket.socket | None
-    failures: list[str]  # what could not be opened, and is done without
+    failures: list[Trouble]  # what could not be opened, and is done without
 
 
 def address_text(listener: socket.socket) -> str:
@@ -41,12 +42,12 @@ def _listen_unix(stack: ExitStack, path: Path) -> socket.socket:
     return listener
 
 
-def _listen_tcp(stack: ExitStack, host: str, port: int, failures: list[str]) -> socket.socket | None:
+def _listen_tcp(stack: ExitStack, host: str, port: int, failures: list[Trouble]) -> socket.socket | None:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return stack.enter_context(socket.create_server((host, port), family=family, backlog=_BACKLOG))
     except OSError as error:
-        failures.append(f"cannot listen on {host}:{port}: {error.strerror}; find its user with ss -ltnp")
+        failures.append(Trouble(f"cannot listen on {host}:{port}: {error.strerror}", "find its user with ss -ltnp"))
         return None
 
 
@@ -65,7 +66,7 @@ def open_listeners(
     """What systemd passed is always served. `private` keeps clear of the TCP port that real programs try."""
     mode = "unix" if systemd and options.server_mode else options.server_mode
     public = not options.hide_from_librdmacm
-    failures: list[str] = []
+    failures: list[Trouble] = []
     with ExitStack() as stack:
         try:
             # librdmacm trusts a port file, and does not fall back to the unix socket.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.resolve.inquiry import Answer, Tally
+from acmd.node.inquiry import Answer, Tally
 from acmd.serve.connection import Audience
 
 MAX_REPLIES = 16384  # for each audience

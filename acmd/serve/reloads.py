@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import trio
 
 from acmd.config.settings import Settings
-from acmd.host.memory import free_bytes
-from acmd.host.threads import start_thread
-from acmd.wire.control import ControlError, Refusal
+from acmd.host.os.memory import free_bytes
+from acmd.host.os.threads import start_thread
+from acmd.wire.control.protocol import ControlError, Refusal
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Unreadable(Exception):
     """The files gave no settings. Its text names the cause and the next step."""
 
 
-def read_unless_blocked(read: Callable[[float], Settings]) -> Settings:
+def read_unless_blocked(read: Callable[..., Settings]) -> Settings:
     """Blocks for as long as the reader works, since a large file on a busy node is slow and yet good."""
     if sum(thread.name == _THREAD for thread in threading.enumerate()) >= MAX_BLOCKED_READERS:
         raise Unreadable(f"{MAX_BLOCKED_READERS} readings of the files are still blocked; restart acmd")
@@ -73,7 +73,7 @@ class _Round:
 class Reloads:
     """Owns the task that reloads. Requests that come while it reads share the next reading."""
 
-    def __init__(self, read: Callable[[float], Settings], apply: Callable[[Settings], Awaitable[list[str]]]) -> None:
+    def __init__(self, read: Callable[..., Settings], apply: Callable[[Settings], Awaitable[list[str]]]) -> None:
         self._read = read
         self._apply = apply
         self._next = _Round()

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 
 import trio
 
-from acmd.cache.timing import AHEAD_DELAY_S, RENEW_AGAIN_S
-from acmd.resolve.inquiry import Inquiry
-from acmd.resolve.resolver import Resolver
+from acmd.lookup.timing import AHEAD_DELAY_S
+from acmd.node.inquiry import Inquiry
+from acmd.node.resolver import Resolver
 from acmd.serve.memo import Asked, Memo
 from acmd.serve.requests import is_librdmacm
 from acmd.wire import acm
+
+# By then those echoes are back, also from thousands of peers.
+RENEW_AGAIN_S = 1.25
 
 _PER_TURN = 32
 

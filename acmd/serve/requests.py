@@ -9,16 +9,17 @@ from typing import NamedTuple, TypeAlias
 import trio
 
 from acmd.config.options import Options
-from acmd.resolve.endpoints import EndpointQueries
-from acmd.resolve.inquiry import Answer, Inquiry, ResolveError, Wait
-from acmd.resolve.resolver import Resolver
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.pending import Wait
+from acmd.node.endpoint_queries import EndpointQueries
+from acmd.node.inquiry import Answer, Inquiry
+from acmd.node.resolver import Resolver
 from acmd.serve.connection import Audience, Connection
 from acmd.serve.memo import Asked, Memo
 from acmd.wire import acm
 from acmd.wire.acm import Status
-from acmd.wire.origins import Step
 from acmd.wire.path import PathRecord
-from acmd.wire.question import Question
+from acmd.wire.question import Question, Step
 
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from acmd.serve.admission import MAX_CLIENTS
 from acmd.serve.clients import Clients
 from acmd.serve.kernel import KernelClients
-from acmd.wire.status import ClientCounts, KernelCounts
+from acmd.wire.control.status import ClientCounts, KernelCounts
 
 
 @dataclass(frozen=True)
-class DoorStatistics:
+class ServingStatistics:
     clients: Clients
     kernel: KernelClients | None
 

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from acmd.host.systemd import Notifier, inherited_descriptors
+from acmd.host.os.systemd import Notifier, inherited_descriptors
 from acmd.serve.connection import Parked
 
 # Short, since LISTEN_FDNAMES repeats it for each client and may not exceed 128 KiB.

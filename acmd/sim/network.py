@@ -13,7 +13,7 @@ from acmd.host.interfaces import Interface, Neighbour, TableFull
 from acmd.sim.inbox import Inbox
 from acmd.sim.model import SimPort, node_ip
 from acmd.wire.address import IPV4, Address
-from acmd.wire.rtnetlink import NeighbourTable, Reach, Route, table_setting
+from acmd.wire.rtnetlink import IpRoute, NeighbourTable, NextHop, table_setting
 
 _ARP_S = 0.0005
 _ARP_FAILS_S = 3.0
@@ -54,14 +54,14 @@ class SimNetwork:
         self._addresses = addresses
         self._happenings.put(lambda: self._on_addresses())
 
-    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> Route | None:
+    def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> IpRoute | None:
         if any(dest == address for address, _ in self._addresses):
-            return Route(Reach.LOCAL, 0, source or dest)
+            return IpRoute(NextHop.LOCAL, 0, source or dest)
         if not (self._addresses and _in_network(dest)):
             return None
         first_address, first_interface = self._addresses[0]
-        reach = Reach.GATEWAY if dest in self.behind_gateway else Reach.ON_LINK
-        return Route(reach, ifindex or first_interface.ifindex, source or first_address)
+        reach = NextHop.GATEWAY if dest in self.behind_gateway else NextHop.ON_LINK
+        return IpRoute(reach, ifindex or first_interface.ifindex, source or first_address)
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))

@@ -11,9 +11,7 @@ import trio
 
 from acmd.sim.model import SUBNET_TIMEOUT, SimPort
 from acmd.sim.paths import SimPaths
-from acmd.wire.ats import SERVICE_RECORD, Registration
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, Gid
-from acmd.wire.multicast import MEMBER_RECORD
 from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.sa import (
     BUSY,
@@ -27,7 +25,7 @@ from acmd.wire.sa import (
     Method,
     SaMad,
 )
-from acmd.wire.traps import INFORM_INFO
+from acmd.wire.sa_records import INFORM_INFO, MEMBER_RECORD, SERVICE_RECORD, Registration
 
 # OpenSM's CPU time, and its max_msg_fifo_timeout.
 QUERY_S = 38e-6

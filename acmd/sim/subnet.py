@@ -19,7 +19,7 @@ from acmd.wire.format import Malformed
 from acmd.wire.ib import GSI_QPN, MULTICAST_QPN, NO_GID
 from acmd.wire.peer import IHave, WhoHas, decode_peer_message
 from acmd.wire.sa import Attribute, Method, SaMad
-from acmd.wire.traps import NOTICE
+from acmd.wire.sa_records import NOTICE
 
 HOP_S = 0.0001
 PLAYED_QPN = 2  # of the ibacm that the subnet plays on every node that runs no daemon

@@ -134,14 +134,14 @@ class NeighbourTable(NamedTuple):
     setting: str  # the sysctl that holds the limit
 
 
-class Reach(Enum):
+class NextHop(Enum):
     LOCAL = auto()
     ON_LINK = auto()
     GATEWAY = auto()
 
 
-class Route(NamedTuple):
-    reach: Reach
+class IpRoute(NamedTuple):
+    next_hop: NextHop
     ifindex: int
     source: Address | None
 
@@ -247,18 +247,18 @@ def route_request(dest: Address, source: Address | None, ifindex: int) -> Messag
     return Message(GET_ROUTE, REQUEST, 0, payload)
 
 
-def decode_route(message: Message, source: Address | None) -> Route | None:
+def decode_route(message: Message, source: Address | None) -> IpRoute | None:
     """The one next hop that the kernel chose, however the route is written. None for broadcast and multicast."""
     kind = ROUTE.parse(message.payload).type
     found = attributes(message.payload, ROUTE.size)
     if kind == _RTN_LOCAL:
-        reach = Reach.LOCAL
+        next_hop = NextHop.LOCAL
     elif kind != _RTN_UNICAST:
         return None
     elif _RTA_GATEWAY in found or _RTA_VIA in found:
-        reach = Reach.GATEWAY
+        next_hop = NextHop.GATEWAY
     else:
-        reach = Reach.ON_LINK
+        next_hop = NextHop.ON_LINK
     if source is None and _RTA_PREFSRC in found:
         source = Address.of_ip(found[_RTA_PREFSRC])
-    return Route(reach, _number(found.get(_RTA_OIF, b"")), source)
+    return IpRoute(next_hop, _number(found.get(_RTA_OIF, b"")), source)

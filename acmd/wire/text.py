@@ -1,4 +1,22 @@
-"""Text from clients, peers and files, made safe to show."""
+"""Text for operators: a trouble with its remedy, and text from strangers made safe to show."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Trouble(NamedTuple):
+    """What is wrong, and what an operator can do about it."""
+
+    cause: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
+
+    def of(self, subject: str) -> Trouble:
+        """The same trouble, with the name of the port or other thing that has it in front."""
+        return Trouble(f"{subject}: {self.cause}", self.remedy)
 
 
 def printable(text: str) -> str:

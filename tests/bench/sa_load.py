@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from acmd.cache.timing import samples_per_s, table_price
+from acmd.lookup.timing import samples_per_s, table_price
 from tests.bench.contender import Contender, stock_and_ours
 from tests.bench.report import Table
 from tests.lab.daemons import cpu_seconds

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from acmd.host import verbs_abi
+from acmd.host.verbs import abi as verbs_abi
 from tests.lab.daemons import WITHOUT_PYVERBS
 from tests.lab.inside import contract, hung_contract
 
@@ -38,8 +38,8 @@ ALLOCATED_BY_LIBIBVERBS = {"context", "comp_channel", "mr", "qp"}
 IN_A_UNION = {"ah": "wr.ud.ah", "remote_qpn": "wr.ud.remote_qpn", "remote_qkey": "wr.ud.remote_qkey"}
 READ_PORT = """
 import json
-from acmd.host.libibverbs import open_context
-from acmd.host.port_facts import PortReader
+from acmd.host.verbs.libibverbs import open_context
+from acmd.host.verbs.port_facts import PortReader
 (port,) = PortReader("lab1", open_context("lab1")).read()
 print(json.dumps([[gid.hex() for gid in port.gids], port.rate_code]))
 """

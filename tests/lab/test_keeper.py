@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from acmd.host.tcp_owners import tcp_owner
+from acmd.host.os.sockets import tcp_owner
 from acmd.keeper import protocol
 from acmd.keeper.keeper import PATIENCE_S
 from acmd.serve.admission import MAX_CLIENTS

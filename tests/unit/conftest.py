@@ -9,7 +9,7 @@ import pytest
 import trio
 from hypothesis import settings
 
-from acmd.host import logs
+from acmd.host.os import logs
 from acmd.sim.subnet import Subnet
 from tests.unit.rig import Rig
 

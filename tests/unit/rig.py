@@ -6,16 +6,16 @@ from functools import partial
 
 import trio
 
-from acmd.cache.timing import KERNEL_WAIT_S
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
-from acmd.host.processes import KERNEL
+from acmd.host.os.askers import KERNEL
 from acmd.lookup.errors import ResolveError
-from acmd.resolve.inquiry import Inquiry
+from acmd.lookup.terms import KERNEL_WAIT_S
+from acmd.node.inquiry import Inquiry
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import node_gid, node_ip
 from acmd.wire import acm
-from acmd.wire.control import encode_line
+from acmd.wire.control.protocol import encode_line
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question
 from acmd.wire.sa import Attribute, Method

@@ -5,19 +5,20 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache.timing import ARP_HEAD_START_S, UNANSWERED_BURST
+from acmd.addresses.allowance import UNANSWERED_BURST
+from acmd.addresses.finder import ARP_HEAD_START_S
 from acmd.host.interfaces import Neighbour, Packet, Remote
-from acmd.host.processes import Process
+from acmd.host.os.askers import Process
 from acmd.lookup.errors import PassedOn, ResolveError
-from acmd.resolve.inquiry import Inquiry
+from acmd.node.inquiry import Inquiry
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.ib import gid_text
-from acmd.wire.multicast import acm_mgid
 from acmd.wire.peer import IHave, WhoHas
 from acmd.wire.question import Question
+from acmd.wire.sa_records import acm_mgid
 from tests.unit.rig import Stopwatch, by_ip, gather
 
 

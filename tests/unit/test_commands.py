@@ -314,8 +314,15 @@ def test_closed_output_leaves_the_exit_status(daemon):
 def test_check_loads_only_what_it_uses(daemon):
     code = "import sys, acmd.ctl.main; acmd.ctl.main.main(['check']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "acmd.wire.status" in loaded
-    assert not loaded & {"trio", "construct", "rich", "acmd.wire.entries", "acmd.wire.history", "acmd.wire.activity"}
+    assert "acmd.wire.control.status" in loaded
+    assert not loaded & {
+        "trio",
+        "construct",
+        "rich",
+        "acmd.wire.control.entries",
+        "acmd.wire.control.history",
+        "acmd.wire.control.activity",
+    }
 
 
 def test_process_name_stays_text():

@@ -10,7 +10,7 @@ from acmd.config.addresses import MAX_ASSIGNMENTS, read_assignments
 from acmd.config.hosts import BYTES_PER_HOST, Hosts, read_hosts
 from acmd.config.lines import MAX_PROBLEMS_PER_FILE, Problems
 from acmd.config.options import OPTIONS, Options, OptionSource, read_options
-from acmd.config.routes import Route, read_routes
+from acmd.config.routes import DumpedPath, read_routes
 from acmd.config.settings import Files
 from acmd.wire.address import Address
 from acmd.wire.ib import parse_gid
@@ -292,7 +292,10 @@ def test_hosts_file_may_have_partitions_and_ipoibs_columns(read):
 
 
 def test_routes_come_from_the_own_section_only(read):
-    assert read("routes", DUMP)[0] == [Route(0x0002C90200004100, 1, 0, 5, 16), Route(0x0002C90300001A07, 7, 3, 5, 17)]
+    assert read("routes", DUMP)[0] == [
+        DumpedPath(0x0002C90200004100, 1, 0, 5, 16),
+        DumpedPath(0x0002C90300001A07, 7, 3, 5, 17),
+    ]
 
 
 def test_bad_route_is_reported_by_number_and_the_rest_loads(read):

@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.control import door, scrapes, streams
+from acmd.admin import control as door
+from acmd.admin import scrapes, streams
+from acmd.admin.upkeep import VERIFY_PER_S
 from acmd.ctl import check
-from acmd.host.credentials import Credentials
-from acmd.resolve.upkeep import VERIFY_PER_S
+from acmd.host.os.sockets import Credentials
 from acmd.sim.subnet import Subnet
-from acmd.wire.codec import from_json
-from acmd.wire.status import Probed
+from acmd.wire.control.protocol import from_json
+from acmd.wire.control.status import Probed
 from tests.sockets import readable
 from tests.unit.rig import Stopwatch, by_gid, gather
 from tests.unit.tcp import reserved_port

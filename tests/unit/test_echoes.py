@@ -6,17 +6,16 @@ from unittest.mock import Mock
 import pytest
 import trio
 
-from acmd.cache.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S, table_price
+from acmd.admin.explain import explain
 from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
 from acmd.lookup.errors import ResolveError
-from acmd.resolve.explain import explain
+from acmd.lookup.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S, table_price
 from acmd.serve.requests import Requests
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
-from acmd.wire.origins import Origin
-from acmd.wire.question import Qos, Question
+from acmd.wire.question import Origin, Qos, Question
 from tests.unit.rig import Stopwatch, by_gid, gather, launch, launch_ranks, path_in, path_request
 
 PEERS = range(2, 513)

@@ -13,20 +13,19 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from acmd.control import accounts, door, identifier
-from acmd.control.history import FOLD_WITHIN_S, MAX_ENTRIES, History
+from acmd.admin import accounts, identifier
+from acmd.admin import control as door
+from acmd.admin.history import FOLD_WITHIN_S, MAX_ENTRIES, History
 from acmd.ctl.arguments import parse
 from acmd.ctl.history import with_last_repeats
 from acmd.ctl.rates import rates
-from acmd.host.credentials import Credentials
-from acmd.host.identities import Identity, glance_at, job_in, with_job, with_user
-from acmd.host.processes import KERNEL, Process
-from acmd.serve.statistics import DoorStatistics
+from acmd.host.os.askers import KERNEL, Identity, Process, glance_at, job_in, with_job, with_user
+from acmd.host.os.sockets import Credentials
+from acmd.serve.statistics import ServingStatistics
 from acmd.wire.address import Address
-from acmd.wire.history import PastEvent, PastLookup
-from acmd.wire.origins import Step
+from acmd.wire.control.history import PastEvent, PastLookup
 from acmd.wire.path import PathRecord
-from acmd.wire.question import Question
+from acmd.wire.question import Question, Step
 from tests.unit.rig import by_gid, by_ip, gather, ip_request
 
 
@@ -200,7 +199,7 @@ async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
 
 async def test_user_sees_own_process_among_busier_ones(rig, monkeypatch, autojump_clock):
     requests = Counter({(pid, 0): 100 for pid in range(1, 100)} | {(os.getpid(), 54321): 1})
-    monkeypatch.setattr(DoorStatistics, "requests_by_process", lambda self: requests)
+    monkeypatch.setattr(ServingStatistics, "requests_by_process", lambda self: requests)
     own, others = rig.daemon.reporter.activity(54321).processes
     assert (own.pid, own.requests, others.requests) == (os.getpid(), 1, 9900)
 
@@ -208,7 +207,7 @@ async def test_user_sees_own_process_among_busier_ones(rig, monkeypatch, autojum
 async def test_top_takes_no_old_total_for_a_rate(rig, monkeypatch, autojump_clock):
     """An account or a process may climb into a list that was too short to show it."""
     requests = Counter({(pid, 0): 1000 for pid in range(1, 100)})
-    monkeypatch.setattr(DoorStatistics, "requests_by_process", lambda self: requests)
+    monkeypatch.setattr(ServingStatistics, "requests_by_process", lambda self: requests)
     books = rig.daemon.recorder.accounts
     for _ in range(1000):
         books.charge(Identity("yesterday"), trio.current_time() - 86400)

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from acmd.host import logs
-from acmd.host.log_writer import MOST_WAITING
+from acmd.host.os import logs
+from acmd.host.os.log_writer import MOST_WAITING
 
 log = logging.getLogger("acmd.test")
 
@@ -147,7 +147,7 @@ def test_reopening_a_hung_file_again_and_again_leaves_few_threads(log_file, fifo
 
 PROGRAM = """
 import logging
-from acmd.host import logs
+from acmd.host.os import logs
 logs.configure("stdout", 2, journal=False)
 for number in range(4000):
     logging.getLogger("acmd").debug("line %d, of more than a pipe holds", number)

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache.timing import WAKE_WAIT_S
-from acmd.host.processes import Process
-from acmd.lookup import preload
+from acmd.admin.explain import explain
+from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
-from acmd.lookup.flights import MAX_UNAWAITED_FLIGHTS
-from acmd.resolve.explain import explain
+from acmd.lookup.pending import MAX_UNAWAITED
+from acmd.lookup.timing import WAKE_WAIT_S
+from acmd.paths import preload
 from acmd.sim.model import node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -44,7 +44,7 @@ async def test_nodelay_miss_is_refused_and_still_looked_up(rig, autojump_clock):
 async def test_nodelay_flood_leaves_room_for_others(rig, autojump_clock):
     for number in range(1000, 6000):
         await rig.attempt(by_gid(number), may_wait=False)
-    assert rig.daemon.counters.lookups.pending == MAX_UNAWAITED_FLIGHTS
+    assert rig.daemon.counters.lookups.pending == MAX_UNAWAITED
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
 
 

@@ -7,16 +7,16 @@ import pytest
 import trio
 
 from acmd.host.interfaces import DeviceError, EventKind
-from acmd.lookup.answers import Answers
 from acmd.lookup.errors import ResolveError
+from acmd.paths.answers import Answers
 from acmd.sim.channel import SimChannel
 from acmd.sim.host import SimDevice
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
-from acmd.wire.ats import SERVICE_RECORD
 from acmd.wire.question import Question
+from acmd.wire.sa_records import SERVICE_RECORD
 from tests.unit.rig import Stopwatch, by_gid, by_ip, gather
 
 

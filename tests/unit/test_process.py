@@ -9,11 +9,11 @@ import pytest
 import trio
 
 from acmd.config.settings import Settings
-from acmd.host.memory import free_bytes
-from acmd.host.systemd import Notifier
+from acmd.host.os.memory import free_bytes
+from acmd.host.os.systemd import Notifier
 from acmd.serve import reloads
 from acmd.serve.reloads import Reloads, Unreadable, read_unless_blocked
-from acmd.wire.control import ControlError
+from acmd.wire.control.protocol import ControlError
 from tests.unit.rig import gather
 
 

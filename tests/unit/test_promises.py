@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache import timing
-from acmd.lookup.confirmations import Confirmation, Confirmations
+from acmd.paths import finder
+from acmd.paths.confirmations import Confirmation, Confirmations
 from acmd.serve.memo import Memo
 from acmd.sim.model import node_gid, node_ip, number_of_gid
 from acmd.sim.subnet import Subnet
-from acmd.wire.origins import Origin
 from acmd.wire.path import PathRecord
+from acmd.wire.question import Origin
 from tests.unit.rig import Stopwatch, gather, ip_request, path_in, path_request
 
 PEERS = range(2, 26)
@@ -182,7 +182,7 @@ async def test_promises_hold(start, seed, autojump_clock):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "promise"),
     [
-        (timing, "CONFIRMED_FOR_S", 12, "within 10 s"),
+        (finder, "CONFIRMED_FOR_S", 12, "within 10 s"),
         (Confirmations, "latest", lambda *_: Confirmation(trio.current_time(), Origin.ECHO), "within 10 s"),
         (Memo, "expire", lambda *_: None, "within 10 s"),
         (Memo, "clear", lambda *_: None, "own event|within 10 s"),

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from acmd.cache.timing import SA_WORD_S
+from acmd.lookup.timing import SA_WORD_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import netlink

@@ -14,8 +14,8 @@ import pytest
 from acmd import arguments
 from acmd.client import Client
 from acmd.ctl import arguments as ctl_arguments
-from acmd.wire.entries import Difference, PathEntry
-from acmd.wire.status import KernelCounts
+from acmd.wire.control.entries import Difference, PathEntry
+from acmd.wire.control.status import KernelCounts
 from tests.demo import simulated_daemon
 from tests.unit.test_commands import run
 

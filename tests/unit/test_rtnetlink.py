@@ -5,11 +5,11 @@ import threading
 import trio
 import trio.testing
 
-from acmd.host.network import KernelNetwork
-from acmd.host.rtnetlink import Rtnetlink
+from acmd.host.net.network import KernelNetwork
+from acmd.host.net.rtnetlink import Rtnetlink
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV4, Address
-from acmd.wire.rtnetlink import Reach
+from acmd.wire.rtnetlink import NextHop
 
 LOOPBACK = Address.parse("127.0.0.1")
 
@@ -31,6 +31,6 @@ async def test_request_that_waits_for_the_kernels_lock_stalls_no_route_lookup(mo
     async with trio.open_nursery() as nursery:
         nursery.start_soon(read_table)
         await trio.testing.wait_all_tasks_blocked()
-        assert network.route(LOOPBACK).reach is Reach.LOCAL and not tables
+        assert network.route(LOOPBACK).next_hop is NextHop.LOCAL and not tables
         lock_is_free.set()
     assert 0 < tables[0].limit < 1 << 31

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.cache.paths import MAX_TABLE_BYTES
-from acmd.cache.timing import RENT_MEMORY_S, SA_WORD_S
+from acmd.lookup.timing import RENT_MEMORY_S, SA_WORD_S
+from acmd.paths.cache import MAX_TABLE_BYTES
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid

@@ -13,7 +13,7 @@ from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 
 import acmd.wire
-from acmd.host.port_facts import rate_code
+from acmd.host.verbs.port_facts import rate_code
 from acmd.wire import acm, kernel, netlink, rtnetlink
 from acmd.wire.address import Address
 from acmd.wire.format import Format, Malformed

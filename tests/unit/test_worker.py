@@ -7,11 +7,12 @@ import trio
 import trio.testing
 
 from acmd.host.interfaces import DeviceError
-from acmd.host.worker import PATIENCE_S, Worker
+from acmd.host.machine import ADAPTER_PATIENCE_S as PATIENCE_S
+from acmd.host.os.threads import Worker
 
 
 async def test_a_hung_job_fails_its_caller_in_time_and_what_it_makes_later_is_undone(mock_clock):
-    worker = Worker("adapter")
+    worker = Worker("adapter", PATIENCE_S)
     started = threading.Event()
     release = threading.Event()
     done = []
@@ -37,7 +38,7 @@ async def test_a_hung_job_fails_its_caller_in_time_and_what_it_makes_later_is_un
 
 
 async def test_an_error_reaches_the_caller_or_the_log_and_later_jobs_still_run(caplog):
-    worker = Worker("adapter")
+    worker = Worker("adapter", PATIENCE_S)
     worker.submit(lambda: 1 / 0)
     with pytest.raises(KeyError):
         await worker.run(lambda: {}["missing"])

@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 
 import trio
 
-from acmd.host import verbs_abi
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.machine import Machine
+from acmd.host.verbs import abi as verbs_abi
 from acmd.wire.ib import GSI_QPN, NO_GID
 
 CHECKS = {}

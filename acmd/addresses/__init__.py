@@ -1,0 +1,1 @@
+"""One endpoint's addresses: the hosts file, neighbours, peers and service records."""

@@ -1,0 +1,224 @@
+"""One endpoint's way from a peer's address to its GID.
+
+First a live neighbour, the hosts file and what was learned; then ARP or ND; then the multicast group or the SA.
+Only what an administrator has set is used without a confirmation from the last 10 s. Nothing is sent unasked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from acmd.addresses.allowance import UNANSWERED_ARPS_PER_S, UNANSWERED_BURST, Allowance
+from acmd.addresses.neighbours import Neighbours, Outlet
+from acmd.addresses.owners import AddressCache, Flooding, Owner, Owners
+from acmd.base.tasks import Lifetime
+from acmd.config.options import Options
+from acmd.host.interfaces import Network
+from acmd.host.os.askers import Process
+from acmd.lookup.context import LookupCounters
+from acmd.lookup.errors import PassedOn, ResolveError
+from acmd.lookup.pending import PendingLookups, Wait
+from acmd.lookup.terms import CONFIRM_AHEAD_S, CONFIRMED_FOR_S, Terms, life_s
+from acmd.wire.acm import Status
+from acmd.wire.address import Address
+from acmd.wire.ib import Gid
+from acmd.wire.question import Origin, Step
+
+# Every multicast query wakes every node, so ARP or ND goes first.
+ARP_HEAD_START_S = 0.15
+# Over IPoIB, where the kernel can find an address itself. The promise is 300 ms, and covers the head start and the
+# multicast query after it.
+LIBRDMACM_WAIT_S = 0.28
+# The kernel would use an old neighbour as it is, so librdmacm waits only as long as a live one takes to answer:
+# a tick of the kernel's clock, and a round trip.
+LIBRDMACM_PROBE_WAIT_S = 0.04
+# The kernel's own: three tries, a second apart.
+ARP_WAIT_S = 3.0
+
+# When this many peers in a row were no longer where they had answered from, as after a reboot of the cluster,
+# the group is asked at once.
+_MOVED_IN_A_ROW = 3
+
+
+class _Search(NamedTuple):
+    dest: Address
+    links: tuple[int, ...]  # the interfaces on which the kernel looks for it
+    uid: int  # a search goes only as far as its asker's budget, so users do not share one
+
+
+class AddressFinder:
+    """It owns one endpoint's address lookups and confirmations. What they learn outlives it, in `learned`."""
+
+    def __init__(
+        self,
+        options: Options,
+        network: Network,
+        owners: Owners,
+        learned: AddressCache,
+        counters: LookupCounters,
+        lifetime: Lifetime,
+        invalidate: Callable[[], None],
+    ) -> None:
+        self.learned = learned
+        self.hosts: Mapping[Address, Gid] = {}
+        self._owners = owners
+        self._invalidate = invalidate
+        self.confirmed_for_s = min(CONFIRMED_FOR_S, life_s(options.addr_timeout_s))
+        self._arp_wait_s = min(ARP_WAIT_S, options.sa_patience_s)
+        self._neighbours = Neighbours(network, self.confirmed_for_s)
+        self._pending: PendingLookups[_Search, None] = PendingLookups(lifetime, Step.ADDRESS, counters)
+        self._worth_waiting_until: dict[_Search, float] = {}  # for librdmacm, for each flight
+        self._arps = Allowance(UNANSWERED_BURST, UNANSWERED_ARPS_PER_S)
+        self._moved = 0
+
+    def known(self, dest: Address, outlet: Outlet) -> Owner | None:
+        """The owner, however long ago that was confirmed."""
+        listed = self.hosts.get(dest)
+        if found := self._neighbours.find(dest, outlet):
+            _, neighbour = found
+            if neighbour.gid != listed:
+                return Owner(neighbour.gid, Origin.NEIGHBOUR, neighbour.confirmed_at)
+        return Owner(listed, Origin.HOSTS_FILE) if listed else self.learned.get(dest)
+
+    def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float, waited_s: float = 0) -> Owner | Wait:
+        owner = self.known(dest, outlet)
+        if owner:
+            age_s = 0 if owner.confirmed_at is None else now - owner.confirmed_at
+            if age_s < self.confirmed_for_s:
+                if age_s >= CONFIRM_AHEAD_S:
+                    self._confirm_ahead(dest, outlet, owner, terms.asker)
+                return owner
+        search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
+        wait = self._join(search, outlet, owner, terms, now)
+        if not (terms.librdmacm and terms.may_wait and outlet.is_ipoib):
+            return wait
+        # librdmacm holds a lock of its whole process meanwhile, and once it is refused, the kernel looks for itself.
+        until = min(self._worth_waiting_until[search], now + (LIBRDMACM_WAIT_S - waited_s))
+        if now < until:
+            return wait._replace(until=until)
+        if not search.links:
+            raise PassedOn(Status.ENODATA, Step.ADDRESS, f"{dest} is not on the IPoIB link, and is left to the kernel")
+        cause = f"{dest} has not answered yet, and librdmacm is not kept waiting"
+        raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, f"try acmctl explain {dest}")
+
+    def young_gid(self, dest: Address, terms: Terms) -> Gid | None:
+        """From the hosts file or the cache, without waiting and without starting a lookup."""
+        with suppress(ResolveError):
+            if self.known(dest, Outlet()):
+                owner = self.get(dest, Outlet(), terms, trio.current_time())
+                return owner.gid if isinstance(owner, Owner) else None
+        return None
+
+    def entries(self, ifindexes: tuple[int, ...]) -> list[tuple[Address, Owner]]:
+        neighbours = [
+            (address, Owner(neighbour.gid, Origin.NEIGHBOUR, neighbour.confirmed_at))
+            for ifindex in ifindexes
+            for address, neighbour in self._neighbours.on_interface(ifindex)
+        ]
+        return neighbours + list(self.learned.items())
+
+    def forget(self, dest: Address | None) -> None:
+        """Drop what was learned about one address, or about all."""
+        if dest:
+            self.learned.pop(dest, None)
+        else:
+            self.learned.clear()
+        self._pending.failures.clear()
+        self._invalidate()
+
+    def neighbour_changed(self, ifindex: int, dest: Address, no_longer_holds: bool) -> None:
+        found = self._neighbours.get(ifindex, dest)
+        learned = self.learned.pop(dest, None)  # what a peer once said must not outlive the kernel's word
+        stand_in = self.hosts.get(dest) or (learned.gid if learned else None)
+        if no_longer_holds or (found and stand_in and found.gid != stand_in):
+            self._invalidate()
+        self._neighbours.changed(dest)
+
+    def _confirm_ahead(self, dest: Address, outlet: Outlet, owner: Owner, asker: Process) -> None:
+        """So that the hits of steady use never wait. Only where it costs one packet to one peer."""
+        found = self._neighbours.find(dest, outlet)
+        if owner.origin is Origin.ATS or (found and not found[1].in_table):
+            return
+        search = _Search(dest, self._neighbours.links(dest, outlet), asker.uid)
+        terms = Terms(asker=asker, may_wait=False)
+        if self._pending.has_room(terms) and not self._pending.recent_failure(search):
+            self._join(search, outlet, owner, terms, trio.current_time())
+
+    def _join(self, search: _Search, outlet: Outlet, owner: Owner | None, terms: Terms, now: float) -> Wait:
+        """The flight that finds the address, or that confirms its owner."""
+        if isinstance(self._pending.recent_failure(search), Flooding):  # another asker may have some share left
+            del self._pending.failures[search]
+        if owner is None:
+            work = partial(self._look_up, search, outlet, terms.asker)
+            wait_s = 0 if self._neighbours.has_given_up(search.dest, search.links) else LIBRDMACM_WAIT_S
+        elif found := self._neighbours.find(search.dest, outlet):
+            work = partial(self._neighbours.probe, found[0], search.dest)
+            wait_s = LIBRDMACM_PROBE_WAIT_S
+        else:
+            work = partial(self._confirm, search, outlet, owner, terms)
+            wait_s = LIBRDMACM_WAIT_S if search.links else LIBRDMACM_PROBE_WAIT_S
+        wait = self._pending.miss(search, partial(self._fly, search, work), terms)
+        self._worth_waiting_until.setdefault(search, now + wait_s)
+        return wait
+
+    async def _fly(self, search: _Search, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        finally:
+            del self._worth_waiting_until[search]
+
+    async def _look_up(self, search: _Search, outlet: Outlet, asker: Process) -> None:
+        dest, links, _ = search
+        found = partial(self._neighbours.find, dest, outlet)
+        by_arp = bool(links) and not found() and await self._arps.take(asker)
+        with self._neighbours.until(dest, found):
+            if not found():
+                owner = await (self._ask_after_arp(search, asker) if by_arp else self._owners.find(dest, asker))
+                self.learned.put(dest, owner)
+                return
+        if by_arp:
+            self._arps.repay(asker)
+
+    async def _ask_after_arp(self, search: _Search, asker: Process) -> Owner:
+        """The caller cuts this short as soon as the kernel has found the neighbour."""
+        dest, links, _ = search
+        try:
+            for ifindex in links:
+                await self._neighbours.solicit(ifindex, dest)
+        except ResolveError:
+            self._arps.repay(asker)
+            with suppress(ResolveError):  # a peer that was never sent an ARP is not to blame
+                return await self._owners.find(dest, asker)
+            raise
+        begun = trio.current_time()
+        await trio.sleep(ARP_HEAD_START_S)
+        try:
+            return await self._owners.find(dest, asker)
+        except ResolveError as error:
+            await trio.sleep_until(begun + self._arp_wait_s)
+            raise ResolveError(
+                Status.ETIMEDOUT, Step.ADDRESS, f"no ARP or ND reply, and {error.trouble.cause}", error.trouble.remedy
+            ) from None
+
+    async def _confirm(self, search: _Search, outlet: Outlet, old: Owner, terms: Terms) -> None:
+        """Confirm what was learned or drop it. For a client that waits, go on to look for a dropped one."""
+        dest = search.dest
+        new = None
+        if old.origin is Origin.ATS or not terms.may_wait or self._moved < _MOVED_IN_A_ROW:
+            new = await self._owners.confirm(dest, old, terms.asker)
+        if self.learned.get(dest) is not old:  # it was flushed meanwhile, or the kernel has spoken
+            return
+        if new is None or (new.gid, new.group_path) != (old.gid, old.group_path):
+            del self.learned[dest]
+            self._invalidate()
+        if new:
+            self.learned.put(dest, new)
+        elif terms.may_wait:
+            await self._look_up(search, outlet, terms.asker)
+        if new := self.learned.get(dest):
+            self._moved = 0 if (new.lid, new.qpn) == (old.lid, old.qpn) else self._moved + 1

@@ -1,0 +1,143 @@
+"""What the kernel knows of an IP address, judged as its own rdma_resolve_addr does, and having it find out more.
+
+A neighbour counts only on the interface by which the route leaves, and only if that route has no gateway.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import trio
+
+from acmd.host.interfaces import Neighbour, Network, NotSolicited, TableFull
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.terms import CONFIRM_AHEAD_S
+from acmd.wire.acm import Status
+from acmd.wire.address import Address
+from acmd.wire.question import Step
+from acmd.wire.rtnetlink import NextHop
+
+NEIGHBOUR_PROBE_WAIT_S = 4.0
+# A neighbour table that stays full for this long is not full of our own questions.
+NEIGHBOUR_ROOM_WAIT_S = 1.0
+NEIGHBOUR_ROOM_POLL_S = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class Outlet(NamedTuple):
+    """The IPoIB interfaces by which a question may leave."""
+
+    ifindexes: tuple[int, ...] = ()
+    bound_to: Address | None = None  # the interface's address that the client gave as its source
+    routed: bool = False  # the client gave none, and the kernel's routing chose the interface
+
+    @property
+    def is_ipoib(self) -> bool:
+        """Whether the kernel could find the destination by itself."""
+        return self.routed or self.bound_to is not None
+
+
+class Neighbours:
+    """One endpoint's view of the kernel's routes and neighbours. It owns the waits for their events."""
+
+    def __init__(self, network: Network, confirmed_for_s: float) -> None:
+        self._network = network
+        self._confirmed_for_s = confirmed_for_s
+        self._watchers: defaultdict[Address, set[Callable[[], None]]] = defaultdict(set)
+        self._table_is_full = False
+
+    def _is_on_link(self, dest: Address, outlet: Outlet, ifindex: int) -> bool:
+        if outlet.routed:
+            route = self._network.route(dest)
+        else:
+            source = outlet.bound_to if outlet.bound_to and outlet.bound_to.kind == dest.kind else None
+            route = self._network.route(dest, source, ifindex)
+        return route is not None and route.next_hop is NextHop.ON_LINK and route.ifindex == ifindex
+
+    def links(self, dest: Address, outlet: Outlet) -> tuple[int, ...]:
+        """The interfaces on which the kernel would look for it."""
+        return tuple(ifindex for ifindex in outlet.ifindexes if dest.is_ip and self._is_on_link(dest, outlet, ifindex))
+
+    def _counts(self, neighbour: Neighbour) -> bool:
+        """One that is no longer in the table cannot be probed. Once it is old, it must be found anew."""
+        if neighbour.in_table or neighbour.confirmed_at is None:
+            return True
+        return trio.current_time() - neighbour.confirmed_at < self._confirmed_for_s
+
+    def get(self, ifindex: int, dest: Address) -> Neighbour | None:
+        found = self._network.neighbour(ifindex, dest)
+        return found if found and self._counts(found) else None
+
+    def find(self, dest: Address, outlet: Outlet) -> tuple[int, Neighbour] | None:
+        """The route is looked up only where there is a neighbour, since each hit on any address comes by here."""
+        for ifindex in outlet.ifindexes:
+            found = self._network.neighbour(ifindex, dest)
+            if found and self._counts(found) and self._is_on_link(dest, outlet, ifindex):
+                return ifindex, found
+        return None
+
+    def on_interface(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
+        return [(address, found) for address, found in self._network.neighbours(ifindex) if self._counts(found)]
+
+    def has_given_up(self, dest: Address, links: tuple[int, ...]) -> bool:
+        """Whether the kernel has nowhere to look, or has looked in vain."""
+        return all(self._network.has_failed(ifindex, dest) for ifindex in links)
+
+    def changed(self, dest: Address) -> None:
+        for wake in self._watchers.get(dest, ()):
+            wake()
+
+    @contextmanager
+    def until(self, dest: Address, settled: Callable[[], object]) -> Iterator[None]:
+        """Cut the block short once an event for this neighbour has settled the matter."""
+
+        def wake() -> None:
+            if settled():
+                scope.cancel()
+
+        with trio.CancelScope() as scope:
+            self._watchers[dest].add(wake)
+            try:
+                yield
+            finally:
+                self._watchers[dest].remove(wake)
+                if not self._watchers[dest]:
+                    del self._watchers[dest]
+
+    async def solicit(self, ifindex: int, dest: Address) -> None:
+        """The table may be full only of our own questions, whose answers make room."""
+        deadline = trio.current_time() + NEIGHBOUR_ROOM_WAIT_S
+        while True:
+            try:
+                await self._network.solicit(ifindex, dest)
+            except NotSolicited as error:
+                if isinstance(error, TableFull) and trio.current_time() < deadline:
+                    await trio.sleep(NEIGHBOUR_ROOM_POLL_S)
+                    continue
+                if isinstance(error, TableFull) and not self._table_is_full:
+                    log.warning("%s", error)
+                    self._table_is_full = True
+                raise ResolveError(Status.ENODATA, Step.ADDRESS, str(error)) from None
+            self._table_is_full = False
+            return
+
+    async def probe(self, ifindex: int, dest: Address) -> None:
+        """Return once the neighbour is freshly confirmed, or gone."""
+
+        def settled() -> bool:
+            found = self.get(ifindex, dest)
+            if found is None or found.confirmed_at is None:
+                return True
+            return trio.current_time() - found.confirmed_at < CONFIRM_AHEAD_S
+
+        with self.until(dest, settled):
+            if not settled():
+                await self.solicit(ifindex, dest)
+                await trio.sleep(NEIGHBOUR_PROBE_WAIT_S)
+                cause = f"the kernel does not confirm neighbour {dest}"
+                raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, cause, "check it with ip neigh")

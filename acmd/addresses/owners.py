@@ -1,0 +1,157 @@
+"""Which port has an address: this node's own addresses, what it has learned of others, and how it asks the fabric."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import trio
+
+from acmd.addresses.allowance import UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S, Allowance
+from acmd.addresses.ats import find_registration
+from acmd.addresses.peers import PeerReply, Peers
+from acmd.base.containers import Bounded
+from acmd.config.options import Options
+from acmd.fabric.sa import SaClient
+from acmd.host.interfaces import Interface, PortInfo
+from acmd.host.os.askers import Process
+from acmd.lookup.context import PortCounters
+from acmd.lookup.errors import ResolveError, SaUnavailable
+from acmd.wire.acm import Status
+from acmd.wire.address import Address
+from acmd.wire.ib import Gid, partition
+from acmd.wire.path import PathRecord
+from acmd.wire.question import Origin, Step
+from acmd.wire.text import Trouble
+
+MAX_ADDRESSES = 65536
+
+
+class Owner(NamedTuple):
+    gid: Gid
+    origin: Origin
+    confirmed_at: float | None = None  # None: it does not age
+    lid: int = 0  # of a peer that answered, with its queue pair: where to ask again
+    qpn: int = 0
+    group_path: bytes | None = None  # under route_prot acm
+
+
+class AddressCache(Bounded[Address, Owner]):
+    def __init__(self) -> None:
+        super().__init__(MAX_ADDRESSES)
+
+
+class OwnAddress(NamedTuple):
+    spelling: str
+    gid: Gid
+    interface: Interface | None  # None: it comes from the address file
+
+
+class OwnAddresses:
+    def __init__(self) -> None:
+        self.addresses: dict[Address, OwnAddress] = {}
+        self.ifindexes: tuple[int, ...] = ()
+
+    def __contains__(self, address: Address) -> bool:
+        return address in self.addresses
+
+    def assign(self, addresses: dict[Address, OwnAddress]) -> None:
+        self.addresses = addresses
+        self.ifindexes = tuple({own.interface.ifindex: None for own in addresses.values() if own.interface})
+
+    def source_for(self, dest: Address) -> Address:
+        """The address of ours that peers see a question come from."""
+        alike = (own for own in self.addresses if own.kind == dest.kind and not own.is_link_local)
+        return next(alike, next(iter(self.addresses)))
+
+
+class Flooding(ResolveError):
+    """The asker has used up its share. That says nothing about the address."""
+
+
+class Owners:
+    """One endpoint's questions about addresses. It owns their budget, and remembers no answer."""
+
+    def __init__(
+        self,
+        port: PortInfo,
+        pkey: int,
+        options: Options,
+        own: OwnAddresses,
+        peers: Peers,
+        sa: SaClient,
+        counters: PortCounters,
+    ) -> None:
+        self._port = port
+        self._pkey = pkey
+        self._options = options
+        self._own = own
+        self._peers = peers
+        self._sa = sa
+        self._counters = counters.by_partition[partition(pkey)]
+        self._lookups = counters.lookups
+        self._multicasts = Allowance(UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S)
+
+    @property
+    def peer_trouble(self) -> Trouble | None:
+        if not self._own.addresses:
+            return Trouble("this node has no address in the partition", "add one to ibacm_addr.cfg")
+        return self._peers.refusal or (
+            None if self._peers.joined.is_set() else Trouble("the multicast group is not joined yet")
+        )
+
+    async def find(self, dest: Address, asker: Process) -> Owner:
+        if not (dest.is_ip and self._options.addr_prot == "sa"):
+            return await self._ask_group(dest, asker)
+        if owner := await self._ask_sa(dest, asker):
+            return owner
+        cause = f"the SA has no one service record for {dest}"
+        raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, "check that the peer runs acmd with addr_prot sa")
+
+    async def confirm(self, dest: Address, old: Owner, asker: Process) -> Owner | None:
+        """Ask where the last answer came from, which wakes no other node."""
+        if old.origin is Origin.ATS:
+            return await self._ask_sa(dest, asker)
+        if not self._own.addresses:
+            return None
+        asked_at = trio.current_time()
+        reply = await self._peers.ask_one(self._own.source_for(dest), dest, old.gid, old.lid, old.qpn)
+        return self._owner(reply, asked_at) if reply else None
+
+    async def _ask_group(self, dest: Address, asker: Process) -> Owner:
+        if self._peers.off or not self._own.addresses:
+            raise ResolveError(Status.ENODATA, Step.ADDRESS, f"peers cannot be asked for {dest}: {self.peer_trouble}")
+        source = self._own.source_for(dest)
+        if not await self._multicasts.take(asker):
+            self._lookups.shed += 1
+            cause = "this user or program asks for too many unknown addresses"
+            raise Flooding(Status.ENODATA, Step.ADDRESS, cause, "see who asks with acmctl top")
+        self._counters.address_queries += 1
+        asked_at = trio.current_time()
+        try:
+            reply = await self._peers.ask_all(source, dest)
+        except trio.Cancelled:  # the kernel has found it
+            self._multicasts.repay(asker)
+            raise
+        if reply:
+            self._multicasts.repay(asker)
+            return self._owner(reply, asked_at)
+        advice = self.peer_trouble or f"check that it is up, in partition {self._pkey:#06x}, and has that address"
+        raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, f"no peer claims {dest}", str(advice))
+
+    async def _ask_sa(self, dest: Address, asker: Process) -> Owner | None:
+        self._counters.address_queries += 1
+        try:
+            found = await find_registration(self._sa, dest, self._pkey, asker)
+        except SaUnavailable as error:
+            raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, *error.trouble) from None
+        return Owner(found.gid, Origin.ATS, trio.current_time()) if found else None
+
+    def _owner(self, reply: PeerReply, asked_at: float) -> Owner:
+        """It is as old as the question: the daemon may have been stalled while the reply lay waiting."""
+        peer, group = reply
+        port = self._port
+        path = None
+        if group and self._options.route_prot == "acm":
+            shared = {name: value for name, value in group._asdict().items() if name in PathRecord._fields}
+            path = PathRecord(peer.gid, port.gids[0], peer.lid, port.lid, reversible=True, paths=1, **shared).encode()
+        return Owner(peer.gid, Origin.MULTICAST, asked_at, peer.lid, peer.qpn, path)

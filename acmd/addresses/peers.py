@@ -1,0 +1,170 @@
+"""One endpoint's part in the ACM multicast protocol.
+
+Peers are answered without an SA query, and nothing is learned from what is merely overheard.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import trio
+
+from acmd.config.options import Options
+from acmd.fabric.sa import SaClient
+from acmd.fabric.standing import ask_until_agreed
+from acmd.fabric.transactions import random_bits
+from acmd.host.interfaces import DeviceError, PortInfo, QueuePair, Remote
+from acmd.wire.address import Address
+from acmd.wire.format import Malformed
+from acmd.wire.ib import CODE_BITS, MULTICAST_QPN, NO_GID, UNICAST_LIDS, Gid, gid_text
+from acmd.wire.peer import IHave, WhoHas, decode_peer_message
+from acmd.wire.sa_records import Group, acm_mgid, join_request
+from acmd.wire.text import Trouble
+
+log = logging.getLogger(__name__)
+
+# ibacm sends its first reply to the queue pair that it last overheard, so one attempt is never enough.
+_FEWEST_ATTEMPTS = 3
+_FIRST_RESEND_S = 0.25
+_UNICAST_WAITS_S = (0.02, 0.06, 0.12)  # a client may be waiting, and a repeat wakes only one node
+_ATTACH_RETRY_S = 30.0
+
+
+class PeerReply(NamedTuple):
+    sender: Remote
+    group: Group | None  # None while our own join is still under way
+
+
+class Peers:
+    """It owns the endpoint's memberships, and uses a queue pair that may outlive it. It is silent until `start`."""
+
+    def __init__(
+        self, sa: SaClient, port: PortInfo, pkey: int, options: Options, owns: Callable[[Address], bool]
+    ) -> None:
+        self._sa = sa
+        self._port = port
+        self._pkey = pkey
+        self._options = options
+        self._owns = owns
+        self._queue_pair: QueuePair | None = None
+        self._base = acm_mgid(pkey, options.min_rate_code, options.min_mtu_code)
+        self._groups: dict[Gid, Group | None] = {self._base: None}  # least preferred first
+        self._waiters: dict[int, trio.MemorySendChannel[PeerReply]] = {}
+        self.joined = trio.Event()
+        self.refusal: Trouble | None = None  # why it cannot join, for now
+        self.off = False  # there is no queue pair, and will be none
+
+    async def start(self, open_queue_pair: Callable[[], Awaitable[QueuePair]]) -> QueuePair | None:
+        """The queue pair for `receive` and `join`, if there is one."""
+        try:
+            self._queue_pair = await open_queue_pair()
+        except DeviceError as error:
+            self.refusal = Trouble(str(error))
+            self.off = True
+            log.warning(
+                "%s partition %#06x: the ACM multicast protocol is off: %s", self._port.label, self._pkey, error
+            )
+        return self._queue_pair
+
+    async def join(self, queue_pair: QueuePair) -> None:
+        base = await self._join(self._options.min_rate_code, self._options.min_mtu_code)
+        while not await self._attach(queue_pair, base):
+            await trio.sleep(_ATTACH_RETRY_S)
+        self.joined.set()
+        log.info("%s: joined %s", self._port.label, gid_text(base.mgid))
+        fastest = self._port.rate_code, self._port.mtu_code
+        if self._options.route_prot == "acm" and acm_mgid(self._pkey, *fastest) != self._base:
+            await self._join(*fastest)  # never attached: it only lends paths its parameters
+
+    async def _attach(self, queue_pair: QueuePair, group: Group) -> bool:
+        """An adapter has room for only so many groups; being short of it must not stop the port."""
+        try:
+            await queue_pair.attach(group.mgid, group.mlid)
+            self.refusal = None
+        except DeviceError as error:
+            self.refusal = Trouble(str(error))
+            log.warning("%s: cannot receive the multicast group: %s", self._port.label, error)
+        return self.refusal is None
+
+    def _send(self, message: WhoHas | IHave, to: Remote) -> None:
+        if self._queue_pair:
+            self._queue_pair.send(message.encode(), to)
+
+    async def _join(self, rate_code: int, mtu_code: int) -> Group:
+        mgid = acm_mgid(self._pkey, rate_code, mtu_code)
+
+        def refused(why: str) -> None:
+            self.refusal = Trouble(
+                f"the SA refuses to join {gid_text(mgid)}: {why}", "check min_rate, min_mtu and the partition"
+            )
+            log.warning("%s: %s", self._port.label, self.refusal)
+
+        reply = await ask_until_agreed(
+            self._sa, join_request(self._port.gids[0], self._pkey, rate_code, mtu_code), refused
+        )
+        self.refusal = None
+        group = self._groups[mgid] = Group.decode(reply.data)
+        return group
+
+    async def receive(self, queue_pair: QueuePair) -> None:
+        while True:
+            data, sender = await queue_pair.receive()
+            try:
+                message = decode_peer_message(data)
+            except Malformed:
+                continue
+            if sender.gid == NO_GID or sender.gid in self._port.gids or sender.lid not in UNICAST_LIDS:
+                continue
+            if isinstance(message, WhoHas):
+                common = [mgid for mgid in message.groups if mgid in self._groups]
+                if common and self._owns(message.dest):
+                    self._send(IHave(message.tid, common[-1]), sender)
+            elif message.group in self._groups and (waiter := self._waiters.pop(message.tid, None)):
+                waiter.send_nowait(PeerReply(sender, self._groups[message.group]))
+
+    async def ask_all(self, source: Address, dest: Address) -> PeerReply | None:
+        timeout_s = self._options.timeout_s
+        attempts = max(_FEWEST_ATTEMPTS, self._options.retries + 1)
+        with trio.move_on_after(timeout_s):
+            await self._sa.known()
+            await self.joined.wait()
+        waits_s = [min(timeout_s, _FIRST_RESEND_S * 3**attempt) for attempt in range(attempts - 1)]
+        everyone = self._everyone()
+        return await self._ask(source, dest, everyone, [*waits_s, timeout_s]) if everyone else None
+
+    async def ask_one(self, source: Address, dest: Address, gid: Gid, lid: int, qpn: int) -> PeerReply | None:
+        """Ask the last known owner, which wakes no other node."""
+        base = self._groups[self._base]
+        return await self._ask(source, dest, Remote(lid, qpn, base.sl if base else 0, gid), _UNICAST_WAITS_S)
+
+    def announce(self, address: Address) -> None:
+        """Ask for our own address: ibacm then replaces what it has cached for it, as our queue pair is new."""
+        if everyone := self._everyone():
+            self._send(WhoHas(0, address, address, tuple(self._groups)), everyone)
+
+    def _everyone(self) -> Remote | None:
+        group = self._groups[self._base]
+        return group and Remote(
+            group.mlid,
+            MULTICAST_QPN,
+            group.sl,
+            group.mgid,
+            rate_code=group.rate & CODE_BITS,
+            traffic_class=group.traffic_class,
+            flow_label=group.flow_label,
+            hop_limit=group.hop_limit,
+        )
+
+    async def _ask(self, source: Address, dest: Address, to: Remote, waits_s: Sequence[float]) -> PeerReply | None:
+        tid = random_bits(64)
+        self._waiters[tid], replies = trio.open_memory_channel[PeerReply](1)
+        try:
+            for wait_s in waits_s:
+                self._send(WhoHas(tid, dest, source, tuple(self._groups)), to)
+                with trio.move_on_after(wait_s):
+                    return await replies.receive()
+            return None
+        finally:
+            self._waiters.pop(tid, None)

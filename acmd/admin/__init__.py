@@ -1,0 +1,1 @@
+"""The operators' side: commands, reports, doctor, history and metrics."""

@@ -1,0 +1,1 @@
+"""Containers and task tools that know nothing of InfiniBand."""

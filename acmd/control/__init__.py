@@ -1,1 +1,0 @@
-"""The operators' doors: the control socket and metrics. They know the resolver only by its frozen reports."""

@@ -1,0 +1,1 @@
+"""The kernel's network state, and its RDMA netlink socket."""

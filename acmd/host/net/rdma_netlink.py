@@ -1,0 +1,47 @@
+"""The netlink socket on which the kernel offers its path queries, and checks that the kernel will use it."""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from acmd.wire import netlink
+from acmd.wire.kernel import FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE
+
+_SO_RCVBUFFORCE = 33
+_RECEIVE_BUFFER = 4 << 20  # a request that overflows it costs its sender the kernel's whole 2 s wait
+
+
+def open_kernel_socket(inherited: socket.socket | None) -> socket.socket:
+    kernel = inherited or socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA)
+    try:
+        # This needs CAP_NET_ADMIN, as each reply does. To listen without it would stall every query on the node.
+        kernel.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _RECEIVE_BUFFER)
+        if not inherited:
+            kernel.bind((0, GROUP_MASK))
+    except OSError:
+        with suppress(OSError):
+            kernel.close()
+        raise
+    kernel.setblocking(False)
+    return kernel
+
+
+_ACKNOWLEDGE = 0x04
+
+
+def listening_inodes() -> set[int]:
+    """Of the sockets to which the kernel offers its queries."""
+    rows = [line.split() for line in Path("/proc/net/netlink").read_text().splitlines()[1:]]
+    return {int(row[9]) for row in rows if int(row[1]) == NETLINK_RDMA and int(row[3], 16) & GROUP_MASK}
+
+
+def try_a_reply() -> None:
+    """Raises OSError if the kernel refuses it. It answers no query, since the kernel numbers those from 1."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_RDMA) as trial:
+        trial.sendto(netlink.Message(RESOLVE, FAILED | _ACKNOWLEDGE, 0, b"").encode(), (0, 0))
+        acknowledgement = next(netlink.messages(trial.recv(4096)))  # the kernel wrote it during the send
+    if (code := netlink.ERROR_CODE.parse(acknowledgement.payload).code) < 0:
+        raise OSError(-code, os.strerror(-code))

@@ -1,0 +1,1 @@
+"""Adapters, through libibverbs, pyverbs and libibumad."""

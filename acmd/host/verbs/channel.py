@@ -1,0 +1,67 @@
+"""What the channels on a real adapter share: reading in batches, and a closing that never waits."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+
+import trio
+
+from acmd.host.interfaces import DeviceError, Packet, Remote
+from acmd.host.os.threads import Worker
+
+
+class AdapterChannel(ABC):
+    """It is made and freed in the adapter's thread. Between the two, the serving thread sends and receives on it."""
+
+    def __init__(self, worker: Worker, fd: int) -> None:
+        self._worker = worker
+        self._fd = fd
+        self._arrived: deque[Packet] = deque()
+        self._closed = False
+        self.freed = False
+
+    @abstractmethod
+    def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None: ...
+
+    @abstractmethod
+    def _collect(self) -> bool:
+        """Add a batch to `_arrived`. Returns whether all is read, so that the next packet makes the fd readable."""
+
+    @abstractmethod
+    def _note_readable(self) -> None: ...
+
+    @abstractmethod
+    def _free(self) -> None: ...
+
+    def _check_open(self) -> None:
+        """A task that was already awake may get here after `close`, and must not touch what is being freed."""
+        if self._closed:
+            raise DeviceError("the channel is closed")
+
+    async def receive(self) -> Packet:
+        self._check_open()
+        while not self._arrived:
+            if self._collect() and not self._arrived:
+                with suppress(trio.ClosedResourceError):
+                    await trio.lowlevel.wait_readable(self._fd)
+                self._check_open()
+                self._note_readable()
+                self._collect()
+            else:
+                await trio.lowlevel.checkpoint()  # once a batch, so that a flood starves no one
+                self._check_open()
+        return self._arrived.popleft()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            trio.lowlevel.notify_closing(self._fd)
+            self._worker.submit(self.free)
+
+    def free(self) -> None:
+        """In the adapter's thread, once nothing else uses the channel."""
+        if not self.freed:
+            self.freed = True
+            self._free()

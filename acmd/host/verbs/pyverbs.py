@@ -1,0 +1,177 @@
+"""The default binding: pyverbs, found where the distribution put it.
+
+pyverbs holds the GIL through every call, so one that waited for a hung adapter would stop all threads. Each call that
+needs the firmware therefore follows a query through ctypes, which does the waiting without the GIL.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import cache, partial
+from typing import Any
+
+from acmd.host.interfaces import DeviceError, Remote
+from acmd.host.verbs import abi
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SLOT_SIZE, SPILL_SIZE, Buffers, Completion
+from acmd.host.verbs.ctypes_binding import CtypesBinding
+from acmd.host.verbs.libibverbs import Context, Pointer
+from acmd.wire.ib import GSI_QKEY, NO_GID
+
+_PYTHON = f"python3.{sys.version_info.minor}"
+_DISTRIBUTION_DIRECTORIES = ["/usr/lib/python3/dist-packages", f"/usr/lib64/{_PYTHON}/site-packages"]
+_MODULES = ("base", "device", "pd", "cq", "qp", "mr", "wr", "addr", "pyverbs_error")
+
+
+@cache
+def load() -> Any:
+    """The package, or None. Only it comes from the distribution's directory: sys.path is left alone."""
+    spec = importlib.machinery.PathFinder.find_spec("pyverbs", [*sys.path, *_DISTRIBUTION_DIRECTORIES])
+    if spec is None or spec.loader is None:
+        return None
+    try:
+        package = sys.modules["pyverbs"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+        for name in _MODULES:
+            importlib.import_module(f"pyverbs.{name}")
+    except ImportError:  # built for another Python, or another libibverbs
+        return None
+    return package
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return function(*arguments)
+    except load().pyverbs_error.PyverbsError as error:
+        raise DeviceError(str(error)) from None
+
+
+def _command(context: Context, port: int, function: Callable[..., Any], *arguments: object) -> Any:
+    """A call that needs the firmware. A query that fails has not hung, and leaves the verdict to the call."""
+    with suppress(DeviceError):
+        context.port(port)
+    return _call(function, *arguments)
+
+
+def _c_pointer(wrapper: object) -> Pointer:
+    """The C object of a Context, QP or CompChannel: the first field after the Cython base class."""
+    return Pointer(Pointer.from_address(id(wrapper) + load().base.PyverbsCM.__basicsize__).value)
+
+
+def _check_layout(holds: bool) -> None:
+    """Callers compare a value behind `_c_pointer` with one that pyverbs exposes."""
+    if not holds:
+        raise DeviceError("this pyverbs lays out its objects in an unknown way; remove it, and acmd works without")
+
+
+class PyverbsBinding:
+    def __init__(self, name: str) -> None:
+        with closing(CtypesBinding(name)) as trial:
+            self._wrapper = _command(trial.context, 1, partial(load().device.Context, name=name))
+        self.context = Context(_c_pointer(self._wrapper))  # never Context.context: reading that crashes pyverbs 44
+        _check_layout(self.context.fields.cmd_fd == self._wrapper.cmd_fd)
+
+    def create_queue_pair(self, port: int, pkey_index: int, buffers: Buffers) -> PyverbsQueuePair:
+        return PyverbsQueuePair(self._wrapper, self.context, port, pkey_index, buffers)
+
+    def close(self) -> None:
+        with suppress(DeviceError):
+            _command(self.context, 1, self._wrapper.close)
+
+
+class PyverbsQueuePair:
+    """Up to pyverbs 64, an SGE or a work request leaks unless it is closed, and must not be closed twice.
+
+    So each slot's request is built once, and closed with the queue pair.
+    """
+
+    def __init__(self, wrapper: Any, context: Context, port: int, pkey_index: int, buffers: Buffers) -> None:
+        self._verbs = verbs = load()
+        self._port = port
+        self._buffers = buffers
+        self._send_requests: dict[tuple[int, int], Any] = {}
+        command = partial(_command, context, port)
+        depth = buffers.receive_depth
+        with ExitStack() as stack:
+
+            def own(constructor: Callable[..., Any], *arguments: object) -> Any:
+                made = command(constructor, *arguments)
+                stack.callback(command, made.close)
+                return made
+
+            self._pd = own(verbs.pd.PD, wrapper)
+            self._channel = own(verbs.cq.CompChannel, wrapper)
+            self._sends = own(verbs.cq.CQ, wrapper, SEND_DEPTH)
+            self._receives = own(verbs.cq.CQ, wrapper, depth, None, self._channel, 0)
+            self._key = own(verbs.mr.MR, self._pd, buffers.size, abi.ACCESS_LOCAL_WRITE, buffers.address).lkey
+            attributes = verbs.qp.QPAttr(port_num=port)
+            attributes.qkey = GSI_QKEY
+            attributes.pkey_index = pkey_index
+            sizes = verbs.qp.QPCap(SEND_DEPTH, depth, max_recv_sge=2)
+            initial = verbs.qp.QPInitAttr(abi.QPT_UD, scq=self._sends, rcq=self._receives, cap=sizes, sq_sig_all=1)
+            self._qp = own(verbs.qp.QP, self._pd, initial, attributes)
+
+            self.pointer = _c_pointer(self._qp)
+            channel = ctypes.cast(_c_pointer(self._channel), ctypes.POINTER(abi.CompChannel)).contents
+            _check_layout(ctypes.cast(self.pointer, ctypes.POINTER(abi.Qp)).contents.qp_num == self._qp.qp_num)
+            _check_layout(channel.context == context.pointer.value)
+            self.event_fd: int = channel.fd
+            self._receive_requests = [self._receive_request(slot) for slot in range(depth)]
+            self._resources = stack.pop_all()
+
+    def _buffer(self, slot: int, size: int) -> Any:
+        return self._verbs.wr.SGE(self._buffers.address + slot * SLOT_SIZE, size, self._key)
+
+    def _receive_request(self, slot: int) -> Any:
+        with (
+            closing(self._buffer(slot, SLOT_SIZE)) as buffer,
+            closing(self._verbs.wr.SGE(self._buffers.spill_address, SPILL_SIZE, self._key)) as spill,
+        ):
+            return self._verbs.wr.RecvWR(slot, 2, [buffer, spill])
+
+    def create_handle(self, to: Remote) -> Any:
+        addr = self._verbs.addr
+        route = None
+        if to.gid != NO_GID:
+            route = addr.GlobalRoute(addr.GID(to.gid.hex(":", 2)), to.flow_label, 0, to.hop_limit, to.traffic_class)
+        attributes = addr.AHAttr(to.lid, to.sl, 0, to.rate_code, int(route is not None), self._port, route)
+        return _call(partial(addr.AH, self._pd, attr=attributes))
+
+    def destroy_handle(self, handle: Any) -> None:
+        _call(handle.close)
+
+    def post_send(self, slot: int, size: int, handle: Any, to: Remote) -> None:
+        request = self._send_requests.get((slot, size))
+        if request is None:
+            with closing(self._buffer(slot, size)) as buffer:
+                request = self._send_requests[slot, size] = self._verbs.wr.SendWR(num_sge=1, sg=[buffer])
+        request.set_wr_ud(handle, to.qpn, to.qkey)
+        _call(self._qp.post_send, request)
+
+    def post_receive(self, slot: int) -> None:
+        _call(self._qp.post_recv, self._receive_requests[slot])
+
+    def poll_sends(self) -> Sequence[Completion]:
+        return list(_call(self._sends.poll, POLL_BATCH)[1])
+
+    def poll_receives(self) -> Sequence[Completion]:
+        return list(_call(self._receives.poll, POLL_BATCH)[1])
+
+    def request_event(self) -> None:
+        _call(self._receives.req_notify)
+
+    def take_event(self) -> None:
+        _call(self._channel.get_cq_event, self._receives)
+        self._receives.ack_events(1)
+
+    def close(self) -> None:
+        while self._receive_requests:
+            self._receive_requests.pop().close()
+        while self._send_requests:
+            self._send_requests.popitem()[1].close()
+        self._resources.close()

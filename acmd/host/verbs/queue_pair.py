@@ -1,0 +1,120 @@
+"""A UD queue pair as a trio channel, over either binding."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from acmd.host.interfaces import DeviceError, Packet, Remote
+from acmd.host.os.threads import Worker
+from acmd.host.verbs import abi
+from acmd.host.verbs.binding import (
+    GRH_SIZE,
+    LARGEST_PACKET,
+    POLL_BATCH,
+    SEND_DEPTH,
+    SLOT_SIZE,
+    Binding,
+    Buffers,
+    Completion,
+)
+from acmd.host.verbs.channel import AdapterChannel
+from acmd.host.verbs.libibverbs import call
+from acmd.wire.ib import NO_GID, Gid
+
+_GRH_SGID = slice(8, 24)
+
+
+def _checked(completions: Sequence[Completion]) -> Sequence[Completion]:
+    for completion in completions:
+        if completion.status not in (0, abi.WC_LOC_LEN_ERR):
+            raise DeviceError(f"a work request failed with status {completion.status}")
+    return completions
+
+
+class UdQueuePair(AdapterChannel):
+    """Owns a binding's queue pair, its buffers, its multicast group, and the address handles of its latest sends."""
+
+    def __init__(self, worker: Worker, binding: Binding, port: int, pkey_index: int, depth: int) -> None:
+        self._buffers = Buffers(depth)
+        self._raw = binding.create_queue_pair(port, pkey_index, self._buffers)
+        super().__init__(worker, self._raw.event_fd)
+        self._group: tuple[Gid, int] | None = None
+        self._handles: OrderedDict[Remote, Any] = OrderedDict()
+        self._sent = 0
+        self._in_flight = 0
+        try:
+            for slot in range(depth):
+                self._raw.post_receive(slot)
+            self._raw.request_event()
+        except DeviceError:
+            self.free()
+            raise
+
+    def _handle(self, to: Remote) -> Any:
+        if to in self._handles:
+            self._handles.move_to_end(to)
+        else:
+            # A handle must outlive its sends. Fewer than SEND_DEPTH are in flight, so none uses the oldest of so many.
+            if len(self._handles) == SEND_DEPTH:
+                self._raw.destroy_handle(self._handles.popitem(last=False)[1])
+            self._handles[to] = self._raw.create_handle(to)
+        return self._handles[to]
+
+    def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
+        self._check_open()
+        if len(data) > LARGEST_PACKET:
+            raise ValueError(f"{len(data)} bytes do not fit a datagram")
+        if self._in_flight >= POLL_BATCH:
+            self._in_flight -= len(_checked(self._raw.poll_sends()))
+        if self._in_flight == SEND_DEPTH:
+            return  # lost, as the link might lose it
+        slot = self._buffers.receive_depth + self._sent % SEND_DEPTH
+        start = slot * SLOT_SIZE
+        self._buffers.memory[start : start + len(data)] = data
+        self._raw.post_send(slot, len(data), self._handle(to), to)
+        self._in_flight += 1
+        self._sent += 1
+
+    def _collect(self) -> bool:
+        completions = _checked(self._raw.poll_receives())
+        for done in completions:
+            slot = done.wr_id
+            if not done.status and done.byte_len <= SLOT_SIZE:
+                packet = self._buffers.memory[slot * SLOT_SIZE : slot * SLOT_SIZE + done.byte_len]
+                gid = packet[_GRH_SGID] if done.wc_flags & abi.WC_GRH else NO_GID
+                self._arrived.append(Packet(packet[GRH_SIZE:], Remote(done.slid, done.src_qp, done.sl, gid)))
+            self._raw.post_receive(slot)
+        return len(completions) < POLL_BATCH
+
+    def _note_readable(self) -> None:
+        self._raw.take_event()
+        self._raw.request_event()
+
+    async def attach(self, mgid: Gid, mlid: int) -> None:
+        self._check_open()
+        await self._worker.run(partial(self._attach, mgid, mlid))
+
+    def _attach(self, mgid: Gid, mlid: int) -> None:
+        if self._group != (mgid, mlid):
+            self._detach()
+            call("ibv_attach_mcast", self._raw.pointer, mgid, mlid)
+            self._group = (mgid, mlid)
+
+    def _detach(self) -> None:
+        if group := self._group:
+            self._group = None
+            call("ibv_detach_mcast", self._raw.pointer, *group)
+
+    def _free(self) -> None:
+        # On a removed adapter these fail, and the kernel has freed everything already.
+        with suppress(DeviceError):
+            self._detach()
+        while self._handles:
+            with suppress(DeviceError):
+                self._raw.destroy_handle(self._handles.popitem()[1])
+        with suppress(DeviceError):
+            self._raw.close()

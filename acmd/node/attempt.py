@@ -1,0 +1,136 @@
+"""One attempt at a question, from what is known at this moment: choose the endpoint, find the GID, find the path."""
+
+from __future__ import annotations
+
+import math
+
+from acmd.addresses.owners import Owner
+from acmd.config.options import Options
+from acmd.fabric.sa import SaState
+from acmd.lookup.errors import ResolveError, passed_on
+from acmd.lookup.pending import Wait
+from acmd.lookup.terms import CONFIRM_AHEAD_S, CONFIRMED_FOR_S
+from acmd.lookup.timing import WAKE_WAIT_S
+from acmd.node.directory import Source
+from acmd.node.inquiry import Answer, Inquiry, Tally
+from acmd.node.node import Node
+from acmd.paths.confirmations import Confirmation
+from acmd.paths.finder import Found
+from acmd.paths.keys import PathKey
+from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
+from acmd.wire.path import PathRecord, dlid_of, with_grh
+from acmd.wire.question import NO_QOS, Origin, Step
+
+
+def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
+    try:
+        inquiry.source = source = node.directory.select(inquiry.question)
+    except ResolveError:
+        if wait := node.starting():
+            return wait
+        raise
+    found = _find(node, inquiry, source, now)
+    if isinstance(found, Wait):
+        return found
+    port = source.port
+    # Without a GRH the kernel fails the connection on such a port, and only a hop limit gives it one.
+    path = with_grh(found.path) if port.info.grh_required else found.path
+    repeat_until = found.repeat_until
+    confirmed_at = found.confirmation.at
+    if inquiry.owner and inquiry.owner.confirmed_at is not None:
+        repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
+        confirmed_at = min(confirmed_at, inquiry.owner.confirmed_at)
+    chosen_source = None if inquiry.question.source else source.address
+    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path))
+    return Answer(path, chosen_source, repeat_until, confirmed_at + CONFIRM_AHEAD_S, tally, found)
+
+
+def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:
+    question = inquiry.question
+    options = node.settings.options
+    info = source.port.info
+    if inquiry.librdmacm and not question.dest and not partition(question.pkey):
+        _check_partition_is_certain(source)
+    if inquiry.librdmacm and question.dest and question.source:
+        node.directory.check_port_is_certain(question.dest, source)
+
+    own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
+    inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
+    dgid = own_gid or question.dgid
+    is_local = dgid in info.gids if dgid != NO_GID else info.owns_lid(question.dlid)
+    if is_local and options.loopback_prot == "local" and (not question.dlid or info.owns_lid(question.dlid)):
+        return _find_own(options, inquiry, source, dgid, now)
+    return _find_at_sa(options, inquiry, source, dgid, now)
+
+
+def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+    question = inquiry.question
+    paths = source.port.paths
+    qos_is_on = paths.uses_qos(now)
+    if isinstance(qos_is_on, Wait):
+        return qos_is_on
+    exact = qos_is_on and (options.qos_refuse_librdmacm or paths.policy.contradiction is not None)
+    if exact and inquiry.librdmacm:
+        raise passed_on("under QoS, librdmacm's requests are left to the kernel")
+
+    if question.dest and not inquiry.owner:
+        waited_s = inquiry.waited_s.get(Step.ADDRESS, 0) if inquiry.waited_s else 0
+        owner = source.endpoint.finder.get(question.dest, source.outlet, inquiry, now, waited_s)
+        if isinstance(owner, Wait):
+            return owner
+        inquiry.owner = owner
+        dgid = owner.gid
+        if owner.group_path and owner.confirmed_at is not None and source.gid == source.port.info.gids[0]:
+            confirmation = Confirmation(owner.confirmed_at, Origin.MULTICAST)
+            return Found(owner.group_path, Origin.MULTICAST_GROUP, confirmation, math.inf)
+
+    qos = question.qos if qos_is_on else NO_QOS
+    slid = question.slid or source.port.info.lid
+    key = PathKey(source.gid, slid, source.pkey, dgid, question.dlid, qos if exact else NO_QOS)
+    return paths.get(key, qos, inquiry, now)
+
+
+def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+    """A port's path to itself is the SA's to give, like any other, for as long as there is an SA.
+
+    Stock ibacm builds the path to an own name or address itself, and clients get its bytes where they are right:
+    with QoS off, for a full member. A name, which no connection is made to, always gets them.
+    """
+    dest = inquiry.question.dest
+    port = source.port
+    if (dest and not dest.is_ip) or port.sa.state is SaState.SILENT:
+        return _loopback(inquiry, source, dgid, now)
+    qos_is_on = port.paths.uses_qos(now)
+    if isinstance(qos_is_on, Wait):
+        until = (qos_is_on.lookup.started_at if qos_is_on.lookup else now) + WAKE_WAIT_S
+        return Wait(qos_is_on.step, qos_is_on.done, until) if now < until else _loopback(inquiry, source, dgid, now)
+    if dest and not qos_is_on and source.pkey & FULL_MEMBER:
+        return port.paths.samples.waking(inquiry, now) or _loopback(inquiry, source, dgid, now)
+    found = _find_at_sa(options, inquiry, source, dgid, now)
+    return found.whatever_the_outcome() if isinstance(found, Wait) else found  # the SA may turn out to be silent
+
+
+def _loopback(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found:
+    question = inquiry.question
+    info = source.port.info
+    selector = 0 if question.dest else EXACTLY  # ibacm's own paths have none, and the SA's do
+    record = PathRecord(
+        dgid=info.gids[0] if dgid == NO_GID else dgid,
+        sgid=source.gid,
+        dlid=question.dlid or info.lid,
+        slid=question.slid or info.lid,
+        pkey=source.endpoint.pkey,
+        mtu=selector | info.mtu_code,
+        rate=selector | info.rate_code,
+        lifetime=selector,
+        reversible=True,
+    )
+    stands_in = source.port.sa.state is not SaState.UP  # and must give way as soon as the SA is there
+    repeat_until = now if stands_in else now + CONFIRMED_FOR_S
+    return Found(record.encode(), Origin.LOOPBACK, Confirmation(now, Origin.OWN), repeat_until)
+
+
+def _check_partition_is_certain(source: Source) -> None:
+    """librdmacm leaves the P_Key out of an AF_IB request. The kernel will ask again with it."""
+    if any(each.own.addresses for each in source.port.endpoints.values() if each is not source.endpoint):
+        raise passed_on("the request names no partition, and the port has several")

@@ -1,0 +1,1 @@
+"""One port's paths: the cache, queries, tables, sharing and confirmation."""

@@ -1,0 +1,75 @@
+"""The questions under which paths are cached, and what is cached under them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid
+from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
+from acmd.wire.question import NO_QOS, Origin, Qos
+from acmd.wire.sa import Method, SaMad, path_query
+
+
+class TableKey(NamedTuple):
+    """All that is put to the SA for a table."""
+
+    sgid: Gid
+    slid: int
+    pkey: int
+    qos: Qos = NO_QOS
+
+    @property
+    def query(self) -> SaMad:
+        return path_query(PathRecord(sgid=self.sgid, pkey=self.pkey), self.qos, Method.GET_TABLE)
+
+    def path_to(self, dgid: Gid) -> PathKey:
+        return PathKey(self.sgid, self.slid, self.pkey, dgid, 0, self.qos)
+
+
+class PathKey(NamedTuple):
+    """All that is put to the SA for one path. Of `dgid` and `dlid`, one may be zero. A zero `pkey` lets it choose."""
+
+    sgid: Gid
+    slid: int
+    pkey: int
+    dgid: Gid
+    dlid: int = 0
+    qos: Qos = NO_QOS
+
+    @property
+    def table(self) -> TableKey:
+        """The table that would hold the same answer."""
+        return TableKey(self.sgid, self.slid, self.pkey, self.qos)
+
+    @property
+    def query(self) -> SaMad:
+        return path_query(PathRecord(self.dgid, self.sgid, self.dlid, self.slid, self.pkey), self.qos)
+
+    def is_answered_by(self, path: bytes) -> bool:
+        dlid = dlid_of(path)
+        return (
+            dlid in UNICAST_LIDS
+            and self.dlid in (0, dlid)
+            and self.dgid in (NO_GID, path[DGID])
+            and self.sgid == path[SGID]
+            and self.slid == slid_of(path)
+        )
+
+
+class CachedPath(NamedTuple):
+    path: bytes
+    given_at: float  # when its origin last gave it
+    origin: Origin
+
+
+def same_route(old: bytes, new: bytes, *, any_sl: bool = False) -> bool:
+    """A preloaded path has no selector bits and only a guess at the lifetime, and is none the worse for that."""
+    if old == new:
+        return True
+    one = PathRecord.decode(old)
+    other = PathRecord.decode(new)
+    return _route(one) == _route(other) and (any_sl or one.sl == other.sl)
+
+
+def _route(record: PathRecord) -> tuple[object, ...]:
+    return record.dgid, record.dlid, record.slid, record.mtu_bytes, record.rate_gbps, record.hop_limit

@@ -1,0 +1,45 @@
+"""The route preload: a table from a file. A file confirms nothing, so each path is confirmed before its first use."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import trio
+
+from acmd.config.lines import Problems
+from acmd.config.routes import DumpedPath, read_routes
+from acmd.host.interfaces import PortInfo
+from acmd.paths.answers import Answers
+from acmd.paths.keys import TableKey
+from acmd.wire.path import PathRecord
+
+log = logging.getLogger(__name__)
+
+
+async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) -> None:
+    mark = answers.cache.mark
+    problems = Problems()
+    own = int.from_bytes(name.sgid[8:], "big"), port.lid
+    routes = await trio.to_thread.run_sync(read_routes, file, problems, own, abandon_on_cancel=True)
+    for message in problems.messages:
+        log.warning("%s", message, extra={"bounded": True})
+    # No echo would show that the SA denies the port a path to itself.
+    paths = (_path(route, port, name) for route in routes if route.lid != port.lid)
+    taken = await answers.store_table(name, paths, len(routes), mark, preloaded=True)
+    log.info("%s: preloaded %d paths", port.label, taken)
+
+
+def _path(route: DumpedPath, port: PortInfo, name: TableKey) -> bytes:
+    return PathRecord(
+        dgid=name.sgid[:8] + route.guid.to_bytes(8, "big"),
+        sgid=name.sgid,
+        dlid=route.lid,
+        slid=port.lid,
+        pkey=name.pkey,
+        sl=route.sl,
+        mtu=route.mtu_code,
+        rate=route.rate_code,
+        lifetime=port.subnet_timeout,
+        reversible=True,
+    ).encode()

@@ -1,0 +1,74 @@
+"""What `ping` and `doctor` put to the fabric from one port. Nothing that they learn enters the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from acmd.base.tasks import Lifetime
+from acmd.fabric.sa import SaClient
+from acmd.host.os.askers import Process
+from acmd.lookup.context import LookupCounters
+from acmd.lookup.pending import PendingLookups
+from acmd.lookup.terms import Terms
+from acmd.paths.finder import PathFinder
+from acmd.paths.keys import PathKey, TableKey
+from acmd.wire.question import Step
+from acmd.wire.sa import SaMad
+
+R = TypeVar("R")
+
+TRANSPORT_TIMEOUT_S = 3.0
+
+
+class Trials:
+    """Each runs as a flight of the port: its end ends them, and a caller who leaves cancels only a wait.
+
+    Each may raise ResolveError.
+    """
+
+    def __init__(self, sa: SaClient, paths: PathFinder, lifetime: Lifetime, counters: LookupCounters) -> None:
+        self._sa = sa
+        self._paths = paths
+        self._pending: PendingLookups[object, None] = PendingLookups(lifetime, Step.PATH, counters)
+
+    async def _fly(self, work: Callable[[], Awaitable[R]], asker: Process) -> R:
+        results: list[R] = []
+
+        async def keep_result() -> None:
+            results.append(await work())
+
+        try:
+            await self._pending.join(keep_result, keep_result, Terms(asker=asker)).outcome()
+        finally:
+            self._pending.failures.clear()  # no trial is ever joined, so none is worth remembering
+        return results[0]
+
+    async def path(self, key: PathKey, asker: Process) -> bytes | None:
+        """The SA's, or None if it has none."""
+        return await self._fly(partial(self._paths.answers.ask, key, asker), asker)
+
+    async def draws_sl(self, key: PathKey, asker: Process) -> bool:
+        return await self._fly(partial(self._paths.answers.draws_sl, key), asker)
+
+    async def table(self, name: TableKey, asker: Process) -> SaMad | None:
+        return await self._fly(partial(self._sa.ask_table, name.query, asker, lambda: None), asker)
+
+    async def transport(self, name: str, asker: Process) -> float | None:
+        """How long the SA takes to answer over it, or None if it does not."""
+        begun = trio.current_time()
+        answered = await self._fly(partial(self._sa.answers_over, name, TRANSPORT_TIMEOUT_S, asker), asker)
+        return trio.current_time() - begun if answered else None
+
+    async def echo(self, path: bytes, asker: Process) -> float | None:
+        """The round trip, or None if no reply comes."""
+
+        async def echo() -> float | None:
+            sent = self._paths.confirmations.echoes.start(path, Terms(asker=asker).share)
+            await sent.done.wait()
+            return None if sent.confirmed_at is None else sent.round_trip_s
+
+        return await self._fly(echo, asker)

@@ -1,0 +1,172 @@
+"""What the daemon reports of lookups and caches. Field names are the keys of `acmctl --json`: never rename one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from acmd.wire.control.protocol import Command, Destinations
+from acmd.wire.question import Origin, Step
+
+
+@dataclass(frozen=True)
+class PathReport:
+    sgid: str
+    dgid: str
+    slid: int
+    dlid: int
+    pkey: int
+    sl: int
+    mtu_bytes: int | None
+    rate_gbps: float | None
+    lifetime_s: float
+    reversible: bool
+    hop_limit: int
+    traffic_class: int
+    flow_label: int
+    record: str  # the PathRecord, in hexadecimal
+
+
+@dataclass(frozen=True)
+class ChosenEndpoint:
+    device: str
+    port: int
+    pkey: int
+    gid: str
+    lid: int
+    source: str | None
+
+
+@dataclass(frozen=True)
+class FoundAddress:
+    gid: str
+    origin: Origin
+    age_s: float | None
+    took_s: float
+
+
+@dataclass(frozen=True)
+class FoundPath(PathReport):
+    origin: Origin
+    confirmed_by: Origin
+    age_s: float | None  # since then
+    took_s: float
+
+
+@dataclass(frozen=True)
+class FailedStep:
+    step: Step
+    status: str
+    reason: str
+    took_s: float
+
+
+@dataclass(frozen=True)
+class LookupReport:
+    """The outcome of each step that was reached. A failed lookup is a result too."""
+
+    dest: str
+    endpoint: ChosenEndpoint | None
+    address: FoundAddress | None
+    path: FoundPath | None
+    error: FailedStep | None
+    cached: bool
+    resolved_as: str  # the reading of `dest` that was looked up
+    shared_pkey: int | None = None  # after a failure: a partition in which there is a path
+
+
+@dataclass(frozen=True)
+class AddressEntry:
+    kind: Literal["address"]
+    device: str | None  # None, as are the next two, for a line of the hosts file
+    port: int | None
+    pkey: int | None
+    dest: str
+    gid: str
+    origin: Origin
+    age_s: float | None
+
+
+@dataclass(frozen=True)
+class PathEntry:
+    kind: Literal["path"]
+    device: str
+    port: int
+    pkey: int
+    dest: str
+    service_id: int
+    origin: Origin
+    confirmed_by: Origin | None  # None: it was preloaded, and has not been used
+    age_s: float  # since then
+    uses: int
+    path: PathReport
+
+
+CacheEntry: TypeAlias = AddressEntry | PathEntry
+
+
+@dataclass(frozen=True)
+class Difference(PathEntry):
+    sa_path: PathReport | None
+
+
+@dataclass(frozen=True)
+class Listed:
+    entries: int
+
+
+@dataclass(frozen=True)
+class Verified:
+    checked: int
+    different: int
+
+
+@dataclass(frozen=True)
+class Flushed:
+    paths: int
+    addresses: int
+
+
+@dataclass(frozen=True)
+class Warmed:
+    device: str
+    port: int
+    pkey: int
+    paths: int  # 0 if the SA gave no table
+
+
+@dataclass(frozen=True)
+class Resolve(Command[LookupReport, None]):
+    name = "resolve"
+    dest: str
+    source: str | None = None
+    pkey: int | None = None
+    service_id: int | None = None
+    no_cache: bool = False
+    suggest: bool = False  # after a failure, look for a partition that the two ports share
+
+
+@dataclass(frozen=True)
+class ListCache(Command[Listed, CacheEntry]):
+    name = "cache"
+    dest: Destinations = None
+    kind: Literal["address", "path"] | None = None
+    device: str | None = None
+    pkey: int | None = None
+    origin: Origin | None = None
+
+
+class Verify(Command[Verified, Difference]):
+    name = "verify"
+
+
+@dataclass(frozen=True)
+class Flush(Command[Flushed, None]):
+    name = "flush"
+    root_only = True
+    dest: Destinations = None
+
+
+class Warm(Command[tuple[Warmed, ...], None]):
+    name = "warm"
+    root_only = True

@@ -1,0 +1,61 @@
+"""What the daemon remembers of its past. Field names are the keys of `acmctl history --json`: never rename one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from acmd.wire.control.protocol import Command, Destinations
+from acmd.wire.question import Step
+
+SLOW_S = 1.0  # a lookup that waited longer is remembered even if it succeeded
+
+
+@dataclass(frozen=True)
+class Happening:
+    """Something that happened once, or several times in close succession."""
+
+    number: int  # its own, for as long as the daemon runs
+    time: float  # seconds since 1970
+    last_time: float
+    count: int
+
+
+@dataclass(frozen=True)
+class PastLookup(Happening):
+    """Its times are those at which the waits ended. Of several, it has the longest wait and that one's pid."""
+
+    kind: Literal["lookup"]
+    dest: str
+    gid: str | None  # the destination's, if the lookup got that far
+    wait_s: float
+    step: Step
+    failed: bool
+    cause: str
+    # None where it is not known, or not the reader's to see:
+    pid: int | None = None
+    command: str | None = None
+    uid: int | None = None
+    user: str | None = None
+    job: str | None = None
+
+
+@dataclass(frozen=True)
+class PastEvent(Happening):
+    kind: Literal["event"]
+    text: str
+
+
+HistoryEntry: TypeAlias = PastLookup | PastEvent
+
+
+@dataclass(frozen=True)
+class HistoryExtent:
+    started: float  # when the daemon did; nothing earlier is remembered but how the last one stopped
+    dropped: int  # entries that have made way for newer ones
+
+
+@dataclass(frozen=True)
+class GetHistory(Command[HistoryExtent, HistoryEntry]):
+    name = "history"
+    dest: Destinations = None
