@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from acmd.wire.address import Address
 from acmd.wire.ib import GSI_QKEY, NO_GID, Gid, partition
 from acmd.wire.rtnetlink import IpRoute, NeighbourTable, table_setting
+from acmd.wire.sa import MAD_SIZE
 
 
 class DeviceError(Exception):
@@ -32,6 +33,7 @@ class PortInfo(NamedTuple):
     rate_code: int
     subnet_timeout: int
     grh_required: bool = False
+    omni_path: bool = False
 
     @property
     def label(self) -> str:
@@ -108,6 +110,9 @@ class QueuePair(Channel, Protocol):
     async def attach(self, mgid: Gid, mlid: int) -> None:
         """Receive this multicast group, in place of any other."""
 
+    async def detach(self) -> None:
+        """Stop receiving the multicast group."""
+
 
 class Device(Protocol):
     async def ports(self) -> list[PortInfo]: ...
@@ -115,7 +120,9 @@ class Device(Protocol):
     async def events(self) -> list[PortEvent]:
         """Wait for the next events. Raises DeviceError when the adapter is removed."""
 
-    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair: ...
+    async def open_queue_pair(
+        self, port: PortInfo, pkey_index: int, depth: int, packet_size: int = MAD_SIZE
+    ) -> QueuePair: ...
 
     async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         """QP 1, through the kernel, which reassembles tables. With `reports` it also gets the SM's notices."""

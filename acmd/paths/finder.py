@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from acmd.wire.ib import Gid
 from acmd.wire.path import DGID
 from acmd.wire.question import Origin, Qos, Step, port_text
 from acmd.wire.sa import SaMad
+from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,15 @@ class PathFinder:
                 self.confirmations.retry(entry.path, now)
                 return Found(entry.path, entry.origin, confirmation, -math.inf)
         return self._ask_again(key, terms)
+
+    def troubles(self) -> Iterator[Trouble]:
+        """What is wrong just now with the SA, its tables, its QoS policy or the echoes."""
+        if self._sa.state is SaState.SILENT:
+            yield self._sa.silence
+        if self.confirmations.enabled and not self.confirmations.by_echo:
+            yield Trouble("echoes go unanswered, so the SA confirms every path, at a cost to it", "see acmctl doctor")
+        if self.policy.contradiction:
+            yield Trouble(self.policy.contradiction)
 
     def preload(self, file: Path, name: TableKey) -> None:
         self._start_up.join("preload", partial(preload, file, self._port, name, self.answers))

@@ -36,6 +36,9 @@ class Misses:
         self.pending: PendingLookups[PathKey, None] = PendingLookups(lifetime, Step.PATH, counters)
 
     def look_up(self, key: PathKey, terms: Terms) -> Wait:
+        if terms.cached_only:
+            raise passed_on("the path is not at hand, so the request is left to the kernel")
+        terms.waited_for_sa = True
         if self._sa.state is SaState.SILENT:
             raise no_answer(self._sa.silence)
         if terms.falls_back_on_sa and key not in self.pending.running and not self.pending.recent_failure(key):
@@ -73,6 +76,7 @@ class Misses:
         return entry is not None and entry.given_at > moment and entry.origin is not Origin.PRELOAD
 
     async def _query(self, key: PathKey, terms: Terms) -> None:
+        terms.own_query = True
         account = self._tables.account(key) if terms.not_before == -math.inf else None
         if account is None:
             path = await self._answers.refresh_now(key, terms.asker)

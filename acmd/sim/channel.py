@@ -62,6 +62,9 @@ class SimChannel:
     async def attach(self, mgid: Gid, mlid: int) -> None:
         self.group = mgid
 
+    async def detach(self) -> None:
+        self.group = None
+
     def close(self) -> None:
         self.broken = True
         self._links.channels.remove(self)

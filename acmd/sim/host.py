@@ -9,6 +9,7 @@ from acmd.sim.channel import Links, SimAgent, SimChannel
 from acmd.sim.inbox import Inbox
 from acmd.sim.model import SUBNET_TIMEOUT, SimPort, node_name
 from acmd.sim.network import Link, SimNetwork
+from acmd.wire.sa import MAD_SIZE
 
 
 class Cabling(Links, Protocol):
@@ -67,7 +68,9 @@ class SimDevice:
             raise DeviceError("the adapter was removed")
         return [PortEvent(1, kind)]
 
-    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> SimChannel:
+    async def open_queue_pair(
+        self, port: PortInfo, pkey_index: int, depth: int, packet_size: int = MAD_SIZE
+    ) -> SimChannel:
         if not self.has_queue_pairs:
             raise DeviceError("the adapter has no queue pair to give")
         return SimChannel(self._subnet, self.port, port.pkeys[pkey_index], self._subnet.new_qpn())

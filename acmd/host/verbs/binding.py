@@ -11,8 +11,6 @@ from acmd.host.interfaces import Remote
 from acmd.host.verbs.libibverbs import Context, Pointer
 
 GRH_SIZE = 40
-LARGEST_PACKET = 256
-SLOT_SIZE = GRH_SIZE + LARGEST_PACKET
 # A packet that does not fit can fail the queue pair, so all receives share one area for what is too long.
 SPILL_SIZE = 4096
 SEND_DEPTH = 256
@@ -22,9 +20,11 @@ POLL_BATCH = 32
 class Buffers:
     """Slots for receives, then slots for sends, then the spill area."""
 
-    def __init__(self, receive_depth: int) -> None:
+    def __init__(self, receive_depth: int, packet_size: int) -> None:
+        self.packet_size = packet_size
+        self.slot_size = GRH_SIZE + packet_size
         self.receive_depth = receive_depth
-        self.size = (receive_depth + SEND_DEPTH) * SLOT_SIZE + SPILL_SIZE
+        self.size = (receive_depth + SEND_DEPTH) * self.slot_size + SPILL_SIZE
         self.memory = mmap.mmap(-1, self.size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self.spill_address = self.address + self.size - SPILL_SIZE

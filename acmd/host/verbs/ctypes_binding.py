@@ -9,7 +9,7 @@ from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SLOT_SIZE, SPILL_SIZE, Buffers, Completion
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion
 from acmd.host.verbs.libibverbs import Context, Pointer, call, check, create, library, open_context
 from acmd.wire.ib import GSI_QKEY, NO_GID
 
@@ -48,6 +48,7 @@ class CtypesQueuePair:
         self._operations = context.fields.ops
         self._port = port
         self._address = buffers.address
+        self._slot_size = buffers.slot_size
         with ExitStack() as stack:
 
             def own(constructor: str, destructor: str, *arguments: object) -> Pointer:
@@ -81,7 +82,7 @@ class CtypesQueuePair:
         self._send_buffer = abi.Sge(lkey=key)
         self._send = abi.SendWr(sg_list=addressof(self._send_buffer), num_sge=1, opcode=abi.WR_SEND)
         self._receive_buffers = (abi.Sge * 2)(
-            abi.Sge(0, SLOT_SIZE, key), abi.Sge(buffers.spill_address, SPILL_SIZE, key)
+            abi.Sge(0, buffers.slot_size, key), abi.Sge(buffers.spill_address, SPILL_SIZE, key)
         )
         self._receive = abi.RecvWr(sg_list=addressof(self._receive_buffers), num_sge=2)
         self._refused = byref(c_void_p())
@@ -108,7 +109,7 @@ class CtypesQueuePair:
         call("ibv_destroy_ah", handle)
 
     def post_send(self, slot: int, size: int, handle: Pointer, to: Remote) -> None:
-        self._send_buffer.addr = self._address + slot * SLOT_SIZE
+        self._send_buffer.addr = self._address + slot * self._slot_size
         self._send_buffer.length = size
         self._send.ah = handle
         self._send.remote_qpn = to.qpn
@@ -116,7 +117,7 @@ class CtypesQueuePair:
         check(self._operations.post_send(self.pointer, byref(self._send), self._refused), "ibv_post_send")
 
     def post_receive(self, slot: int) -> None:
-        self._receive_buffers[0].addr = self._address + slot * SLOT_SIZE
+        self._receive_buffers[0].addr = self._address + slot * self._slot_size
         self._receive.wr_id = slot
         check(self._operations.post_recv(self.pointer, byref(self._receive), self._refused), "ibv_post_recv")
 

@@ -19,6 +19,7 @@ from acmd.host.verbs.channel import AdapterChannel
 from acmd.host.verbs.port_facts import PortReader
 from acmd.host.verbs.queue_pair import UdQueuePair
 from acmd.host.verbs.umad import CM_REPLIES, SA_REPLIES, SA_REPORTS, UmadChannel
+from acmd.wire.sa import MAD_SIZE
 
 C = TypeVar("C", bound=AdapterChannel)
 
@@ -73,8 +74,12 @@ class VerbsDevice:
         self._channels = [each for each in self._channels if not each.freed] + [channel]
         return channel
 
-    async def open_queue_pair(self, port: PortInfo, pkey_index: int, depth: int) -> QueuePair:
-        return await self._open(partial(UdQueuePair, self._worker, self._binding, port.number, pkey_index, depth))
+    async def open_queue_pair(
+        self, port: PortInfo, pkey_index: int, depth: int, packet_size: int = MAD_SIZE
+    ) -> QueuePair:
+        return await self._open(
+            partial(UdQueuePair, self._worker, self._binding, port.number, pkey_index, depth, packet_size)
+        )
 
     async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
         agent = SA_REPORTS if reports else SA_REPLIES

@@ -18,7 +18,7 @@ from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SLOT_SIZE, SPILL_SIZE, Buffers, Completion
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion
 from acmd.host.verbs.ctypes_binding import CtypesBinding
 from acmd.host.verbs.libibverbs import Context, Pointer
 from acmd.wire.ib import GSI_QKEY, NO_GID
@@ -125,11 +125,11 @@ class PyverbsQueuePair:
             self._resources = stack.pop_all()
 
     def _buffer(self, slot: int, size: int) -> Any:
-        return self._verbs.wr.SGE(self._buffers.address + slot * SLOT_SIZE, size, self._key)
+        return self._verbs.wr.SGE(self._buffers.address + slot * self._buffers.slot_size, size, self._key)
 
     def _receive_request(self, slot: int) -> Any:
         with (
-            closing(self._buffer(slot, SLOT_SIZE)) as buffer,
+            closing(self._buffer(slot, self._buffers.slot_size)) as buffer,
             closing(self._verbs.wr.SGE(self._buffers.spill_address, SPILL_SIZE, self._key)) as spill,
         ):
             return self._verbs.wr.RecvWR(slot, 2, [buffer, spill])

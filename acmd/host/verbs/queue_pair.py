@@ -13,10 +13,8 @@ from acmd.host.os.threads import Worker
 from acmd.host.verbs import abi
 from acmd.host.verbs.binding import (
     GRH_SIZE,
-    LARGEST_PACKET,
     POLL_BATCH,
     SEND_DEPTH,
-    SLOT_SIZE,
     Binding,
     Buffers,
     Completion,
@@ -38,8 +36,10 @@ def _checked(completions: Sequence[Completion]) -> Sequence[Completion]:
 class UdQueuePair(AdapterChannel):
     """Owns a binding's queue pair, its buffers, its multicast group, and the address handles of its latest sends."""
 
-    def __init__(self, worker: Worker, binding: Binding, port: int, pkey_index: int, depth: int) -> None:
-        self._buffers = Buffers(depth)
+    def __init__(
+        self, worker: Worker, binding: Binding, port: int, pkey_index: int, depth: int, packet_size: int
+    ) -> None:
+        self._buffers = Buffers(depth, packet_size)
         self._raw = binding.create_queue_pair(port, pkey_index, self._buffers)
         super().__init__(worker, self._raw.event_fd)
         self._group: tuple[Gid, int] | None = None
@@ -66,14 +66,14 @@ class UdQueuePair(AdapterChannel):
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
         self._check_open()
-        if len(data) > LARGEST_PACKET:
+        if len(data) > self._buffers.packet_size:
             raise ValueError(f"{len(data)} bytes do not fit a datagram")
         if self._in_flight >= POLL_BATCH:
             self._in_flight -= len(_checked(self._raw.poll_sends()))
         if self._in_flight == SEND_DEPTH:
             return  # lost, as the link might lose it
         slot = self._buffers.receive_depth + self._sent % SEND_DEPTH
-        start = slot * SLOT_SIZE
+        start = slot * self._buffers.slot_size
         self._buffers.memory[start : start + len(data)] = data
         self._raw.post_send(slot, len(data), self._handle(to), to)
         self._in_flight += 1
@@ -83,8 +83,9 @@ class UdQueuePair(AdapterChannel):
         completions = _checked(self._raw.poll_receives())
         for done in completions:
             slot = done.wr_id
-            if not done.status and done.byte_len <= SLOT_SIZE:
-                packet = self._buffers.memory[slot * SLOT_SIZE : slot * SLOT_SIZE + done.byte_len]
+            if not done.status and done.byte_len <= self._buffers.slot_size:
+                start = slot * self._buffers.slot_size
+                packet = self._buffers.memory[start : start + done.byte_len]
                 gid = packet[_GRH_SGID] if done.wc_flags & abi.WC_GRH else NO_GID
                 self._arrived.append(Packet(packet[GRH_SIZE:], Remote(done.slid, done.src_qp, done.sl, gid)))
             self._raw.post_receive(slot)
@@ -97,6 +98,10 @@ class UdQueuePair(AdapterChannel):
     async def attach(self, mgid: Gid, mlid: int) -> None:
         self._check_open()
         await self._worker.run(partial(self._attach, mgid, mlid))
+
+    async def detach(self) -> None:
+        self._check_open()
+        await self._worker.run(self._detach)
 
     def _attach(self, mgid: Gid, mlid: int) -> None:
         if self._group != (mgid, mlid):
