@@ -19,13 +19,11 @@ from acmd.paths.trials import TRANSPORT_TIMEOUT_S
 from acmd.wire.control.diagnosis import Finding, Outcome
 from acmd.wire.ib import NO_GID, UNICAST_LIDS, gid_text
 from acmd.wire.path import DGID, dlid_of, pkey_of
-from acmd.wire.question import NO_QOS, Origin, Qos, Target
+from acmd.wire.question import Origin, Target
 from acmd.wire.sa_records import acm_mgid, membership_query
 
 TABLE_SAMPLES = 32
 _PEERS_TRIED = 3
-# The service IDs of Lustre, NVMe-oF and NFS: their ports, in rdma_cm's TCP port space.
-_SERVICES = [0x0106_0000 + port for port in (987, 4420, 20049)]
 _REPORT = "report this, with acmctl doctor --json"
 
 
@@ -54,14 +52,13 @@ class Examination:
         checks += [("multicast", partial(self._multicast, endpoint)) for endpoint in members]
         if with_table:
             checks.append(("table", self._table))
-        checks.append(("QoS", self._qos))
         for name, check in checks:
             try:
                 findings.append(await check())
             except ResolveError as error:
                 cause, remedy = error.trouble
                 findings.append(self._finding(name, Outcome.BROKEN, cause, remedy or "try again"))
-        return findings
+        return findings + self._qos_and_troubles()
 
     # ---- The SA ----
 
@@ -191,30 +188,6 @@ class Examination:
 
     # ---- QoS ----
 
-    async def _qos(self) -> Finding:
-        finding = partial(self._finding, "QoS")
-        policy = self._port.paths.policy
-        if not self._port.sa.qos:
-            return finding(Outcome.OK, "off")
-        if policy.contradiction:
-            cause, _, remedy = policy.contradiction.partition("; ")
-            return finding(Outcome.WARNING, cause, remedy)
-        if not policy.differed:
-            await self._compare_services()
-        if not self._options.qos_refuse_librdmacm:
-            if policy.differed:
-                text = "on, and answers differ by service although qos_refuse_librdmacm is off"
-                return finding(Outcome.WARNING, text, "remove qos_refuse_librdmacm no")
-            return finding(Outcome.OK, "on, and declared not to select by service")
-        if policy.differed:
-            return finding(Outcome.OK, "on, and answers differ by service")
-        text = f"on, so launches gain little, yet none of {policy.compared} pairs of answers differed by service"
-        remedy = "if the SM's policy selects by no service ID or class, set qos_refuse_librdmacm no"
-        return finding(Outcome.WARNING, text, remedy)
-
-    async def _compare_services(self) -> None:
-        """The port's findings about the policy take note of each answer."""
-        peers = await self._find_peers()
-        key = self._name.path_to(peers[0][DGID] if peers else self._name.sgid)
-        for qos in (NO_QOS, *(Qos(service_id=each) for each in _SERVICES)):
-            await self._port.trials.path(key._replace(qos=qos), self._asker)
+    def _qos_and_troubles(self) -> list[Finding]:
+        troubles = [self._finding("paths", Outcome.WARNING, *trouble) for trouble in self._port.paths.troubles()]
+        return [self._finding("QoS", Outcome.OK, "on" if self._port.sa.qos else "off"), *troubles]

@@ -91,7 +91,19 @@ PORT_MEASURES: list[Measure[PortReport]] = [
     Measure(
         "table_failures_total", "Path tables refused, ignored or cut short.", lambda p: p.sa_counters.table_failures
     ),
-    Measure("rechecks_total", "Cached paths put to the SA again.", lambda p: p.sa_counters.rechecks),
+    Measure("tables_shared_total", "Path tables sent to other ports.", lambda p: p.sa_counters.tables_shared),
+    Measure(
+        "shared_tables_used_total",
+        "Launches served from other ports' tables.",
+        lambda p: p.sa_counters.shared_tables_used,
+    ),
+    Measure("spared_kernel_total", "SA queries spared for the kernel.", lambda p: p.requests.spared_kernel),
+    Measure("spared_programs_total", "SA queries spared for programs.", lambda p: p.requests.spared_programs),
+    Measure(
+        "rechecks_total",
+        "Cached paths put to the SA again, for their age or as a check of a table.",
+        lambda p: p.sa_counters.rechecks,
+    ),
     Measure("path_changes_total", "Cached paths that the SA contradicted.", lambda p: p.sa_counters.changes),
 ]
 

@@ -9,12 +9,10 @@ from itertools import islice
 
 import trio
 
-from acmd.fabric.sa import SaState
 from acmd.lookup.context import Counters, perf_counters
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import PORT_WAIT_S, Node
 from acmd.node.port import Port
-from acmd.paths.confirmations import UNANSWERED
 from acmd.wire.control.status import (
     EndpointReport,
     PortReport,
@@ -78,14 +76,8 @@ class Statistics:
 
 
 def _warnings(port: ActivePort) -> Iterator[str]:
-    if port.sa.state is SaState.SILENT:  # every node sees this at once, and none is at fault
-        yield f"{port.info.label}: {port.sa.silence}"
-    for trouble in port.channels.troubles.values():
+    for trouble in (*port.paths.troubles(), *port.channels.troubles.values()):
         yield f"{port.info.label}: {trouble}"
-    if _echo_state(port) == "unanswered":
-        yield f"{port.info.label}: {UNANSWERED}"
-    if port.paths.policy.contradiction:
-        yield f"{port.info.label}: {port.paths.policy.contradiction}"
     for endpoint in port.endpoints.values():
         if endpoint.own.addresses and endpoint.peers.refusal:
             yield f"{endpoint.label}: no ACM multicast: {endpoint.peers.refusal}"

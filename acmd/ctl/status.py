@@ -9,7 +9,7 @@ from acmd.ctl.connection import Daemon
 from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Block, Styled, Table
 from acmd.ctl.output import show, show_json
 from acmd.ctl.rates import Rates
-from acmd.wire.control.status import EndpointReport, GetMetrics, GetStatus, PortReport, StatusReport
+from acmd.wire.control.status import EndpointReport, GetMetrics, GetStatus, PortReport, PortState, StatusReport
 
 _STYLES = {"active": GOOD, "up": GOOD, "ethernet": QUIET, "unknown": DOUBTFUL, "warning": DOUBTFUL}
 
@@ -33,6 +33,12 @@ def _port_row(port: PortReport) -> list[object]:
     link = [port.lid, units.rate(port.rate_gbps), port.sm_lid]
     health = [state(sa.state), units.duration(sa.latency_s), sa.transport, "on" if sa.qos else "off"]
     return [units.port(port), state(port.state.value), *link, *health, port.paths]
+
+
+def _savings_row(port: PortReport) -> list[object]:
+    spared = [port.requests.spared_kernel, port.requests.spared_programs]
+    sa = port.sa_counters
+    return [units.port(port), sa.requests, *spared, sa.tables, sa.tables_shared, sa.shared_tables_used]
 
 
 def _endpoint_row(port: PortReport, endpoint: EndpointReport) -> list[object]:
@@ -73,6 +79,9 @@ def status(daemon: Daemon, arguments: Namespace) -> int:
         blocks.append(_echo_line(ports))
         headings = ["PORT", "STATE", "LID", "RATE", "SM", "SA", "LATENCY", "VIA", "QOS", "PATHS"]
         blocks += ["", Table(headings, [_port_row(port) for port in ports])]
+    if rows := [_savings_row(port) for port in ports if port.state is not PortState.ETHERNET]:
+        headings = ["PORT", "SA REQUESTS", "SPARED: KERNEL", "PROGRAMS", "TABLES: FETCHED", "SHARED", "USED"]
+        blocks += ["", Table(headings, rows)]
     if rows := [_endpoint_row(port, endpoint) for port in ports for endpoint in port.endpoints]:
         blocks += ["", Table(["PORT", "PKEY", "MULTICAST", "ADDRESSES"], rows)]
     show(*blocks, "", *problem_lines(report) or [Styled("Nothing is degraded.", GOOD)])

@@ -160,16 +160,10 @@ async def test_doctor_echoes_the_peer_that_is_named(rig, autojump_clock):
     assert await troubles(rig, dest=["198.18.0.8", "nobody"]) == {"peer": "warning"}
 
 
-@pytest.mark.parametrize(
-    ("policy", "options", "expected"),
-    [
-        ({}, "", {"QoS": "warning"}),
-        ({}, "qos_refuse_librdmacm no", {}),
-        ({LUSTRE: 3}, "", {}),
-        ({LUSTRE: 3}, "qos_refuse_librdmacm no", {"QoS": "warning"}),
-    ],
-)
-async def test_doctor_holds_the_qos_setting_against_the_answers(start, policy, options, expected, autojump_clock):
+@pytest.mark.parametrize(("policy", "expected"), [(None, "off"), ({}, "on"), ({LUSTRE: 3}, "on")])
+async def test_doctor_says_whether_qos_is_on_and_advises_nothing(start, policy, expected, autojump_clock):
     subnet = Subnet(16)
     subnet.sa.sl_by_service = policy
-    assert await troubles(await start(options, subnet=subnet)) == expected
+    findings = (await result(await start(subnet=subnet), "doctor"))["findings"]
+    assert [each["text"] for each in findings if each["check"] == "QoS"] == [expected]
+    assert not any(each["remedy"] for each in findings)
