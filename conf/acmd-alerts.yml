@@ -1,26 +1,53 @@
-# Prometheus alert rules for acmd. They assume that its scrape job is called "acmd".
+# Prometheus alert rules for acmd. They assume that its scrape job is called "acmd", and that node_exporter's, if you
+# have one, is called "node".
 #
 # A fault of the fabric shows on every node at once, so it raises one alert, which counts the nodes. If you scrape
 # several fabrics, give their targets a label called "fabric", and you get one alert for each.
 groups:
   - name: acmd
     rules:
+      # Ports that go down within three minutes of the first are taken to have one cause, and share the first one's
+      # time. This is the time that a port gets if it goes down now.
+      - record: acmd:outage_start
+        expr: >
+          max by (fabric) (acmd:port_down_since > time() - 180)
+          or floor(vector(time())) * on () group_right () group by (fabric) (acmd_port_up)
+      # This is 0 for an active port, and absent for a port that was never seen active, such as one with no cable.
+      # The last line carries the value forward, so it lasts for as long as Prometheus tries to scrape the node.
+      - record: acmd:port_down_since
+        expr: >
+          0 * (acmd_port_up == 1)
+          or (acmd_port_up == 0 and last_over_time(acmd:port_down_since[1h]) == 0)
+            + on (fabric) group_left () acmd:outage_start
+          or last_over_time(acmd:port_down_since[1h]) and on (job, instance) up
+      # The label "since" is the Unix time at which the port's outage began.
       - record: acmd:port_lost
-        expr: acmd_port_up == 0 and max_over_time(acmd_port_up[1d]) == 1
+        expr: count_values without () ("since", acmd:port_down_since > 0 and acmd_port_up == 0)
       - record: acmd:nodes_with_port_lost
-        expr: count by (fabric) (group by (fabric, instance) (acmd:port_lost))
-      # These have an alert already, and the other symptoms follow from that fault.
+        expr: count by (fabric, since) (group by (fabric, since, instance) (acmd:port_lost))
+      # These nodes have an alert already, and their other symptoms follow from that fault.
       - record: acmd:node_cut_off
         expr: group by (fabric, instance) (acmd:port_lost or min_over_time(acmd_sa_up[5m]) == 0)
+      # A scrape fails alike whether the daemon or the whole node is down. node_exporter tells the two apart.
+      - record: acmd:scrape_failed
+        expr: label_replace(up{job="acmd"} == 0, "host", "$1", "instance", "(.*?)(:[0-9]+)?")
+      - record: acmd:node_up
+        expr: label_replace(up{job="node"}, "host", "$1", "instance", "(.*?)(:[0-9]+)?")
 
       - alert: AcmdDown
-        expr: up{job="acmd"} == 0
+        expr: acmd:scrape_failed and on (host) acmd:node_up == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "acmd on {{ $labels.instance }} does not answer; see systemctl status acmd"
+          summary: "acmd on {{ $labels.instance }} does not answer, but the node does; see systemctl status acmd"
+      - alert: AcmdUnreachable
+        expr: count by (fabric) (acmd:scrape_failed unless on (host) acmd:node_up)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "acmd does not answer on {{ $value }} node(s), which may be off; acmd:scrape_failed lists them"
       - alert: AcmdPortDown
-        expr: acmd:port_lost and on (fabric) acmd:nodes_with_port_lost < 4
+        expr: acmd:port_lost and on (fabric, since) acmd:nodes_with_port_lost < 4
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -30,7 +57,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} nodes have lost a port, as when a switch fails; acmd:port_lost lists them"
+          summary: "{{ $value }} nodes lost a port together, as when a switch fails; acmd:port_lost lists them"
       - alert: AcmdSaSilent
         expr: count by (fabric) (group by (fabric, instance) (acmd_sa_up == 0))
         for: 1m

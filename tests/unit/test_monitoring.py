@@ -6,6 +6,7 @@ import subprocess
 import time
 import urllib.parse
 import urllib.request
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,7 +62,7 @@ def series(symptoms, struck):
         pytest.param({"acmd_warnings": RISES}, NODES, {"AcmdDegraded": 1}, id="bad line everywhere"),
         pytest.param({"acmd_lookups_shed_total": GROWS}, NODES, {"AcmdTurnsWorkAway": 1}, id="limits reached"),
         pytest.param({"acmd_internal_errors_total": RISES}, NODES, {"AcmdInternalError": 1}, id="internal error"),
-        pytest.param({"up": FALLS}, 2, {"AcmdDown": 2}, id="two daemons lost"),
+        pytest.param({"up": FALLS}, 16, {"AcmdUnreachable": 1}, id="nodes off, and no node_exporter"),
     ],
 )
 def test_fault_of_the_fabric_raises_one_alert(tmp_path, symptoms, struck, alerts):
@@ -70,9 +71,79 @@ def test_fault_of_the_fabric_raises_one_alert(tmp_path, symptoms, struck, alerts
         "eval_time": "55m",
         "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": count} for name, count in alerts.items()],
     }
-    case = {"interval": "1m", "input_series": list(series(symptoms, struck)), "promql_expr_test": [ever_fired]}
-    (tmp_path / "case.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
-    subprocess.run(["promtool", "test", "rules", tmp_path / "case.yml"], check=True)
+    evaluate(tmp_path, list(series(symptoms, struck)), [ever_fired])
+
+
+def evaluate(directory, input_series, checks, interval="1m"):
+    case = {"interval": interval, "input_series": input_series, "promql_expr_test": checks}
+    text = json.dumps({"rule_files": [str(RULES)], "evaluation_interval": interval, "tests": [case]})
+    (directory / "case.yml").write_text(text)
+    subprocess.run(["promtool", "test", "rules", directory / "case.yml"], check=True)
+
+
+def one_node(number, port="1x99", scraped="1x99"):
+    """The series of a node with one port."""
+    labels = f'job="acmd",instance="n{number}:9125"'
+    return [
+        {"series": f"up{{{labels}}}", "values": scraped},
+        {"series": f'acmd_port_up{{{labels},device="mlx5_0",port="1"}}', "values": port},
+    ]
+
+
+def port_lost(numbers, minute, back=99):
+    values = f"1x{minute - 1} 0x{back - minute - 1} 1x99"
+    return [each for number in numbers for each in one_node(number, values)]
+
+
+def firing(when, *alerts):
+    """A check that exactly these alerts fire. Each is a name, followed by a node's number if it is about one node."""
+    samples = []
+    for alert, count in Counter(alerts).items():
+        name, _, number = alert.partition(" ")
+        instance = f',instance="n{number}:9125"' if number else ""
+        samples.append({"labels": f'{{alertname="{name}"{instance}}}', "value": count})
+    expression = 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
+    return {"expr": expression, "eval_time": when, "exp_samples": samples}
+
+
+def test_four_unrelated_dead_ports_do_not_silence_a_fifth(tmp_path):
+    ports = [each for number in range(1, 6) for each in port_lost([number], 10 * number)]
+    evaluate(tmp_path, ports, [firing("55m", *(f"AcmdPortDown {number}" for number in range(1, 6)))])
+
+
+def test_a_dead_switch_silences_no_later_fault_and_leaves_its_last_dead_port_named(tmp_path):
+    # The scrapes of one switch's nodes fall in two different minutes.
+    switch = port_lost([1], 10) + port_lost([2], 10, back=50) + port_lost(range(3, 9), 11, back=50)
+    ports = switch + port_lost([9], 20) + port_lost(range(10, 14), 30, back=50)
+    checks = [
+        firing("12m"),
+        firing("15m", "AcmdManyPortsDown"),
+        firing("25m", "AcmdManyPortsDown", "AcmdPortDown 9"),
+        firing("35m", "AcmdManyPortsDown", "AcmdManyPortsDown", "AcmdPortDown 9"),
+        firing("55m", "AcmdPortDown 1", "AcmdPortDown 9"),
+    ]
+    evaluate(tmp_path, ports, checks)
+
+
+def test_a_port_that_stays_down_alerts_for_days_and_again_after_its_node_was_off(tmp_path):
+    day = 24 * 12
+    port = f"1x9 0x{2 * day} stale _x{2 * day} 0x{day} 1x{day}"
+    scraped = f"1x9 1x{2 * day} 0x{2 * day} 1x{3 * day}"
+    checks = [
+        firing("2d", "AcmdPortDown 1"),
+        firing("3d", "AcmdUnreachable"),
+        firing("5d", "AcmdPortDown 1"),
+        firing("6d"),
+    ]
+    evaluate(tmp_path, one_node(1, port, scraped), checks, interval="5m")
+
+
+def test_only_a_node_that_is_on_raises_a_critical_alert_for_its_daemon(tmp_path):
+    nodes = [each for number in range(1, 9) for each in one_node(number, "1x9 stale", FALLS)]
+    for number in range(1, 9):
+        is_on = "1x60" if number <= 2 else FALLS
+        nodes.append({"series": f'up{{job="node",instance="n{number}:9100"}}', "values": is_on})
+    evaluate(tmp_path, nodes, [firing("30m", "AcmdDown 1", "AcmdDown 2")])
 
 
 @pytest.fixture
