@@ -47,7 +47,7 @@ system-packages:
 	touch $@
 
 .venv-packages/installed: pyproject.toml
-	.ci/apt-install python3-venv rpm
+	.ci/apt-install dpkg-dev python3-venv rpm
 	$(SYSTEM_PYTHON) -m venv .venv-packages
 	.venv-packages/bin/pip install --quiet --editable '.[packages]'
 	touch $@

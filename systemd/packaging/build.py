@@ -1,7 +1,11 @@
-"""Builds acmd's .deb and .rpm with dpkg-deb and rpmbuild. Neither holds anything under /etc, or needs pip."""
+"""Builds acmd's source packages, and from them the .deb and the .rpm. It prints the name of each file that it makes.
+
+All that needs PyPI is done here, and goes into the sources as prebuilt/: the libraries' wheels, the man pages and the
+shell completion. A source package therefore builds with no network.
+"""
 
 import argparse
-import gzip
+import email.utils
 import hashlib
 import os
 import re
@@ -10,110 +14,81 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parents[1]
 VERSION = runpy.run_path(str(PROJECT / "acmd/__init__.py"))["__version__"]
-COMMANDS = {"usr/sbin/acmd": "acmd.main", "usr/sbin/acm-keeper": "acmd.keeper.main", "usr/bin/acmctl": "acmd.ctl.main"}
-SCRIPT_PARTS = ("activate", "deactivate", "clean")
+SOURCE_FOLDERS = (".ci", "acmd", "conf", "docs", "systemd", "tests")
+SOURCE_FILES = ("CHANGELOG.md", "Makefile", "README.md", "pyproject.toml")
+MAINTAINER = "acmd maintainers <acmd@localhost>"
+
+
+def run(*command: str | Path, cwd: Path) -> None:
+    """Runs a build tool, and shows its output only if it fails."""
+    done = subprocess.run(command, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if done.returncode:
+        sys.exit(f"{done.stdout}{command[0]} failed with status {done.returncode}")
 
 
 def fetch_wheels() -> Path:
-    """The wheels of bundle.txt, downloaded once for each version of that list."""
+    """Returns the folder with the wheels of bundle.txt, which are downloaded once for each version of that list."""
     bundle = HERE / "bundle.txt"
     wheels = PROJECT / "build/wheels" / hashlib.sha256(bundle.read_bytes()).hexdigest()[:12]
     if not (wheels / "complete").exists():
-        options = ["--quiet", "--no-deps", "--require-hashes", "--only-binary=:all:"]
-        subprocess.run([sys.executable, "-m", "pip", "download", *options, "-r", bundle, "-d", wheels], check=True)
+        options = ["--no-deps", "--require-hashes", "--only-binary=:all:"]
+        run(sys.executable, "-m", "pip", "download", *options, "-r", bundle, "-d", wheels, cwd=PROJECT)
         (wheels / "complete").touch()
     return wheels
 
 
-def install(target: Path, content: bytes, mode: int = 0o644) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(content)
-    target.chmod(mode)
-
-
-def install_tree(source: Path, pattern: str, target: Path) -> None:
-    for file in source.glob(pattern):
-        if file.is_file():
-            install(target / file.relative_to(source), file.read_bytes())
-
-
-def render(template: str, **values: str) -> bytes:
-    """Fills in each @name@ of a template, from the values or from the script part of that name."""
+def render(template: Path, **values: str) -> str:
+    """Fills in each @name@ of a template, from the values or else from the shell script of that name."""
+    values.update(version=VERSION, maintainer=MAINTAINER)
 
     def fill(match: re.Match[str]) -> str:
         name = match[1]
-        return render(f"{name}.sh", **values).decode().rstrip() if name in SCRIPT_PARTS else values[name]
+        return values[name] if name in values else render(HERE / f"{name}.sh", **values).rstrip()
 
-    return re.sub(r"@(\w+)@", fill, (HERE / template).read_text()).encode()
-
-
-def stage_program(root: Path, python: str) -> None:
-    library = root / "usr/lib/acmd"
-    install_tree(PROJECT / "acmd", "**/*.py", library / "acmd")
-    for wheel in fetch_wheels().glob("*.whl"):
-        with zipfile.ZipFile(wheel) as archive:
-            for member in archive.infolist():
-                if not member.is_dir() and "/_tests/" not in member.filename:
-                    install(library / member.filename, archive.read(member))
-    for command, module in COMMANDS.items():
-        install(root / command, render("launcher.in", python=python, module=module), 0o755)
+    return re.sub(r"@(\w+)@", fill, template.read_text())
 
 
-def stage_documents(root: Path, zsh_functions: str) -> None:
-    share = root / "usr/share"
-    install_tree(PROJECT / "conf", "**/*", share / "acmd")
-    install_tree(PROJECT, "README.md", share / "doc/acmd")
-    install_tree(PROJECT, "docs/*.*", share / "doc/acmd")
-    with tempfile.TemporaryDirectory() as directory:
-        generated = Path(directory)
-        subprocess.run([sys.executable, PROJECT / "docs/man/generate.py", generated], check=True)
-        for page in generated.glob("man*/*"):
-            install(share / f"man/{page.relative_to(generated)}.gz", gzip.compress(page.read_bytes(), mtime=0))
-        install(share / "bash-completion/completions/acmctl", (generated / "completion/acmctl.bash").read_bytes())
-        install(share / "zsh" / zsh_functions / "_acmctl", (generated / "completion/_acmctl").read_bytes())
+def pack_sources(archive: Path) -> Path:
+    """Writes the archive of the sources, and returns the folder beside it from which it was made."""
+    tree = archive.parent / f"acmd-{VERSION}"
+    for name in SOURCE_FOLDERS:
+        shutil.copytree(PROJECT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in SOURCE_FILES:
+        shutil.copy(PROJECT / name, tree)
+    shutil.copytree(fetch_wheels(), tree / "prebuilt/wheels", ignore=shutil.ignore_patterns("complete"))
+    run(sys.executable, PROJECT / "docs/man/generate.py", tree / "prebuilt", cwd=PROJECT)
+    run("tar", "--owner=0", "--group=0", "-czf", archive, tree.name, cwd=tree.parent)
+    return tree
 
 
-def stage(root: Path, *, python: str, zsh_functions: str) -> None:
-    stage_program(root, python)
-    install_tree(PROJECT / "systemd", "acmd*.s*", root / "usr/lib/systemd/system")
-    stage_documents(root, zsh_functions)
+def build_deb(work: Path) -> list[Path]:
+    tree = pack_sources(work / f"acmd_{VERSION}.orig.tar.gz")
+    for file in shutil.copytree(HERE / "debian", tree / "debian").rglob("*"):
+        if file.is_file():
+            file.write_text(render(file, python="/usr/bin/python3", date=email.utils.formatdate(localtime=True)))
+    run("dpkg-source", "--build", tree.name, cwd=work)
+    run("make", "-f", "debian/rules", "binary", cwd=tree)
+    return sorted(work.glob("acmd_*"))
 
 
-def build_deb(work: Path, output: Path) -> Path:
-    root, python = work / "deb", "/usr/bin/python3"
-    stage(root, python=python, zsh_functions="vendor-completions")
-    files = {file.relative_to(root): file.read_bytes() for file in sorted(root.rglob("*")) if file.is_file()}
-    sums = "".join(f"{hashlib.md5(data, usedforsecurity=False).hexdigest()}  {name}\n" for name, data in files.items())
-    install(root / "DEBIAN/md5sums", sums.encode())
-    size_kib = sum(len(data) // 1024 + 1 for data in files.values())
-    for template in (HERE / "debian").iterdir():
-        content = render(f"debian/{template.name}", python=python, version=VERSION, size_kib=str(size_kib))
-        install(root / "DEBIAN" / template.name, content, 0o755 if content.startswith(b"#!") else 0o644)
-    package = output / f"acmd_{VERSION}-1_all.deb"
-    command = ["dpkg-deb", "--root-owner-group", "-Zgzip", "--build", root, package]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return package
-
-
-def build_rpm(work: Path, output: Path) -> Path:
-    # A link that the package points at a recent enough Python when it is installed.
-    root, python = work / "rpm", "/usr/libexec/acmd-python"
-    stage(root, python=python, zsh_functions="site-functions")
-    install(work / "acmd.spec", render("acmd.spec", python=python, version=VERSION))
-    package = output / f"acmd-{VERSION}-1.noarch.rpm"
-    macros = {"staged": root, "_topdir": work, "_dbpath": work / "db", "_rpmdir": output, "_rpmfilename": package.name}
+def build_rpm(work: Path) -> list[Path]:
+    pack_sources(work / f"acmd-{VERSION}.tar.gz")
+    spec = render(HERE / "acmd.spec", python="/usr/libexec/acmd-python", date=time.strftime("%a %b %d %Y"))
+    (work / "acmd.spec").write_text(spec)
+    macros = {"_topdir": work, "_sourcedir": work, "_dbpath": work / "db"}
     definitions = [f"--define={name} {value}" for name, value in macros.items()]
-    subprocess.run(["rpmbuild", "-bb", "--quiet", *definitions, work / "acmd.spec"], check=True)
-    return package
+    # The build machine need not be one whose packages rpm knows, so rpm cannot check what the build requires.
+    run("rpmbuild", "-ba", "--nodeps", *definitions, "acmd.spec", cwd=work)
+    return sorted(work.glob("*RPMS/**/*.rpm"))
 
 
-FORMATS = {"deb": ("dpkg-deb", build_deb), "rpm": ("rpmbuild", build_rpm)}
+FORMATS = {"deb": ("dpkg-source", build_deb), "rpm": ("rpmbuild", build_rpm)}
 
 
 def main() -> None:
@@ -122,13 +97,14 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, help="build only this one")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    os.umask(0o022)  # for the directories in the packages
+    os.umask(0o022)  # Everybody must be able to read the packages' directories.
     for name in [arguments.format] if arguments.format else FORMATS:
         tool, build = FORMATS[name]
         if not shutil.which(tool):
             sys.exit(f"cannot build the .{name}: {tool} is not installed; install it, or choose with --format")
         with tempfile.TemporaryDirectory() as work:
-            print(build(Path(work), arguments.output.resolve()))
+            for package in build(Path(work)):
+                print(shutil.copy(package, arguments.output.resolve()))
 
 
 if __name__ == "__main__":

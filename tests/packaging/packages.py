@@ -25,8 +25,12 @@ def output_of(*command: str | Path) -> str:
 
 @functools.cache
 def built(kind: str, directory: Path) -> Path:
-    require({"deb": "dpkg-deb", "rpm": "rpmbuild"}[kind])
-    return Path(output_of(sys.executable, UNITS / "packaging/build.py", "--format", kind, directory).strip())
+    """Returns the binary package. The files of its source package lie beside it."""
+    tool, suffix = {"deb": ("dpkg-source", "_all.deb"), "rpm": ("rpmbuild", ".noarch.rpm")}[kind]
+    require(tool)
+    made = output_of(sys.executable, UNITS / "packaging/build.py", "--format", kind, directory).splitlines()
+    (package,) = (Path(file) for file in made if file.endswith(suffix))
+    return package
 
 
 def unpack_deb(package: Path, root: Path) -> Path:

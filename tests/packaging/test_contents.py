@@ -19,6 +19,7 @@ EXPECTED = {
     "/usr/lib/systemd/system/acmd.service",
     "/usr/lib/systemd/system/acmd.socket",
     "/usr/share/bash-completion/completions/acmctl",
+    "/usr/share/doc/acmd/CHANGELOG.md",
     "/usr/share/doc/acmd/docs/install.md",
     "/usr/share/man/man1/acmctl.1.gz",
     "/usr/share/man/man8/acmd.8.gz",
@@ -53,7 +54,7 @@ def test_the_rpms_files_and_dependencies(rpm, tmp_path):
     assert {need for need in query("--requires") if not need.startswith("rpmlib(")} == {
         "/bin/sh",
         "findutils",
-        "(python3 >= 3.10 or python3.12 or python3.11 or python311)",
+        "(python3 >= 3.10 or python3.14 or python3.13 or python3.12 or python3.11 or python311)",
         "(libibverbs or libibverbs1)",
         "(libibumad or libibumad3)",
     }

@@ -7,6 +7,7 @@ import pytest
 
 from acmd import __version__
 from tests.lab.waiting import wait_for
+from tests.packaging.packages import output_of
 
 SITE_OPTIONS = "log_level 1\n"
 LEFTOVERS = "find /usr /etc -xdev -name '*acmd*' -o -name '*acmctl*'"
@@ -54,3 +55,54 @@ def test_a_package_installs_runs_upgrades_and_leaves_nothing_behind(request, mac
     assert "warning" not in machine.run(manager.remove)
     assert machine.run(LEFTOVERS) == before
     assert list(options.parent.iterdir()) == [options] and options.read_text() == SITE_OPTIONS
+
+
+PYTHON_SPEC = """
+Name: {name}
+Version: 1
+Release: 1
+Summary: This machine's interpreter under another name
+License: Unspecified
+AutoReqProv: no
+%global __os_install_post %{{nil}}
+%global _build_id_links none
+%global _binary_payload w.ufdio
+%description
+%install
+install -D /usr/bin/python3 %{{buildroot}}/usr/bin/{name}
+%files
+/usr/bin/{name}
+"""
+
+
+def python_rpm(name, directory):
+    (directory / "python.spec").write_text(PYTHON_SPEC.format(name=name))
+    macros = {"_topdir": directory, "_dbpath": directory / "db", "_rpmdir": directory, "_rpmfilename": f"{name}.rpm"}
+    definitions = [f"--define={macro} {value}" for macro, value in macros.items()]
+    output_of("rpmbuild", "-bb", *definitions, directory / "python.spec")
+    return directory / f"{name}.rpm"
+
+
+def test_the_rpm_follows_when_one_python_is_replaced_by_another(machine, rpm, tmp_path_factory):
+    """As on RHEL 9, python3 will not do here, and each newer Python is a package of its own."""
+    directory = tmp_path_factory.mktemp("pythons")
+    older, newer = (machine.upload(python_rpm(name, directory)) for name in ("python3.11", "python3.12"))
+    install = "rpm --install --nodeps"
+    machine.run(f"rm /usr/bin/python3 /usr/bin/python3.*; {install} {older} {machine.upload(rpm)}")
+    # With these, the package's scripts take systemd to be running, and each call of systemctl is noted.
+    machine.run("mkdir -p /run/systemd/system; rm /usr/bin/systemctl")
+    (machine.root / "usr/bin/systemctl").write_text('#!/bin/sh\necho "$@" >>/run/calls\n')
+    machine.run("chmod +x /usr/bin/systemctl; touch /run/calls")
+
+    def python_and_restarts():
+        assert __version__ in machine.run("acmctl --version")
+        python = machine.run("basename $(readlink /usr/libexec/acmd-python)").strip()
+        return python, machine.run("cat /run/calls").count("try-restart acmd.service")
+
+    machine.run(f"{install} {newer}")
+    assert python_and_restarts() == ("python3.11", 0)
+    assert "warning" not in machine.run("rpm --erase --nodeps python3.11")
+    assert python_and_restarts() == ("python3.12", 1)
+    # The other order leaves acmd with no Python for a while.
+    assert "warning" not in machine.run(f"rpm --erase --nodeps python3.12; {install} {older}")
+    assert python_and_restarts() == ("python3.11", 2)
