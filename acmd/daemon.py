@@ -30,7 +30,6 @@ from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
 from acmd.serve.reloads import Reloads
-from acmd.serve.renewals import Renewals
 from acmd.serve.requests import Requests
 from acmd.serve.statistics import ServingStatistics
 from acmd.wire.text import Trouble, printable
@@ -72,7 +71,9 @@ class Daemon:
             log.log(logs.NOTICE, _UNCLEAN_STOP)
         self.node = Node(host, settings, self.counters, self.recorder, self._memo.clear)
         self.resolver = Resolver(self.node, self.counters, self.recorder)
-        requests = Requests(self.resolver, EndpointQueries(self.node, self.counters), self._memo, settings.options)
+        endpoints = EndpointQueries(self.node, self.counters)
+        hears_kernel = resources.netlink is not None
+        requests = Requests(self.resolver, endpoints, self._memo, settings.options, hears_kernel=hears_kernel)
         self._clients = Clients(self.resolver, requests, resources.listeners.clients)
         self._kernel = KernelClients(self.resolver, resources.netlink) if resources.netlink else None
         addresses = [address_text(listener) for listener in resources.listeners.clients]
@@ -105,7 +106,6 @@ class Daemon:
         async with trio.open_nursery() as servers:
             await servers.start(self._clients.run, self._resources.handover.claim())
             servers.start_soon(self._resources.handover.run, self._clients)
-            servers.start_soon(Renewals(self.resolver, self._memo).run)
             servers.start_soon(self.reloads.run)
             servers.start_soon(self._admin.serve, listeners.control, listeners.metrics, self.counters.count_fault)
             if self._kernel:

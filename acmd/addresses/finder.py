@@ -6,7 +6,7 @@ Only what an administrator has set is used without a confirmation from the last 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from acmd.host.os.askers import Process
 from acmd.lookup.context import LookupCounters
 from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import PendingLookups, Wait
-from acmd.lookup.terms import CONFIRM_AHEAD_S, CONFIRMED_FOR_S, Terms, life_s
+from acmd.lookup.terms import CONFIRMED_FOR_S, Terms, life_s
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.ib import Gid
@@ -31,12 +31,6 @@ from acmd.wire.question import Origin, Step
 
 # Every multicast query wakes every node, so ARP or ND goes first.
 ARP_HEAD_START_S = 0.15
-# Over IPoIB, where the kernel can find an address itself. The promise is 300 ms, and covers the head start and the
-# multicast query after it.
-LIBRDMACM_WAIT_S = 0.28
-# The kernel would use an old neighbour as it is, so librdmacm waits only as long as a live one takes to answer:
-# a tick of the kernel's clock, and a round trip.
-LIBRDMACM_PROBE_WAIT_S = 0.04
 # The kernel's own: three tries, a second apart.
 ARP_WAIT_S = 3.0
 
@@ -72,7 +66,6 @@ class AddressFinder:
         self._arp_wait_s = min(ARP_WAIT_S, options.sa_patience_s)
         self._neighbours = Neighbours(network, self.confirmed_for_s)
         self._pending: PendingLookups[_Search, None] = PendingLookups(lifetime, Step.ADDRESS, counters)
-        self._worth_waiting_until: dict[_Search, float] = {}  # for librdmacm, for each flight
         self._arps = Allowance(UNANSWERED_BURST, UNANSWERED_ARPS_PER_S)
         self._moved = 0
 
@@ -85,34 +78,40 @@ class AddressFinder:
                 return Owner(neighbour.gid, Origin.NEIGHBOUR, neighbour.confirmed_at)
         return Owner(listed, Origin.HOSTS_FILE) if listed else self.learned.get(dest)
 
-    def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float, waited_s: float = 0) -> Owner | Wait:
+    def kernel_can_find(self, dest: Address, outlet: Outlet) -> bool:
+        """Whether the address is the kernel's to find: it has the neighbour, or nobody knows better than its ARP."""
+        if not outlet.is_ipoib:
+            return False
+        if self._neighbours.find(dest, outlet):
+            return True
         owner = self.known(dest, outlet)
-        if owner:
-            age_s = 0 if owner.confirmed_at is None else now - owner.confirmed_at
-            if age_s < self.confirmed_for_s:
-                if age_s >= CONFIRM_AHEAD_S:
-                    self._confirm_ahead(dest, outlet, owner, terms.asker)
-                return owner
-        search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
-        wait = self._join(search, outlet, owner, terms, now)
-        if not (terms.librdmacm and terms.may_wait and outlet.is_ipoib):
-            return wait
-        # librdmacm holds a lock of its whole process meanwhile, and once it is refused, the kernel looks for itself.
-        until = min(self._worth_waiting_until[search], now + (LIBRDMACM_WAIT_S - waited_s))
-        if now < until:
-            return wait._replace(until=until)
-        if not search.links:
-            raise PassedOn(Status.ENODATA, Step.ADDRESS, f"{dest} is not on the IPoIB link, and is left to the kernel")
-        cause = f"{dest} has not answered yet, and librdmacm is not kept waiting"
-        raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, f"try acmctl explain {dest}")
+        if owner and self._is_confirmed(owner, trio.current_time()):
+            return False
+        return bool(self._neighbours.links(dest, outlet))
 
-    def young_gid(self, dest: Address, terms: Terms) -> Gid | None:
-        """From the hosts file or the cache, without waiting and without starting a lookup."""
-        with suppress(ResolveError):
-            if self.known(dest, Outlet()):
-                owner = self.get(dest, Outlet(), terms, trio.current_time())
-                return owner.gid if isinstance(owner, Owner) else None
-        return None
+    def _is_confirmed(self, owner: Owner, now: float) -> bool:
+        return owner.confirmed_at is None or now - owner.confirmed_at < self.confirmed_for_s
+
+    def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float) -> Owner | Wait:
+        if terms.cached_only:
+            return self._as_the_kernel_has_it(dest, outlet)
+        owner = self.known(dest, outlet)
+        if owner and self._is_confirmed(owner, now):
+            return owner
+        return self._join(_Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid), outlet, owner, terms)
+
+    def _as_the_kernel_has_it(self, dest: Address, outlet: Outlet) -> Owner:
+        """The kernel would use a neighbour in its table however old it is, so such a one needs no confirmation."""
+        found = self._neighbours.find(dest, outlet)
+        if found is None:
+            raise PassedOn(Status.ENODATA, Step.ADDRESS, f"{dest} is no neighbour yet, and is left to the kernel")
+        _, neighbour = found
+        return Owner(neighbour.gid, Origin.NEIGHBOUR, None if neighbour.in_table else neighbour.confirmed_at)
+
+    def confirmed_gid(self, dest: Address) -> Gid | None:
+        """Look in the hosts file and in what peers have lately said. This neither waits nor starts a lookup."""
+        owner = self.known(dest, Outlet())
+        return owner.gid if owner and self._is_confirmed(owner, trio.current_time()) else None
 
     def entries(self, ifindexes: tuple[int, ...]) -> list[tuple[Address, Owner]]:
         neighbours = [
@@ -139,38 +138,17 @@ class AddressFinder:
             self._invalidate()
         self._neighbours.changed(dest)
 
-    def _confirm_ahead(self, dest: Address, outlet: Outlet, owner: Owner, asker: Process) -> None:
-        """So that the hits of steady use never wait. Only where it costs one packet to one peer."""
-        found = self._neighbours.find(dest, outlet)
-        if owner.origin is Origin.ATS or (found and not found[1].in_table):
-            return
-        search = _Search(dest, self._neighbours.links(dest, outlet), asker.uid)
-        terms = Terms(asker=asker, may_wait=False)
-        if self._pending.has_room(terms) and not self._pending.recent_failure(search):
-            self._join(search, outlet, owner, terms, trio.current_time())
-
-    def _join(self, search: _Search, outlet: Outlet, owner: Owner | None, terms: Terms, now: float) -> Wait:
-        """The flight that finds the address, or that confirms its owner."""
+    def _join(self, search: _Search, outlet: Outlet, owner: Owner | None, terms: Terms) -> Wait:
+        """Start or join the lookup that finds the address, or that confirms its owner."""
         if isinstance(self._pending.recent_failure(search), Flooding):  # another asker may have some share left
             del self._pending.failures[search]
         if owner is None:
             work = partial(self._look_up, search, outlet, terms.asker)
-            wait_s = 0 if self._neighbours.has_given_up(search.dest, search.links) else LIBRDMACM_WAIT_S
         elif found := self._neighbours.find(search.dest, outlet):
             work = partial(self._neighbours.probe, found[0], search.dest)
-            wait_s = LIBRDMACM_PROBE_WAIT_S
         else:
             work = partial(self._confirm, search, outlet, owner, terms)
-            wait_s = LIBRDMACM_WAIT_S if search.links else LIBRDMACM_PROBE_WAIT_S
-        wait = self._pending.miss(search, partial(self._fly, search, work), terms)
-        self._worth_waiting_until.setdefault(search, now + wait_s)
-        return wait
-
-    async def _fly(self, search: _Search, work: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await work()
-        finally:
-            del self._worth_waiting_until[search]
+        return self._pending.miss(search, work, terms)
 
     async def _look_up(self, search: _Search, outlet: Outlet, asker: Process) -> None:
         dest, links, _ = search

@@ -9,7 +9,7 @@ from acmd.config.options import Options
 from acmd.fabric.sa import SaState
 from acmd.lookup.errors import ResolveError, passed_on
 from acmd.lookup.pending import Wait
-from acmd.lookup.terms import CONFIRM_AHEAD_S, CONFIRMED_FOR_S
+from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.lookup.timing import WAKE_WAIT_S
 from acmd.node.directory import Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
@@ -17,12 +17,20 @@ from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
 from acmd.paths.finder import Found
 from acmd.paths.keys import PathKey
+from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import PathRecord, dlid_of, with_grh
-from acmd.wire.question import NO_QOS, Origin, Step
+from acmd.wire.question import NO_QOS, Origin
 
 
 def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
+    outcome = _attempt(node, inquiry, now)
+    if inquiry.cached_only and isinstance(outcome, Wait):
+        raise passed_on("the path is not at hand, so the request is left to the kernel")
+    return outcome
+
+
+def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     try:
         inquiry.source = source = node.directory.select(inquiry.question)
     except ResolveError:
@@ -36,13 +44,11 @@ def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     # Without a GRH the kernel fails the connection on such a port, and only a hop limit gives it one.
     path = with_grh(found.path) if port.info.grh_required else found.path
     repeat_until = found.repeat_until
-    confirmed_at = found.confirmation.at
     if inquiry.owner and inquiry.owner.confirmed_at is not None:
         repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
-        confirmed_at = min(confirmed_at, inquiry.owner.confirmed_at)
     chosen_source = None if inquiry.question.source else source.address
     tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path))
-    return Answer(path, chosen_source, repeat_until, confirmed_at + CONFIRM_AHEAD_S, tally, found)
+    return Answer(path, chosen_source, repeat_until, tally, found)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:
@@ -55,12 +61,27 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
         node.directory.check_port_is_certain(question.dest, source)
 
     own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
+    if inquiry.cached_only and question.dest:
+        inquiry.cached_only = _is_for_the_kernel(options, question.dest, inquiry, source, is_own=bool(own_gid))
     inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
     dgid = own_gid or question.dgid
     is_local = dgid in info.gids if dgid != NO_GID else info.owns_lid(question.dlid)
     if is_local and options.loopback_prot == "local" and (not question.dlid or info.owns_lid(question.dlid)):
         return _find_own(options, inquiry, source, dgid, now)
     return _find_at_sa(options, inquiry, source, dgid, now)
+
+
+def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source: Source, *, is_own: bool) -> bool:
+    """Whether the kernel would do this lookup of an IP address if we refused it. If not, librdmacm has to wait."""
+    if not source.outlet.is_ipoib:
+        return False
+    if inquiry.librdmacm and not inquiry.question.source:
+        # Only rdma_getaddrinfo asks without a source. It lists an AF_IB result first as soon as it gets a path,
+        # and rsockets and libfabric fail on that.
+        if options.getaddrinfo_paths:
+            return False
+        raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
+    return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
 
 
 def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
@@ -74,8 +95,7 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
         raise passed_on("under QoS, librdmacm's requests are left to the kernel")
 
     if question.dest and not inquiry.owner:
-        waited_s = inquiry.waited_s.get(Step.ADDRESS, 0) if inquiry.waited_s else 0
-        owner = source.endpoint.finder.get(question.dest, source.outlet, inquiry, now, waited_s)
+        owner = source.endpoint.finder.get(question.dest, source.outlet, inquiry, now)
         if isinstance(owner, Wait):
             return owner
         inquiry.owner = owner

@@ -42,7 +42,6 @@ class Answer(NamedTuple):
     path: bytes
     chosen_source: Address | None  # if the question gave none
     repeat_until: float  # until then a door may give it again by itself, unless it is told of an invalidation
-    renew_at: float  # a door that gives it after that should `peek`, which has it confirmed ahead
     tally: Tally
     found: Found  # where it came from
 

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 
 import trio
 
-from acmd.host.os.askers import KERNEL, Process
+from acmd.host.os.askers import Process
 from acmd.lookup.context import Counters
 from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import Wait
-from acmd.lookup.terms import Terms
 from acmd.node.attempt import attempt
 from acmd.node.inquiry import Answer, Inquiry, LookupObserver
 from acmd.node.node import Node
@@ -64,14 +63,6 @@ class Resolver:
             raise
         self._counters_of(inquiry).others += 1
         return outcome
-
-    def peek(self, inquiry: Inquiry) -> Answer | None:
-        """The answer, if there is one now, to a question that is in use but that nobody is asking at this moment."""
-        try:
-            outcome = attempt(self._node, inquiry, trio.current_time())
-        except ResolveError:
-            return None
-        return outcome if isinstance(outcome, Answer) else None
 
     def resume(self, inquiry: Inquiry, wait: Wait, since: float) -> Answer | Wait:
         """In place of `finish`, once a wait has called back. After a further Wait, the caller goes on with `finish`."""
@@ -199,7 +190,7 @@ class Resolver:
     def gid_behind_gateway(self, ifindex: int, dest: Address) -> Gid | None:
         """Only if it is known: IPoIB may be waiting for the kernel, which is waiting for this."""
         endpoint = self._node.directory.by_ifindex.get(ifindex)
-        return endpoint.finder.young_gid(dest, Terms(asker=KERNEL, may_wait=False)) if endpoint else None
+        return endpoint.finder.confirmed_gid(dest) if endpoint else None
 
 
 def _count_failure(counts: RequestCounts, status: Status) -> None:

@@ -1,7 +1,6 @@
 """Encoded replies to recent requests, so that a repeat costs one dictionary lookup.
 
-It is derived state only. Any invalidation empties it, and a reply leaves it when its confirmation runs out. One that is
-served in the second half of that time is in use, and becomes due for renewal.
+It is derived state only. Any invalidation empties it, and a reply leaves it when its confirmation runs out.
 """
 
 from __future__ import annotations
@@ -9,8 +8,6 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
-
-import trio
 
 from acmd.node.inquiry import Answer, Tally
 from acmd.serve.connection import Audience
@@ -27,11 +24,10 @@ class Asked(NamedTuple):
 class _Reply:
     """What is known of one reply, which several requests may get."""
 
-    __slots__ = ("leaves_at", "renew_at", "tally")
+    __slots__ = ("leaves_at", "tally")
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally
-        self.renew_at = math.inf
         self.leaves_at: dict[Asked, float] = {}
 
 
@@ -43,16 +39,11 @@ class Memo:
         self._replies: dict[Audience, dict[bytes, bytes]] = {audience: {} for audience in Audience}
         self._known: dict[bytes, _Reply] = {}  # by reply
         self._leaving: defaultdict[float, list[Asked]] = defaultdict(list)
-        self._due: set[Asked] = set()
-        self._some_due = trio.Event()
         self.expires_at = math.inf
         self.served: list[bytes] = []  # since `settle`
 
     def replies(self, audience: Audience) -> dict[bytes, bytes]:
         return self._replies[audience]
-
-    def __contains__(self, asked: Asked) -> bool:
-        return asked.request in self._replies[asked.audience]
 
     def remember(self, asked: Asked, reply: bytes, answer: Answer, now: float) -> None:
         """In place of any earlier reply."""
@@ -65,7 +56,6 @@ class Memo:
         known = self._known.get(reply) or self._known.setdefault(reply, _Reply(answer.tally))
         leaves_at = answer.repeat_until - answer.repeat_until % _STEP_S
         replies[asked.request] = reply
-        known.renew_at = min(known.renew_at, answer.renew_at)
         if known.leaves_at.get(asked) != leaves_at:
             known.leaves_at[asked] = leaves_at
             self._leaving[leaves_at].append(asked)
@@ -88,27 +78,11 @@ class Memo:
             self.expires_at = min(self._leaving, default=math.inf)
 
     def settle(self) -> None:
-        """Bring the counters up to date, and note what is due."""
-        if not self.served:
-            return
-        now = trio.current_time()
-        for reply, hits in Counter(self.served).items():
-            known = self._known[reply]
-            known.tally.add(hits)
-            if now >= known.renew_at:
-                known.renew_at = math.inf
-                self._due.update(known.leaves_at)
-                self._some_due.set()
-        self.served.clear()
-
-    async def due(self, delay_s: float) -> set[Asked]:
-        """Wait until some are due, and then that long for more."""
-        await self._some_due.wait()
-        await trio.sleep(delay_s)
-        due = self._due
-        self._due = set()
-        self._some_due = trio.Event()
-        return due
+        """Bring the counters up to date."""
+        if self.served:
+            for reply, hits in Counter(self.served).items():
+                self._known[reply].tally.add(hits)
+            self.served.clear()
 
     def clear(self) -> None:
         self.settle()

@@ -34,10 +34,15 @@ class Paused(NamedTuple):
 class Requests:
     """It decodes a request, asks the resolver, encodes the reply, and leaves that in the memo."""
 
-    def __init__(self, resolver: Resolver, endpoints: EndpointQueries, memo: Memo, options: Options) -> None:
+    def __init__(
+        self, resolver: Resolver, endpoints: EndpointQueries, memo: Memo, options: Options, *, hears_kernel: bool
+    ) -> None:
         self._resolver = resolver
         self._endpoints = endpoints
         self.memo = memo
+        # These ask the kernel when they are refused, and the kernel then asks us without blocking their process.
+        # A client on TCP may be ib_acme, or a librdmacm from before 2012.
+        self._go_on_to_kernel = {Audience.LIBRDMACM, Audience.CONTAINED} if hears_kernel else set()
         # The socket unit opens librdmacm's doors whatever the options say.
         self._hidden_from: set[Audience] = set()
         if options.hide_from_librdmacm:
@@ -64,12 +69,18 @@ class Requests:
         return acm.endpoint_reply(message, endpoint) if endpoint else acm.error_reply(message, Status.EINVAL)
 
     def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Paused | Deferred:
-        librdmacm = is_librdmacm(request, client.audience)
+        librdmacm = request.fits_librdmacm and client.audience is not Audience.IB_ACME
         hidden = librdmacm and client.audience in self._hidden_from
         if hidden or (client.audience is Audience.CONTAINED and self._depends_on_host(request.question)):
             self._resolver.count_refusal(None)
             return acm.refusal(message, Status.ENODATA)
-        inquiry = Inquiry(request.question, asker=client.process, may_wait=not request.nodelay, librdmacm=librdmacm)
+        inquiry = Inquiry(
+            request.question,
+            asker=client.process,
+            may_wait=not request.nodelay,
+            cached_only=librdmacm and client.audience in self._go_on_to_kernel and not request.has_hint,
+            librdmacm=librdmacm,
+        )
         try:
             outcome = self._resolver.begin(inquiry)
         except ResolveError as error:
@@ -117,10 +128,6 @@ class Requests:
             return acm.sa_query_reply(message, Status.SUCCESS, await self._resolver.query_sa(record, client.process))
         except ResolveError as error:
             return acm.sa_query_reply(message, error.status)
-
-
-def is_librdmacm(request: acm.Resolve, audience: Audience) -> bool:
-    return request.fits_librdmacm and audience is not Audience.IB_ACME
 
 
 def _failure(message: bytes, error: ResolveError) -> bytes:

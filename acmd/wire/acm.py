@@ -13,7 +13,7 @@ from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
 from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID
-from acmd.wire.path import FOR_CONNECTION, PathRecord
+from acmd.wire.path import DGID, FOR_CONNECTION, SGID, PathRecord
 from acmd.wire.question import Question
 
 VERSION = 1
@@ -75,6 +75,7 @@ class Resolve(NamedTuple):
     question: Question
     nodelay: bool
     fits_librdmacm: bool  # it sends no names, and does not set the number of paths as ib_acme does
+    has_hint: bool = False  # the caller has described a path by more than its GIDs, which the kernel would not hear of
 
 
 class SaQuery(NamedTuple):
@@ -182,10 +183,13 @@ def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQu
         return _decode_query(message, entries)
     if entries and entries[0][1] == PATH:
         flags, _, info = entries[0]
-        return _decode_path_request(flags, PathRecord.decode(info), len(message))
+        return _decode_path_request(flags, info, len(message))
 
     source = dest = None
+    has_hint = False
     for flags, kind, info in entries:
+        if kind == PATH:
+            has_hint = _is_hint(info)
         if flags & SOURCE:
             if source or not NAME <= kind <= LID:
                 raise BadRequest(Status.ESRCADDR if source else Status.ESRCTYPE)
@@ -203,7 +207,7 @@ def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQu
         question = Question(source, dlid=int.from_bytes(info[:2], "big"))
     else:
         question = Question(source, Address.from_field(kind, info))
-    return _resolve(question, flags, kind in IP_SIZES)
+    return _resolve(question, flags, kind in IP_SIZES, has_hint)
 
 
 def _decode_query(message: bytes, entries: list[tuple[int, int, bytes]]) -> PerfQuery | EndpointQuery:
@@ -216,18 +220,24 @@ def _decode_query(message: bytes, entries: list[tuple[int, int, bytes]]) -> Perf
     return PerfQuery(data[1], Address.from_field(kind, info)) if flags & SOURCE else PerfQuery(0, None)
 
 
-def _decode_path_request(flags: int, record: PathRecord, size: int) -> Resolve | SaQuery:
+def _is_hint(record: bytes) -> bool:
+    """For AF_IB addresses, librdmacm fills in the two GIDs and nothing else."""
+    return any(record[: DGID.start]) or any(record[SGID.stop :])
+
+
+def _decode_path_request(flags: int, info: bytes, size: int) -> Resolve | SaQuery:
+    record = PathRecord.decode(info)
     if not flags & QUERY_SA:
-        return _resolve(question_of(record), flags, not record.paths)
+        return _resolve(question_of(record), flags, not record.paths, _is_hint(info))
     if size != HEADER.size + ENTRY_SIZE:
         raise BadRequest(Status.EINVAL)
     return SaQuery(record)
 
 
-def _resolve(question: Question, flags: int, fits_librdmacm: bool) -> Resolve:
+def _resolve(question: Question, flags: int, fits_librdmacm: bool, has_hint: bool) -> Resolve:
     if not (question.dest.value if question.dest else question.dlid or question.dgid != NO_GID):
         raise BadRequest(Status.EDESTADDR)
-    return Resolve(question, bool(flags & NODELAY), fits_librdmacm)
+    return Resolve(question, bool(flags & NODELAY), fits_librdmacm, has_hint)
 
 
 def question_of(record: PathRecord) -> Question:

@@ -16,15 +16,16 @@ from acmd.wire.question import Qos, Question
 
 NETLINK_RDMA, GROUP_MASK = 20, 4
 _LOCAL_SERVICE = 4
-RESOLVE, IP_RESOLVE = _LOCAL_SERVICE << 10, _LOCAL_SERVICE << 10 | 2
+RESOLVE, SET_TIMEOUT, IP_RESOLVE = (_LOCAL_SERVICE << 10 | operation for operation in range(3))
 FAILED = 0x100
+DEFAULT_TIMEOUT_S = 2.0  # how long the kernel waits for a reply before it asks the SA itself
 
 RESOLVE_HEADER = Format("device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un)
 IP_RESOLVE_HEADER = Format("ifindex" / Int32un)
 PATH_DATA = Format("flags" / Int32un, "reserved" / Int32un, "path" / Bytes(64))
 
 _MANDATORY, _NUMBER_BITS = 0x2000, 0x1FFF
-_PATH_RECORD, _SERVICE_ID, _DGID, _SGID, _TCLASS, _PKEY, _QOS_CLASS, _IPV4, _IPV6 = 1, *range(3, 11)
+_PATH_RECORD, _TIMEOUT, _SERVICE_ID, _DGID, _SGID, _TCLASS, _PKEY, _QOS_CLASS, _IPV4, _IPV6 = range(1, 11)
 _SIZES = {_SERVICE_ID: 8, _DGID: 16, _SGID: 16, _TCLASS: 1, _PKEY: 2, _QOS_CLASS: 2, _IPV4: 4, _IPV6: 16}
 # By path use: all, unidirectional, GMP. With any other flags the kernel fails, or succeeds with DLID 0.
 _FLAGS_BY_USE = {0: FOR_CONNECTION, 1: FOR_DATAGRAMS, 2: FOR_CONNECTION}
@@ -89,6 +90,12 @@ def kernel_path_reply(request: Message, flags: int, path: bytes) -> bytes:
 
 def kernel_gid_reply(request: Message, gid: Gid) -> bytes:
     return Message(request.kind, 0, request.sequence, attribute(_DGID, gid)).encode()
+
+
+def timeout_request(timeout_s: float) -> bytes:
+    """This sets the kernel's wait for the whole host, for requests that wait already too, and outlives its sender."""
+    milliseconds = round(timeout_s * 1000).to_bytes(4, sys.byteorder)
+    return Message(SET_TIMEOUT, REQUEST, 0, attribute(_TIMEOUT, milliseconds)).encode()
 
 
 def kernel_error_reply(request: Message) -> bytes:

@@ -1,7 +1,6 @@
 """No answer rests on a confirmation that is over 10 s old, and the SA is hardly asked."""
 
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import trio
@@ -11,12 +10,11 @@ from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S, table_price
-from acmd.serve.requests import Requests
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
 from acmd.wire.question import Origin, Qos, Question
-from tests.unit.rig import Stopwatch, by_gid, gather, launch, launch_ranks, path_in, path_request
+from tests.unit.rig import Stopwatch, by_gid, gather, launch, launch_ranks
 
 PEERS = range(2, 513)
 transports = pytest.mark.parametrize("transport", ["verbs", "umad"])
@@ -99,17 +97,6 @@ async def test_one_echo_confirms_all_of_a_peers_services(start, autojump_clock):
         subnet.set_lids({5: rig.lid(5) + 100})
         await trio.sleep(10)
     assert subnet.traffic["echo"] == 1 + 4
-
-
-async def test_hits_in_steady_use_never_wait(rig, autojump_clock):
-    client = await rig.connect()
-    await client.ask(path_request(dgid=node_gid(5)))
-    for _ in range(2 * int(SA_WORD_S)):
-        await trio.sleep(1)
-        watch = Stopwatch()
-        assert path_in(await client.ask(path_request(dgid=node_gid(5)))).dlid == rig.lid(5)
-        assert watch.seconds == 0
-    assert rig.subnet.echoed_lids == {rig.lid(5)}
 
 
 async def test_echoes_go_only_to_peers_that_were_asked_for_and_stop(start, autojump_clock):
@@ -294,22 +281,6 @@ async def test_explain_says_who_confirmed_and_when(rig, autojump_clock):
     await trio.sleep(60)
     path = (await explain(rig.daemon.resolver, by_gid(5))).path
     assert (path.origin, path.confirmed_by, path.age_s) == (Origin.SA, Origin.ECHO, pytest.approx(0, abs=0.001))
-
-
-async def test_replies_in_steady_use_never_leave_the_memo_and_then_all_ends(rig, monkeypatch, autojump_clock):
-    client = await rig.connect()
-    requests = [path_request(dgid=node_gid(number)) for number in range(2, 6)]
-    for request in requests:
-        await client.ask(request)
-    monkeypatch.setattr(Requests, "answer", Mock(side_effect=AssertionError))
-    for _ in range(30):
-        await trio.sleep(2.3)
-        assert [path_in(await client.ask(request)).dlid for request in requests] == [3, 4, 5, 6]
-    await trio.sleep(10)
-    before = rig.sa_requests, rig.subnet.traffic.total()
-    await trio.sleep(3600)
-    assert (rig.sa_requests, rig.subnet.traffic.total()) == before
-    assert rig.port_report.requests.hits == 30 * 4
 
 
 async def test_without_echoes_a_small_job_after_a_large_one_buys_one_table_at_most(start, autojump_clock):

@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from acmd.wire import netlink
-from acmd.wire.kernel import FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE
+from acmd.wire.kernel import DEFAULT_TIMEOUT_S, FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE, timeout_request
 
 _SO_RCVBUFFORCE = 33
+_ACKNOWLEDGE = 0x04
 _RECEIVE_BUFFER = 4 << 20  # a request that overflows it costs its sender the kernel's whole 2 s wait
 
 
@@ -29,7 +30,14 @@ def open_kernel_socket(inherited: socket.socket | None) -> socket.socket:
     return kernel
 
 
-_ACKNOWLEDGE = 0x04
+def restore_kernel_timeout() -> None:
+    """Put back the kernel's wait for a reply, which a daemon that crashed may have left raised.
+
+    The socket joins no group, so the kernel offers it no query. The kernel ignores a sender without CAP_NET_ADMIN.
+    Raises OSError on a kernel without RDMA netlink.
+    """
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA) as kernel:
+        kernel.sendto(timeout_request(DEFAULT_TIMEOUT_S), (0, 0))
 
 
 def listening_inodes() -> set[int]:
