@@ -1,7 +1,8 @@
-"""A compiled construct format, with the length checks that compiling drops."""
+"""A construct format that is compiled for speed, with the length checks that compiled code leaves out."""
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from construct import Struct
@@ -17,8 +18,15 @@ class Format:
     def __init__(self, *fields: Any) -> None:
         self.declared = Struct(*fields)
         self.size: int = self.declared.sizeof()
-        self._compiled = self.declared.compile()
-        self._zeros = dict(self._compiled.parse(bytes(self.size)))
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """Compile on first use, since that takes about a millisecond and many formats are never used."""
+        return self.declared.compile()
+
+    @cached_property
+    def _zeros(self) -> dict[str, Any]:
+        return dict(self._compiled.parse(bytes(self.size)))
 
     def parse(self, data: bytes, offset: int = 0) -> Any:
         if len(data) - offset < self.size:
@@ -26,13 +34,13 @@ class Format:
         return self._compiled.parse(data[offset : offset + self.size])
 
     def build(self, **fields: Any) -> bytes:
-        data = self._compiled.build(self._zeros | fields)
+        data: bytes = self._compiled.build(self._zeros | fields)
         if len(data) != self.size:
             raise ValueError(f"fields of the wrong size: {fields}")
         return data
 
     def span(self, name: str) -> slice:
-        """Where a field lies, for loops too hot to parse the whole structure."""
+        """The bytes that a field occupies, for code that runs too often to parse the whole structure."""
         start = 0
         for field in self.declared.subcons:
             if field.name == name:

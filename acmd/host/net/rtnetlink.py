@@ -1,7 +1,7 @@
-"""Requests to rtnetlink, which the kernel answers within the call.
+"""Requests to rtnetlink. The kernel answers each one before the call that sends it returns.
 
-It looks a route up without locks. For all else it takes the RTNL lock, which the driver of a hung adapter may hold
-for a minute, so those requests are made on a thread.
+A route lookup takes no lock, and may be made on the serving thread. Every other request takes the RTNL lock, which
+the driver of a hung adapter may hold for a minute, so it must be made through `RtnetlinkThread`.
 """
 
 from __future__ import annotations
@@ -10,13 +10,9 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import suppress
-from queue import SimpleQueue
+from functools import partial
 
-import trio
-
-from acmd.host.os.threads import start_thread
+from acmd.host.os.threads import Worker
 from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, ERROR_CODE, Message, messages
 
 DATAGRAM_SIZE = 1 << 16
@@ -25,6 +21,8 @@ _DUMP_ATTEMPTS = 5
 
 
 class Rtnetlink:
+    """One rtnetlink socket, for use by one thread at a time."""
+
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
         self._sequence = 0
@@ -44,7 +42,7 @@ class Rtnetlink:
                 yield reply
 
     def ask(self, request: Message) -> list[Message]:
-        """The replies. A dump that a change interrupted may have skipped entries, and is made again."""
+        """Return the replies. A dump that was interrupted by a change may have skipped entries, so it is repeated."""
         for _ in range(_DUMP_ATTEMPTS):
             replies = list(self._exchange(request))
             if not any(reply.flags & DUMP_INTERRUPTED for reply in replies):
@@ -53,35 +51,11 @@ class Rtnetlink:
 
 
 class RtnetlinkThread:
-    """It owns a thread and a socket, on which requests are made in order."""
+    """Makes requests in order, on a worker thread and a socket of its own."""
 
     def __init__(self) -> None:
         self._kernel = Rtnetlink()
-        self._jobs: SimpleQueue[tuple[Message, Future[list[Message]]]] = SimpleQueue()
-        start_thread("rtnetlink", self._work)
-
-    def _work(self) -> None:
-        while True:
-            request, future = self._jobs.get()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._kernel.ask(request))
-                except Exception as error:
-                    future.set_exception(error)
+        self._worker = Worker("rtnetlink")
 
     async def ask(self, request: Message) -> list[Message]:
-        future: Future[list[Message]] = Future()
-        done = trio.Event()
-        token = trio.lowlevel.current_trio_token()
-
-        def wake(_: object) -> None:
-            with suppress(trio.RunFinishedError):
-                token.run_sync_soon(done.set)
-
-        future.add_done_callback(wake)
-        self._jobs.put((request, future))
-        try:
-            await done.wait()
-        finally:
-            future.cancel()
-        return future.result()
+        return await self._worker.run(partial(self._kernel.ask, request))
