@@ -1,92 +1,71 @@
-"""A limit on broadcasts that nobody answers, shared so that a flood of them costs only the one who makes it.
+"""A budget for each user's broadcasts, so that a flood of unknown addresses harms only the user who makes it.
 
-Each broadcast is a debt of the process that asked for it. An answer repays it at once, and otherwise it fades slowly.
-Users in debt share the limit and the fading equally, and so do the processes of each user. No one process gets all
-of its user's part, so that there is always some left for another.
+Each broadcast takes a token from the user's bucket, and an answer gives the token back. The budget therefore limits
+only the broadcasts that nobody answers, and a launch may look up any number of live addresses.
 """
 
 from __future__ import annotations
 
+import math
+
 import trio
 
+from acmd.base.containers import Bounded, TokenBucket
+from acmd.base.tasks import Signal
 from acmd.host.os.askers import Process
 
-# A lookup that succeeds gets its token back, so these bound only what a flood of unknown addresses can cause.
 UNANSWERED_BURST = 256
 UNANSWERED_ARPS_PER_S = 4
 UNANSWERED_MULTICASTS_PER_S = 10
-# A process with no token left waits for one, as long as its lookups have had an answer within this time.
-REPAYMENT_WAIT_S = 0.5
+# A user whose bucket is empty waits for a token only if an answer, or the first broadcast, was this recent.
+# So a launch with many lookups under way is slowed down, and a flood is refused at once.
+_ANSWER_WAIT_S = 0.5
+_MOST_USERS = 4096
 
-_ASSURED = 8  # for each user, however many there are
-_FADE_STEP_S = 0.05
 
+class _Budget(TokenBucket):
+    """One user's bucket, and the queue of that user's lookups that wait for a token."""
 
-class _Account:
-    def __init__(self, now: float) -> None:
-        self.debt = 0.0
-        self.hopeful_until = now + REPAYMENT_WAIT_S
-        self.takers = 0
-        self.turn = trio.StrictFIFOLock()
-        self.repaid = trio.Event()
+    def __init__(self, burst: int, per_s: float) -> None:
+        super().__init__(burst, per_s)
+        self._queue = trio.StrictFIFOLock()
+        self._answered = Signal()
+        self._wait_until = -math.inf
+
+    async def take_or_wait(self) -> bool:
+        async with self._queue:
+            while not self.take(now := trio.current_time()):
+                if now >= self._wait_until:
+                    return False
+                with trio.move_on_at(self._wait_until):
+                    await self._answered.next.wait()
+            if self._tokens >= self._burst - 1:  # the bucket was full, so this is the first broadcast
+                self._wait_until = now + _ANSWER_WAIT_S
+            return True
+
+    def give_back(self) -> None:
+        self._tokens += 1
+        self._wait_until = trio.current_time() + _ANSWER_WAIT_S
+        self._answered.notify()
 
 
 class Allowance:
-    """It owns the debts for one kind of broadcast on one endpoint."""
+    """The users' budgets for one kind of broadcast on one endpoint."""
 
     def __init__(self, burst: int, per_s: float) -> None:
         self._burst = burst
         self._per_s = per_s
-        self._users: dict[int, dict[int, _Account]] = {}  # by user ID, and then by process ID
-        self._faded_at = trio.current_time()
+        self._by_uid: Bounded[int, _Budget] = Bounded(_MOST_USERS)
+
+    def _budget(self, asker: Process) -> _Budget:
+        if asker.uid not in self._by_uid:
+            self._by_uid.put(asker.uid, _Budget(self._burst, self._per_s))
+        return self._by_uid[asker.uid]
 
     async def take(self, asker: Process) -> bool:
-        """A launch that has many questions out waits for their answers. A flood, which gets none, is refused."""
-        self._fade()
-        accounts = self._users.setdefault(asker.uid, {})
-        if asker.pid not in accounts:
-            accounts[asker.pid] = _Account(trio.current_time())
-        account = accounts[asker.pid]
-        account.takers += 1
-        try:
-            async with account.turn:
-                while not self._has_room(accounts, account):
-                    if trio.current_time() >= account.hopeful_until:
-                        return False
-                    account.repaid = trio.Event()
-                    with trio.move_on_at(account.hopeful_until):
-                        await account.repaid.wait()
-                account.debt += 1
-                return True
-        finally:
-            account.takers -= 1
+        """Return whether the asker may send one broadcast."""
+        return await self._budget(asker).take_or_wait()
 
     def repay(self, asker: Process) -> None:
-        if account := self._users.get(asker.uid, {}).get(asker.pid):
-            account.debt = max(0.0, account.debt - 1)
-            account.hopeful_until = trio.current_time() + REPAYMENT_WAIT_S
-            account.repaid.set()
-            for other in self._users[asker.uid].values():  # one with no debt has no answer of its own to wake it
-                if other.takers and not other.debt and not other.repaid.is_set():
-                    other.repaid.set()
-                    break
-
-    def _has_room(self, accounts: dict[int, _Account], account: _Account) -> bool:
-        for_user = max(_ASSURED, self._burst / len(self._users))
-        for_process = max(1, for_user / (len(accounts) + 1))
-        return account.debt + 1 <= for_process and sum(each.debt for each in accounts.values()) + 1 <= for_user
-
-    def _fade(self) -> None:
-        now = trio.current_time()
-        if now - self._faded_at < _FADE_STEP_S:
-            return
-        for_user = (now - self._faded_at) * self._per_s / max(1, len(self._users))
-        self._faded_at = now
-        for uid, accounts in list(self._users.items()):
-            for_process = for_user / len(accounts)
-            for pid, account in list(accounts.items()):
-                account.debt = max(0.0, account.debt - for_process)
-                if not (account.debt or account.takers):
-                    del accounts[pid]
-            if not accounts:
-                del self._users[uid]
+        """Give back the token of a broadcast that was answered, or was never sent."""
+        self._budget(asker).give_back()
