@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from acmd.wire.address import Address
-from acmd.wire.ib import GSI_QKEY, NO_GID, Gid, partition
+from acmd.wire.ib import GSI_QKEY, GUID, NO_GID, Gid, partition
 from acmd.wire.rtnetlink import IpRoute, NeighbourTable, table_setting
 from acmd.wire.sa import MAD_SIZE
 
@@ -54,6 +54,10 @@ class PortInfo(NamedTuple):
     @property
     def sa_pkey_index(self) -> int:
         return next((self.pkeys.index(pkey) for pkey in (0xFFFF, 0x7FFF) if pkey in self.pkeys), 0)
+
+    def gid_with_guid(self, gid: Gid) -> Gid | None:
+        """The port's own GID that has the GUID of `gid`, whatever the prefix of either."""
+        return next((own for own in self.gids if own[GUID] == gid[GUID]), None)
 
     def owns_lid(self, lid: int) -> bool:
         return 0 <= lid - self.lid < 1 << self.lmc
@@ -195,7 +199,8 @@ class Host(Protocol):
     def event_fd(self) -> int | None:
         """Readable while a port event is waiting to be read."""
 
-    def device_names(self) -> list[str]: ...
+    def device_names(self) -> list[str]:
+        """The adapters in the kernel's order, which is the one that a newly started verbs program sees."""
 
     async def open_device(self, name: str) -> Device: ...
 

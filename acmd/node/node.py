@@ -1,12 +1,16 @@
-"""The node as a whole: adapters, addresses and settings, kept in step."""
+"""The node as a whole. It keeps the directory in step with the adapters, the IP addresses and the settings."""
 
 from __future__ import annotations
 
+import logging
 import select
 from collections.abc import Callable
+from dataclasses import replace
 
 import trio
 
+from acmd.base.tasks import Signal
+from acmd.config.addresses import Assignment
 from acmd.config.options import RESTARTS_PORTS, changed_options
 from acmd.config.settings import Settings
 from acmd.host.interfaces import Device, Host, Interface, PortInfo
@@ -17,16 +21,38 @@ from acmd.node.adapters import Adapters
 from acmd.node.directory import Directory
 from acmd.node.port import Port
 from acmd.wire.address import Address
+from acmd.wire.ib import partition
 from acmd.wire.question import Step
+from acmd.wire.text import Trouble
+
+log = logging.getLogger(__name__)
 
 # A request that finds no port waits this long for one that is being read, as after an event.
 PORT_WAIT_S = 1.0
 
-_LEAVE_S = 0.5  # how long an exit waits for the SA
+_LEAVE_S = 0.5  # how long an exit waits for the SA to delete our records
+
+
+def _fits(line: Assignment, port: PortInfo) -> bool:
+    """Whether a line of the address file is for this port. The partitions of a port that is down are not known."""
+    if (line.device, line.port) != (port.device.lower(), port.number):
+        return False
+    return line.pkey is None or not port.usable or partition(line.pkey) in port.partitions
+
+
+def _address_file_trouble(lines: list[Assignment], ports: list[PortInfo]) -> Trouble | None:
+    """One file may serve unlike nodes, so single lines that fit no port are normal. A whole file of them is not."""
+    if not (lines and ports) or any(_fits(line, port) for line in lines for port in ports):
+        return None
+    labels = ", ".join(port.label for port in ports)
+    return Trouble(
+        f"no line of the address file fits a port and partition of this node ({labels}), so the node has no name",
+        "correct ibacm_addr.cfg, or remove it to get the default names",
+    )
 
 
 class Node:
-    """It owns the adapters, and the directory that says which endpoint has which address.
+    """Owns the adapters, and the directory that says which endpoint has which address.
 
     `invalidate` is called at once whenever an answer that was given may no longer hold.
     """
@@ -38,16 +64,22 @@ class Node:
         self._counters = counters
         self._observer = observer
         self._invalidate = invalidate
-        self.settings = settings
+        self.settings = settings  # its problems include those that only the adapters reveal
+        self._file_problems = settings.problems
         self.adapters = Adapters(host, self._make_port, self._rebuild)
         self._interfaces: list[tuple[Address, Interface]] = []
         self.directory = Directory(host, settings, [], [])
-        self.changed = trio.Event()  # replaced each time that it is set
+        self._changes = Signal()
         self._addresses_known = trio.Event()
         self.event_fd = host.event_fd
         self._waiting_events = select.poll()
         if host.event_fd is not None:
             self._waiting_events.register(host.event_fd, select.POLLIN)
+
+    @property
+    def changed(self) -> trio.Event:
+        """An event that is set at the next change of ports, addresses or settings."""
+        return self._changes.next
 
     def _make_port(self, nursery: trio.Nursery, device: Device, info: PortInfo) -> Port:
         return Port(
@@ -73,11 +105,21 @@ class Node:
     def _rebuild(self) -> None:
         self.directory = Directory(self._host, self.settings, self.adapters.ports, self._interfaces)
         self._invalidate()
-        self.changed.set()
-        self.changed = trio.Event()
+        if self.adapters.starting_since is None:
+            self._check_address_file()
+        self._changes.notify()
+
+    def _check_address_file(self) -> None:
+        ports = [port.info for port in self.adapters.ports if port.info.infiniband]
+        problems = list(self._file_problems)
+        if trouble := _address_file_trouble(self.settings.assignments or [], ports):
+            problems.append(str(trouble))
+            if str(trouble) not in self.settings.problems:
+                log.warning("%s", trouble)
+        self.settings = replace(self.settings, problems=problems)
 
     def _network_changed(self) -> None:
-        """Addresses, links, routes or rules."""
+        """Called when an address, a link, a route or a routing rule has changed."""
         self._addresses_known.set()
         self._invalidate()
         if (interfaces := self._host.network.addresses()) != self._interfaces:
@@ -105,7 +147,7 @@ class Node:
             await trio.lowlevel.checkpoint()
 
     def starting(self) -> Wait | None:
-        """A port that is being read may be the one that a question needs. One that hangs is not waited for long."""
+        """What to wait for while a port is being read, since it may be the one that a lookup needs."""
         since = self.adapters.starting_since
         if since is None or trio.current_time() >= since + PORT_WAIT_S:
             return None
@@ -117,7 +159,7 @@ class Node:
                 await wait.done.wait()
 
     def listed_endpoints(self, port_number: int = 0) -> list[Endpoint]:
-        """Those that have an address, numbered as ibacm does: devices and partitions last first."""
+        """The endpoints that have an address, in ibacm's order: the last adapter and the last partition come first."""
         return [
             endpoint
             for ports in reversed(self.adapters.by_device)
@@ -132,6 +174,7 @@ class Node:
         if restart:
             await self.take_leave()
         self.settings = settings
+        self._file_problems = settings.problems
         for port in self.adapters.ports:
             if restart and port.info.infiniband:
                 port.reconfigure(settings.options)

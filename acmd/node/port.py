@@ -11,6 +11,7 @@ import trio
 
 from acmd.base.tasks import Lifetime
 from acmd.config.options import Options
+from acmd.fabric.sa import SaClient
 from acmd.host.interfaces import Device, DeviceError, Network, PortInfo
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import Counters, Observer, PortContext
@@ -25,9 +26,9 @@ _SHORTEST_REREAD_GAP_S = 1.0  # each P_Key that is read is a command to the firm
 
 
 class Port:
-    """It owns the active port, if there is one, and the memory that outlives it.
+    """Owns the active port, if there is one, and the memory that outlives it.
 
-    `restart` ends the active port at once. The next starts from what the adapter then reads, which may take a while.
+    `restart` ends the active port at once. The next one starts when the adapter has been read, which may take a while.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class Port:
         self.starting_since: float | None = None
         self._memory = PortMemory()
         self._lifetime = Lifetime(nursery, self._fail)
-        self._doubted = trio.Event()
+        self._read_wanted = trio.Event()
+        self._sm_lid = 0  # of the SM that was last reported; 0 while the port is not active
+        self._sa_lost_at: float | None = None  # the first event or silence since the SA last answered
 
     @property
     def trouble(self) -> Trouble | None:
@@ -70,7 +73,8 @@ class Port:
         return self.fault or Trouble("the port is not active", "check its cable and the subnet manager with ibstat")
 
     def restart(self, info: PortInfo | None = None) -> None:
-        """`info` is given if it has just been read."""
+        """Start again from `info`, if the caller has just read it, or else from a new reading."""
+        self._note_sa_lost()
         self._begin_anew()
         self.starting_since = trio.current_time()
         self._lifetime.spawn(partial(self._live, self._lifetime, info))
@@ -82,11 +86,11 @@ class Port:
         self._memory.reconfigure()
 
     def read_again(self) -> None:
-        """Not every change is announced: mlx5 and mlx4 raise no SM_CHANGE, and the kernel swallows GID_CHANGE."""
-        self._doubted.set()
+        """Look for a change that had no event: mlx4 and mlx5 raise no SM_CHANGE, and the kernel hides GID_CHANGE."""
+        self._read_wanted.set()
 
     def look_for_umad(self) -> None:
-        """ib_umad may have been loaded since the port started without it."""
+        """If the port started without a umad device, restart it once ib_umad has been loaded."""
         if self.active and self.active.sa.umad is None:
             self._lifetime.spawn(self._restart_with_umad)
 
@@ -107,7 +111,7 @@ class Port:
         self.starting_since = None
 
     async def _read(self) -> PortInfo:
-        self._doubted = trio.Event()
+        self._read_wanted = trio.Event()
         ports = await self._device.ports()
         await trio.lowlevel.checkpoint_if_cancelled()
         return ports[self.info.number - 1]
@@ -122,18 +126,19 @@ class Port:
         self._report()
         self._on_change()
         while self.info.infiniband:
-            await self._doubted.wait()
+            await self._read_wanted.wait()
             if (info := await self._read()) != self.info:
                 log.info("%s: it has changed without an event", info.label)
                 self.restart(info)
             await trio.sleep(_SHORTEST_REREAD_GAP_S)
 
     def _adopt(self, info: PortInfo) -> None:
-        # Peers confirm us at our queue pair, so it stays when only the SM has changed. After a change of
-        # LID it must not: ibacm takes note of a peer's new LID only together with a new queue pair.
+        # Peers confirm our addresses at our queue pair, so it is kept when only the SM has changed. After a change
+        # of LID it must be replaced: ibacm takes note of a peer's new LID only together with a new queue pair.
         if info._replace(sm_lid=0, sm_sl=0) != self.info._replace(sm_lid=0, sm_sl=0):
             self._memory.close_queue_pairs()
-        if self._options.route_prot == "acm":  # those entries hold LIDs
+        # A new subnet prefix changes the peers' GIDs too. Under route_prot acm, learned addresses also hold LIDs.
+        if info.gids[:1] != self.info.gids[:1] or self._options.route_prot == "acm":
             self._memory.learned.clear()
         self.info = info
 
@@ -146,18 +151,51 @@ class Port:
         await channels.open_for_sa()
         await trio.lowlevel.checkpoint_if_cancelled()
         self.active = ActivePort(context, self._network, channels, self._memory)
-        self.active.sa.on_silence = self.read_again
+        self.active.sa.on_silence = partial(self._sa_is_silent, self.active.sa)
         self.was_active = True
 
+    def _tell(self, text: object) -> None:
+        log.log(NOTICE, "%s: %s", self.info.label, text)
+        self._observer.port_event(self.info.label, str(text))
+
     def _report(self) -> None:
+        """Put the port's new state in the log and the history. A failover is reported when it has ended."""
         info = self.info
-        text = f"active, at LID {info.lid} with the SM at LID {info.sm_lid}" if self.active else self.trouble
-        if text:
-            log.log(NOTICE, "%s: %s", info.label, text)
-            self._observer.port_event(info.label, str(text))
+        if self.active:
+            self._sm_lid = self._sm_lid or info.sm_lid
+            if self._sm_lid == info.sm_lid:
+                self._tell(f"active, at LID {info.lid} with the SM at LID {info.sm_lid}")
+            self._lifetime.spawn(partial(self._await_sa, self.active.sa))
+        elif self.trouble:
+            self._sm_lid = 0
+            self._tell(self.trouble)
+
+    def _note_sa_lost(self) -> None:
+        if self._sa_lost_at is None:
+            self._sa_lost_at = trio.current_time()
+
+    def _sa_is_silent(self, sa: SaClient) -> None:
+        self.read_again()
+        if self._sa_lost_at is None:
+            self._note_sa_lost()
+            self._lifetime.spawn(partial(self._await_sa, sa))
+
+    async def _await_sa(self, sa: SaClient) -> None:
+        """Wait until the SA answers, and report a failover if it is that of another SM."""
+        await sa.up()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        info = self.info
+        if self._sm_lid != info.sm_lid and self._sa_lost_at is not None:
+            took_s = trio.current_time() - self._sa_lost_at
+            self._tell(
+                f"failover from the SM at LID {self._sm_lid} to the SM at LID {info.sm_lid}, "
+                f"whose SA answered after {took_s:.1f} s; this port is at LID {info.lid}"
+            )
+        self._sm_lid = info.sm_lid
+        self._sa_lost_at = None
 
     def _fail(self, error: Exception) -> None:
-        """Only this port starts again, whether the fault is the adapter's or our own."""
+        """Restart this port alone after a pause, whether the fault is the adapter's or our own."""
         if isinstance(error, DeviceError):
             self.fault = Trouble(str(error))
             log.warning("%s: %s", self.info.label, error)
@@ -166,6 +204,7 @@ class Port:
             self._count_fault()
             log.error("%s: restarting after an internal error", self.info.label, exc_info=error)
         self._observer.port_event(self.info.label, str(self.fault))
+        self._sm_lid = 0
         self.stop()
         self._lifetime.spawn(self._retry)
         self._on_change()

@@ -7,6 +7,10 @@ from typing import TypeAlias
 
 Gid: TypeAlias = bytes
 NO_GID: Gid = bytes(16)
+# The two halves of a GID.
+PREFIX = slice(0, 8)
+GUID = slice(8, 16)
+LINK_LOCAL_PREFIX = bytes.fromhex("fe80 0000 0000 0000")
 
 UNICAST_LIDS = range(1, 0xC000)
 GSI_QPN, GSI_QKEY = 1, 0x80010000
@@ -27,6 +31,11 @@ RATE_GBPS = {
 def partition(pkey: int) -> int:
     """A P_Key without its membership bit."""
     return pkey & ~FULL_MEMBER
+
+
+def names_port(asked: Gid, gid: Gid) -> bool:
+    """Whether `asked` stands for `gid`. Within its subnet, a port's GUID under fe80:: does so under any prefix."""
+    return asked == gid or asked == LINK_LOCAL_PREFIX + gid[GUID]
 
 
 def gid_text(gid: Gid) -> str:

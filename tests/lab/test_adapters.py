@@ -1,5 +1,7 @@
 """Adapters, ports and partitions, as they are at the start and as they come and go."""
 
+import sys
+
 import pytest
 
 from tests.lab.client import dst, lookup, path, src
@@ -126,3 +128,13 @@ def test_a_second_adapter_comes_and_goes_while_the_first_serves(shared_fabric):
     becomes(lambda: shared_fabric.open_handles(port), 0, 3)
     assert lookup(host, path(sgid=8, dgid=2)) is None
     assert lookup(host, path(dgid=2)) == true_path(host, 2)
+
+
+def test_a_failover_is_one_event_in_the_log_and_the_history(fabric):
+    daemon = start_acmd(fabric.host(1), ready=has_joined)
+    old = fabric.sm_lid
+    fabric.restart_sm(5)
+    text = f"lab0 port 1: failover from the SM at LID {old} to the SM at LID {fabric.sm_lid}, whose SA answered after"
+    becomes(lambda: daemon.log().count(text), 1)
+    history = daemon.host.run(sys.executable, "-m", "acmd.ctl", "history").stdout
+    assert (history.count("failover"), history.count("active, at LID")) == (1, 1)

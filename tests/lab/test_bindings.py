@@ -41,7 +41,7 @@ import json
 from acmd.host.verbs.libibverbs import open_context
 from acmd.host.verbs.port_facts import PortReader
 (port,) = PortReader("lab1", open_context("lab1")).read()
-print(json.dumps([[gid.hex() for gid in port.gids], port.rate_code]))
+print(json.dumps([[gid.hex() for gid in port.gids], port.rate_code, port.omni_path]))
 """
 
 
@@ -100,10 +100,19 @@ def read_port(host, **files):
 
 def test_gids_beyond_a_gap_are_found_and_empty_entries_left_out(host):
     alias = ipaddress.IPv6Address("fe80::2:c903:aa:1")
-    gids, _ = read_port(host, **{"gids/1": "fe80" + ":0000" * 7, "gids/3": alias.exploded})
+    gids, *_ = read_port(host, **{"gids/1": "fe80" + ":0000" * 7, "gids/3": alias.exploded})
     assert gids == [host.ports[1].gid.packed.hex(), alias.packed.hex()]
 
 
 def test_a_link_faster_than_the_port_attribute_can_say(host):
-    _, rate_code = read_port(host, lab_width=4, lab_speed=128, rate="1600 Gb/sec (8X XDR)")
+    _, rate_code, _ = read_port(host, lab_width=4, lab_speed=128, rate="1600 Gb/sec (8X XDR)")
     assert rate_code == 25
+
+
+@pytest.mark.parametrize(("driver", "omni_path"), [("hfi1", True), ("mlx5_core", False)])
+def test_an_omni_path_adapter_is_known_by_its_driver(host, driver, omni_path):
+    link = host.sys / "infiniband/lab1/device/driver"
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(f"../../../bus/pci/drivers/{driver}")
+    assert read_port(host)[2] is omni_path

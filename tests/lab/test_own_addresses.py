@@ -4,11 +4,13 @@ import signal
 
 from tests.lab.client import Client, dst, lookup, src
 from tests.lab.daemons import start_acmd
-from tests.lab.fabric.nodes import hosts_file, node_ip, partition
+from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, partition
+from tests.lab.fabric.port import Event
 from tests.lab.programs import true_path
 from tests.lab.waiting import becomes
 
 BLUE = 0x8123
+PREFIX = 0xFEC0_0000_0000_0001
 HOSTS = hosts_file([2])
 
 
@@ -67,3 +69,15 @@ def test_thousands_of_changes_that_overflow_netlink_are_all_found(shared_fabric)
     assert any(drops), "the test did not overflow the daemon's socket"
     becomes(lambda: paths_from(host, [sources[-1], host.ip]), [true_path(host, 2), None])
     assert set(paths_from(host, sources)) == {true_path(host, 2)}
+
+
+def test_addresses_outlive_a_change_of_the_subnet_prefix(fabric):
+    host = start_acmd(fabric.host(1), hosts=f"{node_ip(2)} {node_gid(2, PREFIX)}").host
+    fabric.set_opensm_options(f"subnet_prefix {PREFIX:#x}")
+    (port,) = host.ports
+    port.gid = fabric.gid(1)
+    port.notice_changes(Event.CLIENT_REREGISTER)
+    # IPoIB takes on the new prefix a moment later, and sends no rtnetlink message.
+    host.write_sysfs("net/ib0", {"address": f"80:00:00:48:{port.gid.packed.hex(':')}"})
+    expected = true_path(host, dgid=fabric.gid(2), sgid=port.gid)
+    becomes(lambda: paths_from(host, [host.ip]), [expected])

@@ -1,11 +1,15 @@
 """Ports, partitions, adapters and own addresses, as they change."""
 
+import json
+import logging
+import re
 from functools import partial
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
 import trio
 
+from acmd.config.settings import Files
 from acmd.host.interfaces import DeviceError, EventKind
 from acmd.lookup.errors import ResolveError
 from acmd.paths.answers import Answers
@@ -185,8 +189,8 @@ async def test_adapter_may_vanish_under_a_command(two_ports, command, after_s, a
 
 async def test_fault_of_ours_restarts_only_its_port(two_ports, monkeypatch, caplog, autojump_clock):
     await two_ports.resolve(by_gid(5, sgid=node_gid(2)))
-    with monkeypatch.context() as patch:
-        patch.setattr(Answers, "refresh_now", Mock(side_effect=ZeroDivisionError))
+    with monkeypatch.context() as broken:
+        broken.setattr(Answers, "refresh_now", Mock(side_effect=ZeroDivisionError))
         assert isinstance(await two_ports.attempt(by_gid(5, sgid=node_gid(1))), ResolveError)
     assert "internal error" in two_ports.problems and "ZeroDivisionError" in caplog.text and "Traceback" in caplog.text
     assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
@@ -255,3 +259,56 @@ async def test_limited_members_all_join_the_multicast_group(start, autojump_cloc
         subnet.set_pkeys(number, 0x7FFF)
         await start(subnet=subnet, host=subnet.host(number))
     assert {number for _, number in subnet.sa.members} == {1, 2}
+
+
+@pytest.mark.parametrize("line", ["a mlx5_0 1 default", "a sim0 2 default", "a sim0 1 8001"])
+async def test_address_file_in_which_no_line_fits_is_reported_once_and_until_one_does(
+    start, line, caplog, autojump_clock
+):
+    rig = await start(files={"ibacm_addr.cfg": line})
+    rig.host.devices["sim0"].raise_event(EventKind.PKEY_CHANGE)
+    await trio.sleep(1)
+    assert "no line of the address file fits a port and partition of this node (sim0 port 1)" in rig.problems
+    assert caplog.text.count("no line of the address file") == 1
+    (rig.folder / "ibacm_addr.cfg").write_text(f"{line}\nb sim0 1 default")
+    await rig.daemon.node.apply(Files(directory=rig.folder).read())
+    assert rig.problems == ""
+
+
+@pytest.mark.parametrize("text", ["# none", "a sim0 1 8001"], ids=["no lines", "a port that is down"])
+async def test_address_file_that_may_be_right_is_not_reported(start, text, autojump_clock):
+    subnet = Subnet(8)
+    subnet.set_link(1, up=False)
+    assert "address file" not in (await start(subnet=subnet, files={"ibacm_addr.cfg": text})).problems
+
+
+def notices(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno > logging.INFO]
+
+
+async def test_failover_is_one_event_however_many_the_adapter_raises(rig, caplog, autojump_clock):
+    caplog.clear()
+    rig.subnet.move_sm(9)
+    await trio.sleep(0.0001)
+    rig.host.devices["sim0"].raise_event(EventKind.SM_CHANGE)
+    await trio.sleep(60)
+    (text,) = notices(caplog)
+    assert text.startswith(f"sim0 port 1: failover from the SM at LID 1 to the SM at LID {rig.lid(9)}, ")
+    history = json.dumps(await rig.control(command="history"))
+    assert history.count(text) == 1 and history.count("active, at LID") == 1
+
+
+async def test_failover_is_timed_from_the_silence_that_led_to_it(rig, caplog, autojump_clock):
+    async def lose_sm():
+        rig.sa.lid = 999  # where no request goes
+        await rig.attempt(by_gid(5))
+
+    with patch.object(Subnet, "sm_lid", rig.sa.lid):
+        await lose_sm()
+        rig.sa.lid = 1  # it comes back, so this silence is not part of the failover
+        await trio.sleep(100)
+        await lose_sm()
+        await trio.sleep(20)
+    rig.subnet.move_sm(9)
+    await trio.sleep(5)
+    assert 20 <= float(re.search(r"answered after (\S+) s", notices(caplog)[-1])[1]) < 21

@@ -59,9 +59,18 @@ def create(name: str, *arguments: object) -> Pointer:
     return made
 
 
+def _fields(device: Pointer) -> abi.Device:
+    return ctypes.cast(device, POINTER(abi.Device)).contents
+
+
+def _kernel_number(device: Pointer) -> int:
+    """The N of the adapter's uverbsN. libibverbs' own order depends on when this process first saw each adapter."""
+    return int(_fields(device).dev_name.removeprefix(b"uverbs") or 0)
+
+
 def _refresh_name(device: Pointer) -> str:
-    """udev renames an adapter just after it appears, and libibverbs would keep the first name for ever."""
-    fields = ctypes.cast(device, POINTER(abi.Device)).contents
+    """Store and return the present name: udev renames a new adapter, and libibverbs would keep the first name."""
+    fields = _fields(device)
     with suppress(OSError):
         fields.name = Path("/sys/class/infiniband_verbs", fields.dev_name.decode(), "ibdev").read_bytes().strip()
     return str(fields.name.decode())
@@ -75,13 +84,13 @@ def _devices() -> Iterator[dict[str, Pointer]]:
         yield {}
         return
     try:
-        yield {_refresh_name(device): device for device in listing[: count.value]}
+        yield {_refresh_name(device): device for device in sorted(listing[: count.value], key=_kernel_number)}
     finally:
         library().ibv_free_device_list(listing)
 
 
 def device_names() -> list[str]:
-    """This also brings up to date the names by which pyverbs opens them."""
+    """List the adapters. This also updates the names by which pyverbs opens them."""
     with _devices() as devices:
         return list(devices)
 

@@ -9,12 +9,14 @@ from pathlib import Path
 from acmd.host.interfaces import DeviceError, PortInfo
 from acmd.host.verbs import abi
 from acmd.host.verbs.libibverbs import Context
-from acmd.wire.ib import RATE_GBPS, Gid, parse_gid
+from acmd.wire.ib import GUID, RATE_GBPS, Gid, parse_gid
 
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 _NDR = 128
 _XDR = 256
 _LANE_GBPS = {1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, _NDR: 100, _XDR: 200}
+# Verbs reports an Omni-Path port as InfiniBand, so only its driver tells the two apart.
+_OMNI_PATH_DRIVERS = ("hfi1", "hfi2")
 
 
 def rate_code(width: int, speed: int) -> int:
@@ -25,12 +27,14 @@ def rate_code(width: int, speed: int) -> int:
 
 def _is_assigned(gid: Gid) -> bool:
     """An empty entry has no GUID, though it may have the prefix."""
-    return any(gid[8:])
+    return any(gid[GUID])
 
 
 class _Sysfs:
     def __init__(self, device: str) -> None:
-        self._ports = Path("/sys/class/infiniband", device, "ports")
+        folder = Path("/sys/class/infiniband", device)
+        self._ports = folder / "ports"
+        self.driver = (folder / "device/driver").resolve().name
 
     def read(self, port: int, name: str) -> str:
         try:
@@ -93,4 +97,5 @@ class PortReader:
             rate_code=rate_code(attributes.active_width, self._speed(number, attributes)),
             subnet_timeout=attributes.subnet_timeout,
             grh_required=bool(attributes.flags & abi.QPF_GRH_REQUIRED),
+            omni_path=self._sysfs.driver in _OMNI_PATH_DRIVERS,
         )
