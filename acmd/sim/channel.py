@@ -1,42 +1,71 @@
-"""The ends of the simulated links: a queue pair, and an agent of the kernel's MAD layer."""
+"""The ends of the simulated links: a queue pair, an agent of the kernel's MAD layer, and the inbox of each."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
+
+import trio
 
 from acmd.host.interfaces import DeviceError, Packet, Remote
-from acmd.sim.inbox import Inbox
 from acmd.sim.model import SimPort
 from acmd.wire.ib import GSI_QPN, Gid
-from acmd.wire.sa import RESPONSE, SA_CLASS
+from acmd.wire.sa import MAD_SIZE, RESPONSE, SA_CLASS
 
-# How many requests one agent may have outstanding, from Linux 6.17.
+# Since Linux 6.17, an agent may have only this many requests outstanding.
 SA_OUTSTANDING = 16
 OTHER_OUTSTANDING = 128
 _CLASS = 1
 _METHOD = 3
 _TID = slice(12, 16)
 
+T = TypeVar("T")
+
+
+class Inbox(Generic[T]):
+    """Things that arrive after a delay, for one task to receive."""
+
+    def __init__(self) -> None:
+        self._queue: list[tuple[float, int, T]] = []
+        self._order = itertools.count()
+        self._sleep = trio.CancelScope()
+
+    def put(self, item: T, delay_s: float = 0) -> None:
+        heapq.heappush(self._queue, (trio.current_time() + delay_s, next(self._order), item))
+        self._sleep.deadline = self._queue[0][0]
+
+    async def get(self) -> T:
+        await trio.lowlevel.checkpoint()
+        while not self._queue or self._queue[0][0] > trio.current_time():
+            with trio.move_on_at(self._queue[0][0] if self._queue else math.inf) as self._sleep:
+                await trio.sleep_forever()
+        return heapq.heappop(self._queue)[2]
+
 
 class Links(Protocol):
+    """What a channel needs of the subnet."""
+
     channels: list[SimChannel]
 
     def carry(self, channel: SimChannel, data: bytes, to: Remote) -> None: ...
 
 
 class SimChannel:
-    """A queue pair. Its inbox holds packets, and functions that make one when their time has come."""
+    """A queue pair. Its inbox holds packets, and functions that are called on arrival and may return one."""
 
-    def __init__(self, links: Links, port: SimPort, pkey: int, qpn: int) -> None:
+    def __init__(self, links: Links, port: SimPort, pkey: int, qpn: int, packet_size: float = MAD_SIZE) -> None:
         self._links = links
         self.port = port
         self.pkey = pkey
         self.qpn = qpn
+        self.packet_size = packet_size
         self.inbox: Inbox[Packet | Callable[[], Packet | None]] = Inbox()
-        self.group: Gid | None = None
+        self.group: tuple[Gid, int] | None = None  # The MGID and MLID that it is attached to.
         self.reports = False
         self.broken = False
         links.channels.append(self)
@@ -60,7 +89,7 @@ class SimChannel:
         return True
 
     async def attach(self, mgid: Gid, mlid: int) -> None:
-        self.group = mgid
+        self.group = (mgid, mlid)
 
     async def detach(self) -> None:
         self.group = None
@@ -71,10 +100,13 @@ class SimChannel:
 
 
 class SimAgent(SimChannel):
-    """It holds each request until its reply or its timeout, and passes no later reply. Further requests wait."""
+    """An agent on QP 1. A request is outstanding until its reply or its timeout, and a later reply is dropped.
+
+    Requests beyond the kernel's limit wait their turn.
+    """
 
     def __init__(self, links: Links, port: SimPort, pkey: int, *, reports: bool = False) -> None:
-        super().__init__(links, port, pkey, GSI_QPN)
+        super().__init__(links, port, pkey, GSI_QPN, packet_size=math.inf)
         self.reports = reports
         self._outstanding: set[bytes] = set()
         self._backlog: deque[tuple[bytes, Remote, float]] = deque()

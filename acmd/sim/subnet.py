@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import itertools
 import random
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from acmd.host.interfaces import EventKind, Packet, Remote
 from acmd.sim.channel import SimChannel
 from acmd.sim.host import SimDevice, SimHost
+from acmd.sim.model import Topology
 from acmd.sim.sa import SimSa
-from acmd.sim.topology import Topology
 from acmd.wire.echo import CM_CLASS
 from acmd.wire.format import Malformed
 from acmd.wire.ib import GSI_QPN, MULTICAST_QPN, NO_GID
@@ -22,7 +25,7 @@ from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import NOTICE
 
 HOP_S = 0.0001
-PLAYED_QPN = 2  # of the ibacm that the subnet plays on every node that runs no daemon
+PLAYED_QPN = 2  # The subnet plays an ibacm with this queue pair on every node that runs no daemon.
 _UNSUPPORTED = b"\x00\x0c"
 
 
@@ -35,7 +38,12 @@ class Subnet(Topology):
         self.devices: dict[int, SimDevice] = {}
         self.channels: list[SimChannel] = []
         self.echo_loss = 0.0
+        self.echo_delay_s = 2 * HOP_S  # This is the whole round trip.
         self.echoed_lids: set[int] = set()
+        self.multicast_loss = 0.0  # Each receiver loses packets on its own.
+        self.multicast_delay_s = HOP_S
+        self.multicast_down = False
+        self.received: Counter[int] = Counter()  # The packets that reached each node's daemon, by node number.
         self._chance = random.Random(2)
         self._qpns = itertools.count(0x100)
 
@@ -47,7 +55,7 @@ class Subnet(Topology):
         return next(self._qpns)
 
     def host(self, *numbers: int) -> SimHost:
-        """A machine with one adapter for each of these nodes' ports."""
+        """Return a machine with one adapter for each of these nodes' ports."""
         for index, number in enumerate(numbers):
             self.devices[number] = SimDevice(self, f"sim{index}", self.ports[number])
         return SimHost(self, [self.devices[number] for number in numbers])
@@ -59,12 +67,22 @@ class Subnet(Topology):
             self._carry_to_peers(channel, data, to)
         elif data[1] == CM_CLASS:
             self._play_kernel(channel, data, to)
-        elif taken := self.sa.take(channel.port, to.lid, data, from_qp1=channel.qpn == GSI_QPN):
-            delay_s, make_reply = taken
-            channel.inbox.put(lambda: Packet(make_reply().encode(), Remote(to.lid, GSI_QPN)), delay_s)
+        elif serve := self.sa.take(channel.port, to.lid, data, from_qp1=channel.qpn == GSI_QPN):
+            serve(partial(self._carry_from_sa, channel, to.lid))
+
+    def _carry_from_sa(self, channel: SimChannel, lid: int, make_reply: Callable[[], SaMad], delay_s: float) -> None:
+        self.received[channel.port.number] += 1
+        channel.inbox.put(lambda: Packet(make_reply().encode(), Remote(lid, GSI_QPN)), delay_s)
+
+    def _deliver(self, channel: SimChannel, packet: Packet, delay_s: float) -> None:
+        if len(packet.data) > channel.packet_size:
+            self.traffic["too large"] += 1
+            return
+        self.received[channel.port.number] += 1
+        channel.inbox.put(packet, delay_s)
 
     def _play_kernel(self, asker: SimChannel, echo: bytes, to: Remote) -> None:
-        """It refuses the Get, if its port has the GID and the partition."""
+        """Answer an echo as the peer's kernel would: with "unsupported", if its port has the GID and the partition."""
         self.traffic["echo"] += 1
         self.echoed_lids.add(to.lid)
         peer = self.port_at(to.lid)
@@ -72,22 +90,27 @@ class Subnet(Topology):
             return
         if asker.port.reaches(peer, asker.pkey) and self._chance.random() >= self.echo_loss:
             refusal = echo[:3] + bytes([Method.GET.response]) + _UNSUPPORTED + echo[6:]
-            asker.inbox.put(Packet(refusal, Remote(to.lid, GSI_QPN, to.sl, to.gid)), 2 * HOP_S)
+            self._deliver(asker, Packet(refusal, Remote(to.lid, GSI_QPN, to.sl, to.gid)), self.echo_delay_s)
 
     def _carry_to_peers(self, channel: SimChannel, data: bytes, to: Remote) -> None:
         port = channel.port
         multicast = to.qpn == MULTICAST_QPN
         self.traffic["multicast" if multicast else "unicast"] += 1
-        sender = Remote(port.lid, channel.qpn, to.sl, NO_GID if to.gid == NO_GID else port.gid)
+        if multicast and self.multicast_down:
+            return
+        packet = Packet(data, Remote(port.lid, channel.qpn, to.sl, NO_GID if to.gid == NO_GID else port.gid))
         for other in self.channels:
-            if multicast:
-                addressed = other.group == to.gid and (to.gid, other.port.number) in self.sa.members
-            else:
-                addressed = (other.port.lid, other.qpn) == (to.lid, to.qpn)
+            addressed = self._hears(other, to) if multicast else (other.port.lid, other.qpn) == (to.lid, to.qpn)
             if addressed and port.reaches(other.port, channel.pkey):
-                other.inbox.put(Packet(data, sender), HOP_S)
+                self._deliver(other, packet, self.multicast_delay_s if multicast else HOP_S)
         with suppress(Malformed):
             self._play_peer(channel, decode_peer_message(data), None if multicast else to.lid)
+
+    def _hears(self, channel: SimChannel, group: Remote) -> bool:
+        """A multicast reaches each attached queue pair on a member port, and that includes the sender's own."""
+        if channel.group != (group.gid, group.lid) or (group.gid, channel.port.number) not in self.sa.members:
+            return False
+        return self._chance.random() >= self.multicast_loss
 
     def _play_peer(self, asker: SimChannel, message: WhoHas | IHave, lid: int | None) -> None:
         if not isinstance(message, WhoHas):
@@ -97,7 +120,7 @@ class Subnet(Topology):
             return
         if lid in (None, owner.lid) and asker.port.reaches(owner, asker.pkey):
             reply = IHave(message.tid, message.groups[0]).encode()
-            asker.inbox.put(Packet(reply, Remote(owner.lid, PLAYED_QPN, 0, owner.gid)), 2 * HOP_S)
+            self._deliver(asker, Packet(reply, Remote(owner.lid, PLAYED_QPN, 0, owner.gid)), 2 * HOP_S)
 
     def _raise(self, number: int, kind: EventKind) -> None:
         if device := self.devices.get(number):
@@ -113,10 +136,10 @@ class Subnet(Topology):
         for channel in self.channels:
             if channel.reports and (channel.port.number, trap) in self.sa.subscribers:
                 report = SaMad(Method.REPORT, Attribute.NOTICE, notice).encode()
-                channel.inbox.put(Packet(report, Remote(self.sa.lid, GSI_QPN)), HOP_S)
+                self._deliver(channel, Packet(report, Remote(self.sa.lid, GSI_QPN)), HOP_S)
 
     def set_lids(self, lids: dict[int, int]) -> None:
-        """As with OpenSM, only the ports concerned hear of it."""
+        """Give these nodes new LIDs. As with OpenSM, the other nodes are not told."""
         for number, lid in lids.items():
             self.ports[number].lid = lid
             self._raise(number, EventKind.LID_CHANGE)
@@ -127,7 +150,7 @@ class Subnet(Topology):
         self._raise(number, EventKind.PKEY_CHANGE)
 
     def move_sm(self, number: int, *, announced: bool = True) -> None:
-        """A new SM, which knows of no joins, subscriptions or services."""
+        """Start a new SM on this node. It knows of no joins, subscriptions or services."""
         self.sa.lid = self.ports[number].lid
         for forgotten in (self.sa.members, self.sa.subscribers, self.sa.services):
             forgotten.clear()
