@@ -1,4 +1,4 @@
-"""Keeping one port's IP addresses in the SA's service records, and finding other ports' there."""
+"""Address Translation Service (ATS): publishes our IP addresses as ServiceRecords at the SA, and finds others'."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import partial
 
 import trio
 
+from acmd.base.tasks import Signal
 from acmd.fabric.sa import SaClient
 from acmd.fabric.standing import ask_until_agreed
 from acmd.host.os.askers import DAEMON, Process
@@ -21,18 +22,20 @@ from acmd.wire.sa_records import Registration
 
 log = logging.getLogger(__name__)
 
-LEASE_S = 1800  # OpenSM keeps a record after its port has gone
+LEASE_S = 1800  # a record needs a lease, since OpenSM keeps it after its port has gone
 
 
 async def find_registration(sa: SaClient, address: Address, pkey: int, asker: Process = DAEMON) -> Registration | None:
-    """None if no port claims the address, or several do."""
+    """Ask the SA which port has the address. Returns None if no port claims it, or several do."""
     reply = await sa.ask(sa_records.find_request(address, pkey), asker)
     return None if reply.status else Registration.decode(reply.data)
 
 
 class Publisher:
-    """It owns one endpoint's service records. What is wanted may change during any request, so it takes one step
-    at a time and then looks again. Withdrawals go first, which keeps a service ID free for each wanted address.
+    """Keeps one endpoint's ServiceRecords at the SA in step with its addresses.
+
+    The addresses may change during any request, so it makes one change at a time and then compares again.
+    Withdrawals go first, which keeps a service ID free for each new address.
     """
 
     def __init__(self, sa: SaClient, pkey: int) -> None:
@@ -41,12 +44,12 @@ class Publisher:
         self._wanted: dict[Address, Gid] = {}
         self._published: dict[Address, Registration] = {}
         self._renew_at: dict[Address, float] = {}
-        self._changed = trio.Event()
+        self._changes = Signal()
         self._publishing = trio.CancelScope()
 
     def want(self, addresses: Iterable[tuple[Address, Gid]]) -> None:
         self._wanted = dict(list(addresses)[: len(sa_records.SERVICE_IDS)])
-        self._changed.set()
+        self._changes.notify()
 
     async def run(self) -> None:
         with self._publishing:
@@ -63,9 +66,8 @@ class Publisher:
             if self._renew_at.get(address, -math.inf) <= trio.current_time():
                 await self._publish(address, gid)
                 return
-        self._changed = trio.Event()
         with trio.move_on_at(min(self._renew_at.values(), default=math.inf)):
-            await self._changed.wait()
+            await self._changes.next.wait()
 
     async def _withdraw(self, address: Address) -> None:
         del self._renew_at[address]

@@ -1,4 +1,4 @@
-"""What the kernel knows of an IP address, judged as its own rdma_resolve_addr does, and having it find out more.
+"""Looks an IP address up in the kernel's neighbour table, as rdma_resolve_addr does, and starts ARP or ND for it.
 
 A neighbour counts only on the interface by which the route leaves, and only if that route has no gateway.
 """
@@ -15,14 +15,14 @@ import trio
 
 from acmd.host.interfaces import Neighbour, Network, NotSolicited, TableFull
 from acmd.lookup.errors import ResolveError
-from acmd.lookup.terms import CONFIRM_AHEAD_S
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.question import Step
 from acmd.wire.rtnetlink import NextHop
 
+# The kernel gives a probed neighbour up after three tries, a second apart.
 NEIGHBOUR_PROBE_WAIT_S = 4.0
-# A neighbour table that stays full for this long is not full of our own questions.
+# Answers to our own ARP requests soon make room in a full table. After this long, something else is filling it.
 NEIGHBOUR_ROOM_WAIT_S = 1.0
 NEIGHBOUR_ROOM_POLL_S = 0.05
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Outlet(NamedTuple):
-    """The IPoIB interfaces by which a question may leave."""
+    """The IPoIB interfaces by which a lookup may leave the node."""
 
     ifindexes: tuple[int, ...] = ()
     bound_to: Address | None = None  # the interface's address that the client gave as its source
@@ -43,7 +43,7 @@ class Outlet(NamedTuple):
 
 
 class Neighbours:
-    """One endpoint's view of the kernel's routes and neighbours. It owns the waits for their events."""
+    """One endpoint's view of the kernel's routes and neighbours. Tasks can wait here for a neighbour to change."""
 
     def __init__(self, network: Network, confirmed_for_s: float) -> None:
         self._network = network
@@ -60,33 +60,29 @@ class Neighbours:
         return route is not None and route.next_hop is NextHop.ON_LINK and route.ifindex == ifindex
 
     def links(self, dest: Address, outlet: Outlet) -> tuple[int, ...]:
-        """The interfaces on which the kernel would look for it."""
+        """The interfaces on which the kernel would send ARP or ND for the address."""
         return tuple(ifindex for ifindex in outlet.ifindexes if dest.is_ip and self._is_on_link(dest, outlet, ifindex))
 
+    def _is_fresh(self, neighbour: Neighbour) -> bool:
+        return neighbour.confirmed_at is None or trio.current_time() - neighbour.confirmed_at < self._confirmed_for_s
+
     def _counts(self, neighbour: Neighbour) -> bool:
-        """One that is no longer in the table cannot be probed. Once it is old, it must be found anew."""
-        if neighbour.in_table or neighbour.confirmed_at is None:
-            return True
-        return trio.current_time() - neighbour.confirmed_at < self._confirmed_for_s
+        """A neighbour that we took out of the table cannot be probed, so it counts only while it is fresh."""
+        return neighbour.in_table or self._is_fresh(neighbour)
 
     def get(self, ifindex: int, dest: Address) -> Neighbour | None:
         found = self._network.neighbour(ifindex, dest)
         return found if found and self._counts(found) else None
 
     def find(self, dest: Address, outlet: Outlet) -> tuple[int, Neighbour] | None:
-        """The route is looked up only where there is a neighbour, since each hit on any address comes by here."""
+        """The neighbour and its interface. The route is checked last, since that costs the most."""
         for ifindex in outlet.ifindexes:
-            found = self._network.neighbour(ifindex, dest)
-            if found and self._counts(found) and self._is_on_link(dest, outlet, ifindex):
+            if (found := self.get(ifindex, dest)) and self._is_on_link(dest, outlet, ifindex):
                 return ifindex, found
         return None
 
     def on_interface(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
         return [(address, found) for address, found in self._network.neighbours(ifindex) if self._counts(found)]
-
-    def has_given_up(self, dest: Address, links: tuple[int, ...]) -> bool:
-        """Whether the kernel has nowhere to look, or has looked in vain."""
-        return all(self._network.has_failed(ifindex, dest) for ifindex in links)
 
     def changed(self, dest: Address) -> None:
         for wake in self._watchers.get(dest, ()):
@@ -94,7 +90,7 @@ class Neighbours:
 
     @contextmanager
     def until(self, dest: Address, settled: Callable[[], object]) -> Iterator[None]:
-        """Cut the block short once an event for this neighbour has settled the matter."""
+        """Cancel the block as soon as `settled` is true after an event for this neighbour."""
 
         def wake() -> None:
             if settled():
@@ -110,7 +106,7 @@ class Neighbours:
                     del self._watchers[dest]
 
     async def solicit(self, ifindex: int, dest: Address) -> None:
-        """The table may be full only of our own questions, whose answers make room."""
+        """Have the kernel send ARP or ND. If its table is full, wait a little for room."""
         deadline = trio.current_time() + NEIGHBOUR_ROOM_WAIT_S
         while True:
             try:
@@ -131,9 +127,7 @@ class Neighbours:
 
         def settled() -> bool:
             found = self.get(ifindex, dest)
-            if found is None or found.confirmed_at is None:
-                return True
-            return trio.current_time() - found.confirmed_at < CONFIRM_AHEAD_S
+            return found is None or self._is_fresh(found)
 
         with self.until(dest, settled):
             if not settled():

@@ -1,4 +1,4 @@
-"""Which port has an address: this node's own addresses, what it has learned of others, and how it asks the fabric."""
+"""The owner of an address is the port that has it. Here are our own addresses, and the queries that find others'."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ MAX_ADDRESSES = 65536
 
 
 class Owner(NamedTuple):
+    """The port that has an address, and how we know."""
+
     gid: Gid
     origin: Origin
-    confirmed_at: float | None = None  # None: it does not age
-    lid: int = 0  # of a peer that answered, with its queue pair: where to ask again
+    confirmed_at: float | None = None  # None if it never needs a confirmation
+    lid: int = 0  # with `qpn`, where the peer's reply came from, and where a confirmation is sent
     qpn: int = 0
-    group_path: bytes | None = None  # under route_prot acm
+    group_path: bytes | None = None  # under route_prot acm, a path with the multicast group's parameters
 
 
 class AddressCache(Bounded[Address, Owner]):
@@ -47,6 +49,8 @@ class OwnAddress(NamedTuple):
 
 
 class OwnAddresses:
+    """One endpoint's addresses, and the IPoIB interfaces that they are on."""
+
     def __init__(self) -> None:
         self.addresses: dict[Address, OwnAddress] = {}
         self.ifindexes: tuple[int, ...] = ()
@@ -59,17 +63,17 @@ class OwnAddresses:
         self.ifindexes = tuple({own.interface.ifindex: None for own in addresses.values() if own.interface})
 
     def source_for(self, dest: Address) -> Address:
-        """The address of ours that peers see a question come from."""
+        """Choose the source address for a query to peers."""
         alike = (own for own in self.addresses if own.kind == dest.kind and not own.is_link_local)
         return next(alike, next(iter(self.addresses)))
 
 
 class Flooding(ResolveError):
-    """The asker has used up its share. That says nothing about the address."""
+    """The asker's user has no budget left for broadcasts. That says nothing about the address."""
 
 
 class Owners:
-    """One endpoint's questions about addresses. It owns their budget, and remembers no answer."""
+    """Asks the multicast group or the SA for the owner of an address. It caches nothing."""
 
     def __init__(
         self,
@@ -93,11 +97,12 @@ class Owners:
 
     @property
     def peer_trouble(self) -> Trouble | None:
+        """Why the multicast group cannot be asked, if it cannot."""
         if not self._own.addresses:
             return Trouble("this node has no address in the partition", "add one to ibacm_addr.cfg")
-        return self._peers.refusal or (
-            None if self._peers.joined.is_set() else Trouble("the multicast group is not joined yet")
-        )
+        if self._peers.refusal or self._peers.joined.is_set():
+            return self._peers.refusal
+        return Trouble("the multicast group is not joined yet")
 
     async def find(self, dest: Address, asker: Process) -> Owner:
         if not (dest.is_ip and self._options.addr_prot == "sa"):
@@ -118,25 +123,28 @@ class Owners:
         return self._owner(reply, asked_at) if reply else None
 
     async def _ask_group(self, dest: Address, asker: Process) -> Owner:
-        if self._peers.off or not self._own.addresses:
-            raise ResolveError(Status.ENODATA, Step.ADDRESS, f"peers cannot be asked for {dest}: {self.peer_trouble}")
+        if (self._peers.off or not self._own.addresses) and (trouble := self.peer_trouble):
+            raise ResolveError(Status.ENODATA, Step.ADDRESS, *trouble.of(f"peers cannot be asked for {dest}"))
         source = self._own.source_for(dest)
         if not await self._multicasts.take(asker):
             self._lookups.shed += 1
-            cause = "this user or program asks for too many unknown addresses"
+            cause = "this user asks for too many unknown addresses"
             raise Flooding(Status.ENODATA, Step.ADDRESS, cause, "see who asks with acmctl top")
         self._counters.address_queries += 1
         asked_at = trio.current_time()
         try:
             reply = await self._peers.ask_all(source, dest)
-        except trio.Cancelled:  # the kernel has found it
+        except trio.Cancelled:  # ARP or ND has found the address first
             self._multicasts.repay(asker)
             raise
         if reply:
             self._multicasts.repay(asker)
             return self._owner(reply, asked_at)
-        advice = self.peer_trouble or f"check that it is up, in partition {self._pkey:#06x}, and has that address"
-        raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, f"no peer claims {dest}", str(advice))
+        cause = f"no peer claims {dest}"
+        if trouble := self.peer_trouble:
+            raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, *trouble.of(cause))
+        remedy = f"check that it is up, in partition {self._pkey:#06x}, and has that address"
+        raise ResolveError(Status.ETIMEDOUT, Step.ADDRESS, cause, remedy)
 
     async def _ask_sa(self, dest: Address, asker: Process) -> Owner | None:
         self._counters.address_queries += 1
@@ -147,7 +155,7 @@ class Owners:
         return Owner(found.gid, Origin.ATS, trio.current_time()) if found else None
 
     def _owner(self, reply: PeerReply, asked_at: float) -> Owner:
-        """It is as old as the question: the daemon may have been stalled while the reply lay waiting."""
+        """The reply counts from the time of the query, since the daemon may have been stalled before it read it."""
         peer, group = reply
         port = self._port
         path = None

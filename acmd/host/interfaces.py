@@ -17,6 +17,8 @@ class DeviceError(Exception):
 
 
 class PortInfo(NamedTuple):
+    """The attributes of one port, as the adapter gave them at one moment."""
+
     device: str
     number: int
     node_guid: int
@@ -45,7 +47,7 @@ class PortInfo(NamedTuple):
 
     @property
     def partitions(self) -> dict[int, int]:
-        """The P_Key of each partition, in table order. Where both memberships are listed the full one counts."""
+        """The P_Key of each partition, in table order. If the table lists both memberships, this is the full one."""
         found: dict[int, int] = {}
         for pkey in filter(partition, self.pkeys):
             found[partition(pkey)] = found.get(partition(pkey), 0) | pkey
@@ -81,7 +83,7 @@ class PortEvent(NamedTuple):
 
 
 class Remote(NamedTuple):
-    """Where a datagram goes, or came from. With a GID it has a GRH."""
+    """Where a datagram goes, or came from. If `gid` is set, the datagram has a GRH."""
 
     lid: int
     qpn: int
@@ -103,7 +105,7 @@ class Channel(Protocol):
     """Unreliable datagrams on one port and partition. Each method may raise DeviceError."""
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
-        """Never waits. The kernel's MAD layer passes a reply up only within `reply_within_s`."""
+        """Send without waiting. On a umad channel, the kernel drops a reply that comes after `reply_within_s`."""
 
     async def receive(self) -> Packet: ...
 
@@ -119,6 +121,8 @@ class QueuePair(Channel, Protocol):
 
 
 class Device(Protocol):
+    """An open adapter."""
+
     async def ports(self) -> list[PortInfo]: ...
 
     async def events(self) -> list[PortEvent]:
@@ -129,15 +133,17 @@ class Device(Protocol):
     ) -> QueuePair: ...
 
     async def open_umad(self, port: PortInfo, *, reports: bool = False) -> Channel:
-        """QP 1, through the kernel, which reassembles tables. With `reports` it also gets the SM's notices."""
+        """Open QP 1 for SA requests; the kernel reassembles tables. With `reports`, the SM's notices arrive too."""
 
     async def open_echo_umad(self, port: PortInfo, pkey_index: int) -> Channel:
-        """QP 1, through the kernel, for requests to other nodes' connection managers. Only their replies arrive."""
+        """Open QP 1 for requests to other nodes' connection managers. Only their replies arrive on it."""
 
     def close(self) -> None: ...
 
 
 class Interface(NamedTuple):
+    """An IPoIB interface. The prefix of `gid` may be out of date."""
+
     ifindex: int
     name: str
     gid: Gid
@@ -146,12 +152,12 @@ class Interface(NamedTuple):
 
 class Neighbour(NamedTuple):
     gid: Gid
-    confirmed_at: float | None  # None: an administrator set it
+    confirmed_at: float | None  # None for a static entry
     in_table: bool = True  # False: we took it out of a crowded table, so only a broadcast can confirm it
 
 
 class NotSolicited(Exception):
-    """The kernel will not look for a neighbour, which says nothing about the neighbour."""
+    """The kernel refused to send ARP or ND. That says nothing about whether the neighbour exists."""
 
 
 class TableFull(NotSolicited):
@@ -171,9 +177,6 @@ class Network(Protocol):
 
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]: ...
 
-    def has_failed(self, ifindex: int, address: Address) -> bool:
-        """Whether the kernel's last search for the neighbour went unanswered."""
-
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         """The table for IPV4 or IPV6, if the kernel has one."""
 
@@ -183,12 +186,14 @@ class Network(Protocol):
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
         """Follow changes for ever.
 
-        `on_addresses` is also called for links, routes and rules. `on_neighbour` says whether a GID that was known
-        no longer holds.
+        `on_addresses` is also called for links, routes and rules. `on_neighbour` is given the interface index, the
+        address, and whether the GID that was known for that address has changed or gone.
         """
 
 
 class Host(Protocol):
+    """A machine: its name, its IP side and its adapters."""
+
     @property
     def name(self) -> str: ...
 

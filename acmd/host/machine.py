@@ -19,12 +19,15 @@ from acmd.host.verbs.ctypes_binding import CtypesBinding
 from acmd.host.verbs.device import VerbsDevice
 from acmd.host.verbs.libibverbs import device_names
 
-# A firmware command takes milliseconds, and the reading of a whole port a few hundred of them.
+# A firmware command takes milliseconds, and reading a whole port takes a few hundred commands.
 ADAPTER_PATIENCE_S = 10
-_NETLINK_KOBJECT_UEVENT, _KERNEL_GROUP = 15, 1
+_NETLINK_KOBJECT_UEVENT = 15
+_KERNEL_GROUP = 1
 
 
 class Uevents:
+    """The kernel's announcements of devices that come and go."""
+
     def __init__(self) -> None:
         self._socket = trio.socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_KOBJECT_UEVENT)
         self._bound = False
@@ -33,16 +36,19 @@ class Uevents:
         if not self._bound:
             await self._socket.bind((0, _KERNEL_GROUP))
             self._bound = True
-            return  # anything may have happened before now
+            return  # an adapter may have appeared before the socket was bound
         try:
             while b"\0SUBSYSTEM=infiniband" not in await self._socket.recv(8192):
                 pass
-        except OSError:  # an overflow, which may have hidden one
+        except OSError:  # the socket overflowed, and may have lost such an announcement
             return
 
 
 class Machine:
-    """The real `Host`. It chooses the binding, and owns each adapter's worker, which outlasts a failed opening."""
+    """The real `Host`. It uses pyverbs if that is installed, and ctypes otherwise.
+
+    Each adapter keeps one worker through all attempts to open it, so that a hung adapter costs only one thread.
+    """
 
     def __init__(self) -> None:
         # Otherwise libibverbs refuses to free what a removed adapter leaves behind.
@@ -56,7 +62,7 @@ class Machine:
         self.event_fd = self._waiting_events.fileno()
 
     def device_names(self) -> list[str]:
-        """From what the kernel has noted, which asks nothing of an adapter."""
+        """This sends no command to any adapter, so a hung one cannot block it."""
         names = device_names()
         self._workers = {name: worker for name, worker in self._workers.items() if name in names or worker.busy}
         return names

@@ -19,7 +19,7 @@ MakePort: TypeAlias = Callable[[trio.Nursery, Device, PortInfo], Port]
 
 
 class Adapter:
-    """It owns one open device and its ports."""
+    """One open adapter and its ports."""
 
     def __init__(self) -> None:
         self.ports: list[Port] = []
@@ -28,7 +28,7 @@ class Adapter:
         self._events = 0
 
     async def serve(self, device: Device, make_port: MakePort, on_open: Callable[[], None]) -> None:
-        """Until the device fails, with DeviceError. It returns at once if the device has no InfiniBand port."""
+        """Run the ports until the device raises DeviceError. Return at once if it has no InfiniBand port."""
         fault: DeviceError | None = None
 
         async def follow_events() -> None:
@@ -59,9 +59,9 @@ class Adapter:
             raise fault
 
     async def _follow_events(self, device: Device) -> None:
-        """Whatever the events were, and in whatever order, a port starts again from what it then reads.
+        """Restart a port after any of its events. It reads its attributes anew, so their kind and order do not matter.
 
-        No client is served while an event is unread, so this task waits for nothing else.
+        No client is served while an event is unread, so this task must not wait for anything else.
         """
         while True:
             events = await device.events()
@@ -78,7 +78,7 @@ class Adapter:
 
 
 class Adapters:
-    """It owns the adapters, each in a task of its own, and looks for new ones when the kernel announces any."""
+    """Owns the adapters, each in a task of its own, and looks for new ones when the kernel announces any."""
 
     def __init__(self, host: Host, make_port: MakePort, on_change: Callable[[], None]) -> None:
         self._host = host
@@ -91,7 +91,7 @@ class Adapters:
 
     @property
     def by_device(self) -> list[list[Port]]:
-        """In the order in which verbs lists them."""
+        """Each adapter's ports, in the kernel's order of adapters."""
         return [self._open[name].ports for name in self._names if name in self._open]
 
     @property
@@ -100,7 +100,7 @@ class Adapters:
 
     @property
     def starting_since(self) -> float | None:
-        """When the latest began, of the adapters and ports that are being opened or read."""
+        """When the last of the adapters and ports that are still starting began to, or None if all have started."""
         times = [each.opening_since for each in self._open.values()] + [port.starting_since for port in self.ports]
         return max((time for time in times if time is not None), default=None)
 
@@ -111,7 +111,7 @@ class Adapters:
                 log.warning("there is no RDMA adapter; requests are refused until one appears")
             task_status.started()
             while True:
-                # A working node is woken by the kernel alone. One with nothing to serve also looks by itself.
+                # Wait for the kernel's announcement. While an adapter has failed or there is none, also poll.
                 with trio.move_on_after(RETRY_S if self.faults or not self._open else math.inf) as self._rescan:
                     await self._host.devices_changed()
                 self._scan(nursery)
@@ -146,7 +146,7 @@ class Adapters:
                 with closing(await self._host.open_device(name)) as device:
                     await adapter.serve(device, self._make_port, opened)
                 self._on_change()
-                await trio.sleep_forever()  # closed, since some Ethernet drivers cannot be unloaded while it is open
+                await trio.sleep_forever()  # with the device closed, or its Ethernet driver might not unload
         except DeviceError as error:
             self._note_fault(name, error)
         finally:

@@ -29,7 +29,7 @@ RATE_GBPS = {
 
 
 def partition(pkey: int) -> int:
-    """A P_Key without its membership bit."""
+    """The partition's number, which is the P_Key without its membership bit."""
     return pkey & ~FULL_MEMBER
 
 
@@ -50,7 +50,7 @@ def parse_gid(text: str) -> Gid:
 
 
 def parse_pkey(text: str) -> int:
-    """Hexadecimal, with or without 0x, as in ibacm's files."""
+    """Read a P_Key as ibacm's files have it: hexadecimal, with or without 0x."""
     try:
         pkey = int(text, 16)
     except ValueError:

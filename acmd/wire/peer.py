@@ -35,10 +35,12 @@ _GET, _GET_RESPONSE = 0x01, 0x81
 
 
 class WhoHas(NamedTuple):
+    """The request, which asks for the owner of `dest`."""
+
     tid: int
     dest: Address
     source: Address
-    groups: tuple[Gid, ...]  # the asker's, least preferred first
+    groups: tuple[Gid, ...]  # the asker's multicast groups, least preferred first
 
     def encode(self) -> bytes:
         return _build(
@@ -55,7 +57,7 @@ class WhoHas(NamedTuple):
 
 
 class IHave(NamedTuple):
-    """It names no address and no port: the owner is whoever sent it."""
+    """The reply. It names neither the address nor a port: the owner is the port that sent it."""
 
     tid: int
     group: Gid

@@ -157,7 +157,7 @@ def _number_attribute(kind: int, value: int) -> bytes:
 def decode_address(message: Message) -> AddressChange | None:
     raw = ADDRESS.parse(message.payload)
     found = attributes(message.payload, ADDRESS.size)
-    # Where there are both, IFA_ADDRESS is the far end's.
+    # On a point-to-point link both are present, and IFA_ADDRESS is the far end's.
     packed = found.get(_IFA_LOCAL) or found.get(_IFA_ADDRESS)
     if raw.family not in _FAMILY.values() or not packed:
         return None
@@ -166,7 +166,7 @@ def decode_address(message: Message) -> AddressChange | None:
 
 
 def _state(bits: int) -> NeighbourState:
-    """A program may set several bits. The highest decides how the kernel treats the entry."""
+    """Take the highest of the state bits. A program may set several, and the kernel goes by the highest."""
     return NeighbourState(1 << (bits & 0xFF).bit_length() >> 1)
 
 
@@ -195,7 +195,7 @@ def _neighbour_payload(ifindex: int, address: Address, **fields: int) -> bytes:
 
 
 def solicit_request(ifindex: int, address: Address, *, managed: bool = False) -> Message:
-    """Start ARP or neighbour discovery, as traffic to the address would. Any request sets or clears `managed`."""
+    """Start ARP or neighbour discovery, as traffic to the address would. This also sets or clears `managed`."""
     payload = _neighbour_payload(ifindex, address, flags=_NTF_USE)
     if managed:
         payload += _number_attribute(_NDA_FLAGS_EXT, _NTF_EXT_MANAGED)
@@ -221,7 +221,7 @@ def table_request(kind: int) -> Message:
 
 
 def decode_table(kind: int, message: Message) -> NeighbourTable:
-    """The first reply to `table_request`. The others are about single interfaces."""
+    """Decode the first reply to `table_request`. The later replies are about single interfaces."""
     found = attributes(message.payload, TABLE.size)
     return NeighbourTable(
         entries=TABLE_CONFIG.parse(found[_NDTA_CONFIG]).entries,

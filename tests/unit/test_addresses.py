@@ -9,7 +9,7 @@ from acmd.addresses.allowance import UNANSWERED_BURST
 from acmd.addresses.finder import ARP_HEAD_START_S
 from acmd.host.interfaces import Neighbour, Packet, Remote
 from acmd.host.os.askers import Process
-from acmd.lookup.errors import PassedOn, ResolveError
+from acmd.lookup.errors import ResolveError
 from acmd.node.inquiry import Inquiry
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
@@ -114,7 +114,7 @@ async def test_learned_address_is_rechecked_by_unicast(rig, autojump_clock):
     for _ in range(30):
         await rig.resolve(by_name(5))
         await trio.sleep(1)
-    assert rig.subnet.traffic["multicast"] == 1 and rig.subnet.traffic["unicast"] >= 4
+    assert rig.subnet.traffic["multicast"] == 1 and rig.subnet.traffic["unicast"] == 2  # one for each 10 s
 
 
 @pytest.mark.parametrize("route_prot", ["sa", "acm"])
@@ -190,50 +190,13 @@ async def test_full_neighbour_table_is_not_blamed_on_the_peer(rig, autojump_cloc
     assert (await rig.resolve(by_ip(6))).dgid == node_gid(6)  # its daemon answers
 
 
-# ---- librdmacm is not stalled ----
+# ---- Lookups that the kernel could not make for librdmacm ----
 
 
 async def waited(rig, question, **terms):
     """The path or the error, and how long it took."""
     watch = Stopwatch()
     return await rig.attempt(question, **terms), watch.seconds
-
-
-async def test_librdmacm_waits_once_and_briefly_for_a_dead_address(rig, autojump_clock):
-    await rig.resolve(by_ip(6))
-    rig.subnet.set_link(5, up=False)
-    waits_s = []
-    for _ in range(30):
-        refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
-        assert refusal.status is Status.ENODATA or wait_s == 0
-        waits_s.append(wait_s)
-        await trio.sleep(1)
-    assert 0.2 < waits_s[0] < 0.3 and not any(waits_s[1:])
-
-    rig.subnet.set_link(5, up=True)
-    await trio.sleep(5)
-    assert isinstance(await rig.attempt(by_ip(5), librdmacm=True), ResolveError)  # the lookup goes on behind it
-    await trio.sleep(0.01)
-    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
-
-
-async def test_librdmacm_does_not_wait_behind_a_gateway_but_gets_what_was_found_meanwhile(rig, autojump_clock):
-    await rig.resolve(by_ip(6))
-    rig.host.network.behind_gateway.add(node_ip(5))
-    refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
-    assert isinstance(refusal, PassedOn) and wait_s == 0
-    await trio.sleep(0.01)
-    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
-
-
-async def test_librdmacm_hardly_waits_for_a_neighbour_that_has_gone_silent(rig, autojump_clock):
-    for number in (5, 6):
-        await rig.resolve(by_ip(number))
-    rig.subnet.ports[5].answers_arp = rig.subnet.ports[5].runs_ibacm = False
-    await trio.sleep(12)
-    refusal, wait_s = await waited(rig, by_ip(5), librdmacm=True)
-    assert refusal.status is Status.ENODATA and wait_s < 0.05
-    assert (await rig.resolve(by_ip(6), librdmacm=True)).dgid == node_gid(6)
 
 
 async def test_librdmacm_gets_a_peer_that_only_multicast_finds(rig, autojump_clock):

@@ -1,4 +1,4 @@
-"""The kernel's neighbour table: a mirror of it, and soliciting that leaves room in it.
+"""A copy of the kernel's neighbour table, and a way to start ARP or ND that never fills that table.
 
 The kernel cannot reclaim an entry for about 30 s after it was resolved, and once gc_thresh3 such entries exist, the
 host can reach no new neighbour on any interface. So when the table is crowded we take our own entries out of it again,
@@ -26,10 +26,10 @@ from acmd.wire.rtnetlink import NeighbourChange, NeighbourState, NeighbourTable
 Key: TypeAlias = tuple[int, Address]
 
 # Shares of gc_thresh3, counting the entries that the kernel cannot reclaim.
-_CROWDED = 5 / 8  # from here on, each entry that we add takes the place of one of ours
-_FULL = 7 / 8  # the rest is for the host's own traffic
+_CROWDED = 5 / 8  # above this, we take one of our own entries out for each that we add
+_FULL = 7 / 8  # above this we add none, which leaves the rest for the host's own traffic
 
-_RECOUNT_S = 0.1
+_RECOUNT_S = 0.1  # how often, at most, the kernel is asked how full the table is
 _MOST_REMEMBERED = 65536
 _IN_USE = (NeighbourState.INCOMPLETE, NeighbourState.REACHABLE, NeighbourState.DELAY, NeighbourState.PROBE)
 
@@ -50,10 +50,10 @@ class _Room:
 
     def __init__(self) -> None:
         self.limit = math.inf
-        self.others = 0
+        self.others = 0  # entries that take room, and that we did not cause
         self.counted_at = -math.inf
-        self.asked: set[Key] = set()
-        self.answered: dict[Key, None] = {}  # oldest first
+        self.asked: set[Key] = set()  # ours, whose neighbour has not answered yet
+        self.answered: dict[Key, None] = {}  # ours, oldest first
 
     def is_over(self, share: float) -> bool:
         return self.others + len(self.asked) + len(self.answered) >= share * self.limit
@@ -64,7 +64,7 @@ class _Room:
 
 
 class NeighbourMirror:
-    """Owns the mirror, which its owner feeds with the kernel's events, and the entries that we had the kernel make."""
+    """The copy of the table, which the caller feeds with the kernel's events. It knows which entries we caused."""
 
     def __init__(self, kernel: RtnetlinkThread) -> None:
         self._kernel = kernel
@@ -83,16 +83,12 @@ class NeighbourMirror:
         keys = [key for key in {**self._entries, **self._remembered} if key[0] == ifindex]
         return [(key[1], found) for key in keys if (found := self.get(key))]
 
-    def has_failed(self, key: Key) -> bool:
-        entry = self._entries.get(key)
-        return entry is not None and entry.state is NeighbourState.FAILED
-
     async def table(self, kind: int) -> NeighbourTable | None:
         replies = await self._kernel.ask(rtnetlink.table_request(kind))
         return rtnetlink.decode_table(kind, replies[0]) if replies else None
 
     def replace(self, changes: list[NeighbourChange]) -> None:
-        """Take a dump of the whole table, after events were lost."""
+        """Start again from a dump of the whole table, as is needed after events were lost."""
         present = {(change.ifindex, change.address) for change in changes}
         ours = [key for room in self._rooms.values() for key in room.asked]
         for key in {*self._entries, *ours} - present:
@@ -155,7 +151,7 @@ class NeighbourMirror:
         room = self._rooms[key[1].kind]
         self._remembered.pop(key, None)
         expected = old
-        # This comes first, since the neighbour's answer may be read before the kernel's.
+        # Note the entry before asking: the event for the neighbour's answer may be read before the kernel's reply.
         if self._needs_room(key) or key in room.answered:
             neighbour = old.neighbour if old else None
             expected = _Entry(NeighbourState.PROBE if neighbour else NeighbourState.INCOMPLETE, neighbour)

@@ -30,7 +30,7 @@ _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
-_PROMPT_S = 0.25  # an event that may have been queued for longer is checked with the kernel
+_PROMPT_S = 0.25  # if an event may have been queued for longer, the kernel is asked for the entry again
 _NEIGHBOUR_EVENTS = (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR)
 _MOST_ROUTES = 65536  # one for each port of a full subnet
 _EVENT_BUFFER_BYTES = 2 << 20  # a launch makes thousands of neighbour events at once
@@ -68,15 +68,16 @@ def _neighbour_change(message: Message) -> NeighbourChange | None:
 
 
 def _ipv6_source(dest: Address) -> Address | None:
+    """The source address that the kernel would choose for this destination."""
     with suppress(OSError), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-        probe.connect((str(dest), _DISCARD_PORT))  # routes, and sends nothing
+        probe.connect((str(dest), _DISCARD_PORT))  # this looks the route up, and sends nothing
         return Address(IPV6, socket.inet_pton(socket.AF_INET6, probe.getsockname()[0].partition("%")[0]))
     return None
 
 
 @lru_cache(maxsize=256)
 def _shared(route: IpRoute | None) -> IpRoute | None:
-    """Thousands of destinations have equal routes, and one object will do for all."""
+    """Return one object for all equal routes, of which thousands of destinations have the same few."""
     return route
 
 
@@ -87,14 +88,14 @@ class KernelNetwork:
         self._router = Rtnetlink()
         self._kernel = RtnetlinkThread()
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
-        with suppress(PermissionError):  # then more events are lost, which `watch` makes up for
+        with suppress(PermissionError):  # with a small buffer, `watch` has to read the tables again more often
             self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
         self._events.bind((0, rtnetlink.GROUPS))
         self._events_empty_at = -math.inf
         self._addresses: dict[tuple[int, Address, int], None] = {}
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
         self._neighbours = NeighbourMirror(self._kernel)
-        # Asking the kernel costs as much as five cached lookups.
+        # Routes are cached, since asking the kernel for one costs as much as answering five hits.
         self._routes: Bounded[bytes, IpRoute | None] = Bounded(_MOST_ROUTES)
 
     def addresses(self) -> list[tuple[Address, Interface]]:
@@ -106,7 +107,7 @@ class KernelNetwork:
         return self._ipoib_addresses
 
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> IpRoute | None:
-        # A tuple of addresses would take several times the memory.
+        # The key is bytes, since a tuple of addresses would take several times the memory.
         key = b"%d %d %b%b" % (ifindex, dest.kind, dest.value, source.value if source else b"")
         if key not in self._routes:
             self._routes.put(key, _shared(self._find_route(dest, source, ifindex)))
@@ -117,7 +118,7 @@ class KernelNetwork:
             return None
         with suppress(OSError):  # there is no route, or one that rejects
             return rtnetlink.decode_route(self._router.ask(rtnetlink.route_request(dest, source, ifindex))[0], source)
-        # IPv6 then chooses a source all the same, and looks again: a rule or a route may be for that source alone.
+        # For IPv6 the kernel then chooses a source and looks again, since a rule or route may need that source.
         if dest.kind == IPV6 and source is None and (chosen := _ipv6_source(dest)):
             return self._find_route(dest, chosen, ifindex)
         return None
@@ -127,9 +128,6 @@ class KernelNetwork:
 
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
         return self._neighbours.on_interface(ifindex)
-
-    def has_failed(self, ifindex: int, address: Address) -> bool:
-        return self._neighbours.has_failed((ifindex, address))
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return await self._neighbours.table(kind)
@@ -190,7 +188,7 @@ class KernelNetwork:
         return events
 
     async def _with_true_age(self, change: NeighbourChange, queued_since: float) -> NeighbourChange:
-        """An event tells the age at the time when it was queued, and the daemon may have been stalled since."""
+        """Correct the neighbour's age: an event has it as of when it was queued, and we may have been stalled."""
         queued_s = trio.current_time() - queued_since
         if change.gid and queued_s > _PROMPT_S:
             with suppress(OSError):  # it has gone, or Linux is older than 5.0
@@ -200,7 +198,7 @@ class KernelNetwork:
         return change._replace(age_s=change.age_s + queued_s)
 
     def _apply(self, message: Message) -> None:
-        """An address, or any other change that may alter a route."""
+        """Take in any event other than a neighbour's. Each of them may alter a route."""
         self._routes.clear()
         if message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK):
             self._ipoib_addresses = None

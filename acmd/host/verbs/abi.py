@@ -1,4 +1,7 @@
-"""libibverbs' structures and constants, which its ABI fixes. Those that it allocates end at the last field we use."""
+"""The structures and constants of libibverbs' ABI.
+
+A structure that libibverbs itself allocates is declared only up to the last field that we use.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +152,7 @@ class RecvWr(Structure):
 
 
 class SendWr(Structure):
-    """With the UD member of its union."""
+    """A send work request. Of its union, only the UD member is declared."""
 
     _fields_ = (
         ("wr_id", c_uint64),

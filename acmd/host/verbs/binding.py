@@ -1,4 +1,4 @@
-"""What a binding of the verbs provides, and the memory that its queue pairs work on. It holds no logic."""
+"""The interface of the two verbs bindings (pyverbs and ctypes), and the buffers that their queue pairs use."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from acmd.host.interfaces import Remote
 from acmd.host.verbs.libibverbs import Context, Pointer
 
 GRH_SIZE = 40
-# A packet that does not fit can fail the queue pair, so all receives share one area for what is too long.
+# A packet that does not fit can fail the queue pair, so the excess of any receive goes to one shared area.
 SPILL_SIZE = 4096
 SEND_DEPTH = 256
 POLL_BATCH = 32
 
 
 class Buffers:
-    """Slots for receives, then slots for sends, then the spill area."""
+    """One queue pair's registered memory: slots for receives, then slots for sends, then the spill area."""
 
     def __init__(self, receive_depth: int, packet_size: int) -> None:
         self.packet_size = packet_size
@@ -53,10 +53,10 @@ class RawQueuePair(Protocol):
     def post_send(self, slot: int, size: int, handle: Any, to: Remote) -> None: ...
 
     def post_receive(self, slot: int) -> None:
-        """Its completion has the slot as `wr_id`."""
+        """Post a receive into this slot. Its completion has the slot as `wr_id`."""
 
     def poll_sends(self) -> Sequence[Completion]:
-        """At most POLL_BATCH, which hold until the next poll of this queue."""
+        """Return at most POLL_BATCH completions, which stay valid until the next poll of this queue."""
 
     def poll_receives(self) -> Sequence[Completion]: ...
 
@@ -64,7 +64,7 @@ class RawQueuePair(Protocol):
         """Make `event_fd` readable at the next receive."""
 
     def take_event(self) -> None:
-        """Only while `event_fd` is readable."""
+        """Read and acknowledge the event. This blocks unless `event_fd` is readable."""
 
     def close(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""What the channels on a real adapter share: reading in batches, and a closing that never waits."""
+"""The base class of queue pairs and umad channels, which reads in batches and closes without waiting."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from acmd.host.os.threads import Worker
 
 
 class AdapterChannel(ABC):
-    """It is made and freed in the adapter's thread. Between the two, the serving thread sends and receives on it."""
+    """A channel is made and freed in the adapter's thread. In between, the serving thread sends and receives."""
 
     def __init__(self, worker: Worker, fd: int) -> None:
         self._worker = worker
@@ -27,7 +27,7 @@ class AdapterChannel(ABC):
 
     @abstractmethod
     def _collect(self) -> bool:
-        """Add a batch to `_arrived`. Returns whether all is read, so that the next packet makes the fd readable."""
+        """Add a batch to `_arrived`. Return True if nothing is left, so that it is safe to wait on the fd."""
 
     @abstractmethod
     def _note_readable(self) -> None: ...
@@ -61,7 +61,7 @@ class AdapterChannel(ABC):
             self._worker.submit(self.free)
 
     def free(self) -> None:
-        """In the adapter's thread, once nothing else uses the channel."""
+        """Free the channel. Call this in the adapter's thread, once nothing else uses the channel."""
         if not self.freed:
             self.freed = True
             self._free()

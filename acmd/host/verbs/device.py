@@ -27,15 +27,15 @@ _PORT_EVENTS = frozenset(EventKind)
 
 
 class VerbsDevice:
-    """Owns an open binding and the channels made on it, which it frees first."""
+    """Owns an open binding and the channels made on it. The channels are freed before the binding."""
 
     def __init__(self, name: str, binding: Binding, worker: Worker, waiting_events: select.epoll) -> None:
         self._binding = binding
         self._worker = worker
         self._waiting_events = waiting_events
         self._reader = PortReader(name, binding.context)
-        self._channels: list[AdapterChannel] = []  # those that were handed out
-        self._made: list[AdapterChannel] = []  # the thread's own list, which also has those still on their way
+        self._channels: list[AdapterChannel] = []  # the serving thread's list, of those that were handed out
+        self._made: list[AdapterChannel] = []  # the worker's list, which includes those not yet handed out
         self._closed = False
         self._event_fd = binding.context.fields.async_fd
         os.set_blocking(self._event_fd, False)

@@ -22,11 +22,11 @@ _CONSTRUCTORS = ("open_device", "alloc_pd", "reg_mr", "create_comp_channel", "cr
 
 
 class Pointer(c_void_p):
-    """ctypes leaves a subclass as it is, where it would turn a plain pointer into an int that it passes as 32 bits."""
+    """A C pointer. ctypes would return a plain c_void_p as an int, and then pass that int on as 32 bits."""
 
 
 def load_library(soname: str) -> ctypes.CDLL:
-    """Calls resolve as they do in a linked program, so that a preloaded library comes first."""
+    """Load a library so that its symbols resolve as in a linked program, where LD_PRELOAD comes first."""
     try:
         ctypes.CDLL(soname, ctypes.RTLD_GLOBAL)
     except OSError:
@@ -110,7 +110,7 @@ class Context:
         self.fields = ctypes.cast(pointer, POINTER(abi.Context)).contents
 
     def was_renamed(self) -> bool:
-        """If so, libibverbs looks for the adapter's GIDs and P_Keys in the wrong place."""
+        """Whether udev has renamed the adapter. libibverbs then looks for its GIDs and P_Keys in the wrong place."""
         device = self.fields.device.contents
         return bool(os.path.basename(device.ibdev_path) != device.name)
 
@@ -135,7 +135,7 @@ class Context:
         return int.from_bytes(pkey.raw, "big")
 
     def read_event(self) -> abi.AsyncEvent | None:
-        """The next waiting event. The context's descriptor must not block."""
+        """Return the next event, or None. The caller must have made the context's descriptor non-blocking."""
         event = abi.AsyncEvent()
         failed = library().ibv_get_async_event(self.pointer, byref(event))
         if failed and ctypes.get_errno() == errno.EAGAIN:

@@ -26,11 +26,13 @@ def rate_code(width: int, speed: int) -> int:
 
 
 def _is_assigned(gid: Gid) -> bool:
-    """An empty entry has no GUID, though it may have the prefix."""
+    """Whether an entry of the GID table is in use. An unused one has no GUID, though it may have the prefix."""
     return any(gid[GUID])
 
 
 class _Sysfs:
+    """An adapter's files in sysfs, for what libibverbs cannot tell."""
+
     def __init__(self, device: str) -> None:
         folder = Path("/sys/class/infiniband", device)
         self._ports = folder / "ports"
@@ -50,6 +52,8 @@ class _Sysfs:
 
 
 class PortReader:
+    """Turns an open adapter's attributes into `PortInfo`s. It may block, so it runs in the adapter's thread."""
+
     def __init__(self, name: str, context: Context) -> None:
         self._name = name
         self._context = context
@@ -61,7 +65,7 @@ class PortReader:
         return [self._port(adapter, number) for number in range(1, adapter.phys_port_cnt + 1)]
 
     def _gids(self, port: int, count: int) -> tuple[Gid, ...]:
-        """Without the gaps. We send from entry 0, so a port that lacks it has none."""
+        """The GIDs that are in use. We send from entry 0, so a port without that entry counts as having none."""
         gids = [self._tables.gid(port, 0)]
         if not _is_assigned(gids[0]):
             return ()
@@ -71,7 +75,7 @@ class PortReader:
         return tuple(filter(_is_assigned, gids))
 
     def _speed(self, port: int, attributes: abi.PortAttr) -> int:
-        """The attribute is one byte, in which faster lanes read as NDR."""
+        """The lanes' speed. The port attribute is one byte and shows XDR as NDR, so sysfs has to tell them apart."""
         if attributes.active_speed == _NDR and "XDR" in self._sysfs.read(port, "rate"):
             return _XDR
         return int(attributes.active_speed)

@@ -30,7 +30,7 @@ _MODULES = ("base", "device", "pd", "cq", "qp", "mr", "wr", "addr", "pyverbs_err
 
 @cache
 def load() -> Any:
-    """The package, or None. Only it comes from the distribution's directory: sys.path is left alone."""
+    """Import pyverbs, or return None. sys.path is left alone, so no other package comes from the distribution."""
     spec = importlib.machinery.PathFinder.find_spec("pyverbs", [*sys.path, *_DISTRIBUTION_DIRECTORIES])
     if spec is None or spec.loader is None:
         return None
@@ -52,7 +52,7 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _command(context: Context, port: int, function: Callable[..., Any], *arguments: object) -> Any:
-    """A call that needs the firmware. A query that fails has not hung, and leaves the verdict to the call."""
+    """Make a call that needs the firmware, after a query that shows it is not hung. The query may fail."""
     with suppress(DeviceError):
         context.port(port)
     return _call(function, *arguments)
@@ -64,7 +64,7 @@ def _c_pointer(wrapper: object) -> Pointer:
 
 
 def _check_layout(holds: bool) -> None:
-    """Callers compare a value behind `_c_pointer` with one that pyverbs exposes."""
+    """Fail unless a value that was read through `_c_pointer` matches the one that pyverbs itself shows."""
     if not holds:
         raise DeviceError("this pyverbs lays out its objects in an unknown way; remove it, and acmd works without")
 
