@@ -2,36 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import trio
 
-from acmd.admin.call import Call
-from acmd.admin.configuration import Configuration
+from acmd.admin.caches import Caches, batches
+from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
-from acmd.admin.explain import explain
+from acmd.admin.explain import Pinger, explain
 from acmd.admin.history import as_seen_by
-from acmd.admin.listing import Listing, batches
 from acmd.admin.metrics import render_metrics
-from acmd.admin.reach import Reach
+from acmd.admin.names import Names
+from acmd.admin.recorder import Recorder
 from acmd.admin.reports import Reporter
-from acmd.admin.statistics import Statistics
-from acmd.admin.upkeep import Upkeep
+from acmd.base.tasks import gather
+from acmd.config.options import Effect, OptionSource, changed_options
+from acmd.config.settings import Settings
+from acmd.host.interfaces import Network
 from acmd.host.os import logs
+from acmd.host.os.askers import command_of
+from acmd.lookup.errors import ResolveError
+from acmd.node.active import ActivePort
+from acmd.node.node import Node
 from acmd.node.resolver import Resolver
-from acmd.wire.control.activity import Activity, GetActivity
-from acmd.wire.control.diagnosis import Diagnose, Diagnosis, Ping, PingReport
+from acmd.wire.control.diagnosis import (
+    MOST_PROCESSES,
+    Activity,
+    Diagnose,
+    Diagnosis,
+    GetActivity,
+    GetConfig,
+    LogLevel,
+    Ping,
+    PingReport,
+    ProcessRequests,
+    Reload,
+    Reloaded,
+    RunningOption,
+    SaAccount,
+    SetLogLevel,
+)
 from acmd.wire.control.entries import (
     AddressEntry,
     CacheEntry,
     Difference,
     Flush,
     Flushed,
+    GetNames,
     ListCache,
     Listed,
     LookupReport,
+    PeerName,
     Resolve,
     Verified,
     Verify,
@@ -39,31 +65,62 @@ from acmd.wire.control.entries import (
     Warmed,
 )
 from acmd.wire.control.history import GetHistory, HistoryEntry, HistoryExtent, PastEvent
-from acmd.wire.control.protocol import Command, ControlError, Destinations, Item, Refusal, Result
-from acmd.wire.control.settings import GetConfig, LogLevel, Reload, Reloaded, RunningOption, SetLogLevel
+from acmd.wire.control.protocol import ControlError, Destinations, Refusal
 from acmd.wire.control.status import GetMetrics, GetStatus, Probe, Probed, StatusReport
-from acmd.wire.ib import gid_text, partition
+from acmd.wire.ib import gid_text, parse_gid, partition
 from acmd.wire.question import Qos, Question, Target, parse_local_port, parse_target, port_text
 
+PROBE_TIMEOUT_S = 1.5  # `acmctl check` must end within 3 s
+OTHER_USERS = "(other users)"
 
-class Handler:
-    """Through its constructor, the type checker holds each method to its command's reply."""
 
-    def __init__(self, kind: type[Command[Result, Item]], run: Callable[[Any, Call[Item]], Awaitable[Result]]) -> None:
-        self.kind: type[Command[Any, Any]] = kind
-        self.run: Callable[[Any, Call[Any]], Awaitable[object]] = run
+def all_handlers(
+    network: Network,
+    node: Node,
+    first_settings: Settings,
+    resolver: Resolver,
+    reporter: Reporter,
+    reload: Callable[[], Awaitable[list[str]]],
+    netlink: socket.socket | None,
+) -> list[Handler]:
+    caches = Caches(node)
+    targets = Targets(node, caches)
+    pinger = Pinger(node, resolver, caches)
+    doctor = Doctor(node, network, pinger, reporter, netlink)
+    settings = SettingsCommands(node, first_settings, reload)
+    return [
+        *StateCommands(node, reporter, reporter.recorder, targets).handlers(),
+        *LookupCommands(resolver, pinger, Names(node), targets).handlers(),
+        *CacheCommands(caches, targets).handlers(),
+        *settings.handlers(),
+        Handler(Diagnose, partial(_diagnose, doctor, reporter, settings, targets)),
+    ]
+
+
+async def _diagnose(
+    doctor: Doctor,
+    reporter: Reporter,
+    settings: SettingsCommands,
+    targets: Targets,
+    command: Diagnose,
+    call: Call[None],
+) -> Diagnosis:
+    before = call.caller.sa_requests
+    findings = await doctor.check(targets.parse_all(command.dest or ()), call.caller, with_table=command.table)
+    return Diagnosis(tuple(findings), call.caller.sa_requests - before, reporter.status(), tuple(settings.options()))
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Reads destinations in the light of this node's subnets and caches."""
+    """Parses destinations. Only the node's subnet prefixes can tell a GID from an IPv6 address."""
 
-    statistics: Statistics
-    listing: Listing
+    node: Node
+    caches: Caches
 
     def parse(self, text: str) -> Target:
+        prefixes = {port.info.gids[0][:8] for port in self.node.directory.active}
         try:
-            return parse_target(text, self.statistics.subnet_prefixes())
+            return parse_target(text, prefixes)
         except ValueError as error:
             raise ControlError(Refusal.USAGE, str(error)) from None
 
@@ -71,19 +128,19 @@ class Targets:
         return [self.parse(text) for text in ([dest] if isinstance(dest, str) else dest)]
 
     async def names_of(self, dest: Destinations) -> set[str] | None:
-        """All that the destinations are known as. None: no destination was given."""
+        """Every address and GID by which the destinations are known, or None if no destination was given."""
         if dest is None:
             return None
         names = set()
         for target in self.parse_all(dest):
             names.add(str(target.address) if target.address else port_text(target.gid, target.lid))
-            names.update(map(gid_text, self.listing.gids_of(target)))
+            names.update(map(gid_text, self.caches.gids_of(target)))
             await trio.lowlevel.checkpoint()
         return names
 
 
 def below(limit: int, name: str, number: int | None) -> int:
-    """0 if it was not given."""
+    """Check that a number is in range, and return it, or 0 if it was not given."""
     if number is not None and not 0 <= number < limit:
         raise ControlError(Refusal.USAGE, f"{name} must be a number from 0 to {limit - 1}")
     return number or 0
@@ -93,8 +150,9 @@ def below(limit: int, name: str, number: int | None) -> int:
 class StateCommands:
     """Tell how the daemon is, and how it has been."""
 
+    node: Node
     reporter: Reporter
-    upkeep: Upkeep
+    recorder: Recorder
     targets: Targets
 
     def handlers(self) -> list[Handler]:
@@ -110,25 +168,63 @@ class StateCommands:
         return self.reporter.status()
 
     async def _activity(self, command: GetActivity, call: Call[None]) -> Activity:
-        return self.reporter.activity(call.restricted_to)
+        """A caller who is not root sees all other users as one."""
+        reader = None if call.is_privileged else call.caller.uid
+        return Activity(self.reporter.status(), tuple(self._processes(reader)), tuple(self._accounts(reader)))
+
+    def _processes(self, reader: int | None) -> Iterator[ProcessRequests]:
+        shown: Counter[int] = Counter()
+        hidden = 0
+        for (pid, uid), count in self.reporter.servers.requests_by_process().items():
+            if not pid or reader in (None, uid):
+                shown[pid] += count
+            else:
+                hidden += count
+        for pid, count in shown.most_common(MOST_PROCESSES):
+            name = command_of(pid) if pid else "(TCP)"
+            yield ProcessRequests(pid, name or "?", count)
+        if hidden:
+            yield ProcessRequests(0, OTHER_USERS, hidden)
+
+    def _accounts(self, reader: int | None) -> Iterator[SaAccount]:
+        hidden = 0
+        for who, requests in self.recorder.accounts.busiest(trio.current_time()):
+            if reader is None or who.uid in (None, reader):
+                yield SaAccount(who.command, who.uid, who.user, who.job, requests)
+            else:
+                hidden += requests
+        if hidden:
+            yield SaAccount(OTHER_USERS, None, None, None, hidden)
 
     async def _metrics(self, command: GetMetrics, call: Call[None]) -> str:
-        return render_metrics(self.reporter.status()).decode()
+        return (await render_metrics(self.reporter.status)).decode()
 
     async def _probe(self, command: Probe, call: Call[None]) -> Probed:
-        unanswered = await self.upkeep.probe(call.caller)
-        return Probed(self.reporter.status(), unanswered)
+        """A health check cannot wait, so a caller who has no budget left gets the status alone."""
+        deadline = trio.current_time() + PROBE_TIMEOUT_S
+        with trio.move_on_at(deadline):
+            await self.node.settle()
+
+        async def answers(port: ActivePort) -> bool:
+            with trio.move_on_at(deadline), suppress(ResolveError):
+                return await port.paths.probe(call.caller)
+            return False
+
+        ports = self.node.directory.active if call.has_budget else []
+        answered = await gather(partial(answers, port) for port in ports)
+        silent = [port for port, answer in zip(ports, answered, strict=True) if not answer]
+        return Probed(self.reporter.status(), tuple(str(port.sa.silence.of(port.info.label)) for port in silent))
 
     async def _history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
         names = await self.targets.names_of(command.dest)
-        history = self.reporter.recorder.history
+        history = self.recorder.history
         for batch in batches(history.entries()):
             await call.send_items(
                 entry if call.is_privileged else as_seen_by(call.caller.uid, entry)
                 for entry in batch
                 if names is None or isinstance(entry, PastEvent) or not names.isdisjoint((entry.dest, entry.gid))
             )
-        return HistoryExtent(self.reporter.recorder.started, history.dropped)
+        return HistoryExtent(self.recorder.started, history.dropped)
 
 
 @dataclass(frozen=True)
@@ -136,28 +232,35 @@ class LookupCommands:
     """Put a question to the resolver or the fabric, on the caller's account."""
 
     resolver: Resolver
-    reach: Reach
-    doctor: Doctor
+    pinger: Pinger
+    names: Names
     targets: Targets
 
     def handlers(self) -> list[Handler]:
-        return [Handler(Resolve, self._resolve), Handler(Ping, self._ping), Handler(Diagnose, self._diagnose)]
+        return [Handler(Resolve, self._resolve), Handler(Ping, self._ping), Handler(GetNames, self._names)]
 
     async def _resolve(self, command: Resolve, call: Call[None]) -> LookupReport:
         question = self._question(command)
         if command.service_id is not None:
             question = question._replace(qos=Qos(below(1 << 64, "service_id", command.service_id)))
+        if command.no_cache:
+            await call.wait_for_budget()
         report = await explain(self.resolver, question, call.caller, no_cache=command.no_cache)
-        if command.suggest and report.error:
-            return replace(report, shared_pkey=await self.reach.shared_partition(question, call.caller))
+        if command.suggest and report.error and call.has_budget:
+            return replace(report, shared_pkey=await self.pinger.shared_partition(question, call.caller))
         return report
 
     async def _ping(self, command: Ping, call: Call[None]) -> PingReport:
-        return await self.reach.ping(self._question(command), call.caller)
+        question = self._question(command)
+        await call.wait_for_budget()
+        return await self.pinger.ping(question, call.caller)
 
-    async def _diagnose(self, command: Diagnose, call: Call[None]) -> Diagnosis:
-        peers = self.targets.parse_all(command.dest or ())
-        return await self.doctor.diagnose(peers, call.caller, with_table=command.table)
+    async def _names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
+        try:
+            gids = [parse_gid(text) for text in command.gids]
+        except ValueError as error:
+            raise ControlError(Refusal.USAGE, str(error)) from None
+        return tuple(await self.names.find(gids, call.caller, ask_sa=command.ask_sa and call.has_budget))
 
     def _question(self, command: Resolve | Ping) -> Question:
         dest = self.targets.parse(command.dest)
@@ -179,8 +282,7 @@ class LookupCommands:
 class CacheCommands:
     """List the caches, or act on them."""
 
-    listing: Listing
-    upkeep: Upkeep
+    caches: Caches
     targets: Targets
 
     def handlers(self) -> list[Handler]:
@@ -205,28 +307,32 @@ class CacheCommands:
             )
 
         count = 0
-        for batch in batches(self.listing.entries()):
+        for batch in batches(self.caches.entries()):
             found = list(filter(matches, batch))
             await call.send_items(found)
             count += len(found)
         return Listed(count)
 
     async def _verify(self, command: Verify, call: Call[Difference]) -> Verified:
-        return await self.upkeep.verify(
-            lambda difference: call.send_items([difference]), call.send_progress, call.caller
+        await call.wait_for_budget()
+        return await self.caches.verify(
+            lambda difference: call.send_items([difference]),
+            call.send_progress,
+            call.caller,
+            only_sample=not call.is_privileged,
         )
 
     async def _flush(self, command: Flush, call: Call[None]) -> Flushed:
         if command.dest is None:
-            return self.upkeep.flush(None)
+            return self.caches.flush(None)
         results = []
         for target in self.targets.parse_all(command.dest):
-            results.append(self.upkeep.flush(target))
+            results.append(self.caches.flush(target))
             await trio.lowlevel.checkpoint()
         return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
 
     async def _warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
-        return await self.upkeep.warm(call.send_progress, call.caller)
+        return await self.caches.warm(call.send_progress, call.caller)
 
 
 def _names_in(entry: CacheEntry) -> tuple[str, ...]:
@@ -239,19 +345,40 @@ def _names_in(entry: CacheEntry) -> tuple[str, ...]:
 class SettingsCommands:
     """Show the settings, or change them."""
 
-    configuration: Configuration
+    node: Node
+    first: Settings  # some options keep the values that the daemon started with until it restarts
     reload_files: Callable[[], Awaitable[list[str]]]
 
     def handlers(self) -> list[Handler]:
         return [Handler(GetConfig, self._config), Handler(Reload, self._reload), Handler(SetLogLevel, self._log_level)]
 
     async def _config(self, command: GetConfig, call: Call[None]) -> tuple[RunningOption, ...]:
-        return tuple(self.configuration.options())
+        return tuple(self.options())
 
     async def _reload(self, command: Reload, call: Call[None]) -> Reloaded:
         problems = await self.reload_files()
-        return Reloaded(tuple(problems), bad_lines=len(problems) - len(self.configuration.awaiting_restart()))
+        return Reloaded(tuple(problems), bad_lines=len(problems) - len(self._awaiting_restart()))
 
     async def _log_level(self, command: SetLogLevel, call: Call[None]) -> LogLevel:
         logs.set_level(below(len(logs.LEVELS), "level", command.level))
         return LogLevel(command.level)
+
+    def _awaiting_restart(self) -> list[str]:
+        return changed_options(self.first.options, self.node.settings.options, Effect.AT_RESTART)
+
+    def options(self) -> Iterator[RunningOption]:
+        """The options that are in force, which are not always those in the files."""
+        settings = self.node.settings
+        waiting = self._awaiting_restart()
+        for name, source in settings.sources.items():
+            if name in waiting:
+                running = self.first.sources[name]
+                yield RunningOption(name, running.text, _place(running), after_restart=source.text or "unset")
+            elif name == "log_level" and logs.current_level() != settings.options.log_level:
+                yield RunningOption(name, str(logs.current_level()), "acmctl log-level")
+            else:
+                yield RunningOption(name, source.text, _place(source))
+
+
+def _place(source: OptionSource) -> str:
+    return f"{source.file}:{source.line}" if source.file else "default"

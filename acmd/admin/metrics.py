@@ -1,16 +1,27 @@
-"""Prometheus metrics, drawn from the status report at scrape time."""
+"""The Prometheus metrics, which are drawn from the status report, and the HTTP server for them."""
 
 from __future__ import annotations
 
+import logging
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from itertools import accumulate
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+import trio
+
+from acmd.admin.control import Hangup, LineStream, LineTooLong
+from acmd.host.os.threads import Worker
 from acmd.wire.control.status import PortReport, PortState, Severity, StatusReport, Waits
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+log = logging.getLogger(__name__)
 
 Report = TypeVar("Report")
 
@@ -133,7 +144,66 @@ class _Snapshot:
             yield of_port.family(["device", "port"], ports)
 
 
-def render_metrics(status: StatusReport) -> bytes:
-    from prometheus_client import generate_latest  # 3 MiB, so only for those who ask
+async def render_metrics(status: Callable[[], StatusReport]) -> bytes:
+    # The library takes 3 MiB, so only a node that is scraped loads it. A thread does that, while clients are served.
+    if "prometheus_client.core" not in sys.modules:
+        await Worker("import").run(partial(import_module, "prometheus_client.core"))
+    from prometheus_client import generate_latest
 
-    return generate_latest(_Snapshot(status))
+    return generate_latest(_Snapshot(status()))
+
+
+MAX_CONNECTIONS = 32
+SCRAPE_TIMEOUT_S = 10.0  # Prometheus's own default
+_MAX_HEADER_LINE = 8192
+_MAX_HEADER_LINES = 100
+
+
+class MetricsServer:
+    """Serves one request on each connection.
+
+    TCP does not say who is connecting, so there is no limit for each user. When there are too many connections, the
+    oldest is closed: a scrape is over in milliseconds, so one that lingers is no scrape.
+    """
+
+    def __init__(self, status: Callable[[], StatusReport], on_fault: Callable[[], None]) -> None:
+        self._status = status
+        self._on_fault = on_fault
+        self._open: list[trio.CancelScope] = []  # the oldest first
+
+    async def serve(self, connected: trio.socket.SocketType) -> None:
+        if len(self._open) >= MAX_CONNECTIONS:
+            self._open.pop(0).cancel()
+        with trio.move_on_after(SCRAPE_TIMEOUT_S) as scope, suppress(Hangup, LineTooLong):
+            self._open.append(scope)
+            try:
+                await self._scrape(LineStream(connected, _MAX_HEADER_LINE))
+            finally:
+                if scope in self._open:
+                    self._open.remove(scope)
+
+    async def _scrape(self, stream: LineStream) -> None:
+        request = (await stream.read_line()).replace(b"?", b" ").split()
+        for _ in range(_MAX_HEADER_LINES):
+            if not (await stream.read_line()).strip():
+                break
+        is_scrape = request[:2] == [b"GET", b"/metrics"]
+        await stream.send(await self._metrics() if is_scrape else _response("404 Not Found"))
+
+    async def _metrics(self) -> bytes:
+        try:
+            return _response("200 OK", await render_metrics(self._status))
+        except Exception:
+            log.exception("a scrape failed on an internal error")
+            self._on_fault()
+            return _response("500 Internal Server Error")
+
+
+def _response(status: str, body: bytes = b"") -> bytes:
+    head = [
+        f"HTTP/1.1 {status}",
+        "Content-Type: text/plain; version=0.0.4; charset=utf-8",
+        f"Content-Length: {len(body)}",
+        "Connection: close",
+    ]
+    return "\r\n".join(head).encode() + b"\r\n\r\n" + body

@@ -1,4 +1,4 @@
-"""Keeping the history, the accounts and the histogram of waits. No hit ever comes here."""
+"""Fills the history, the accounts and the histogram of waits. Cache hits never come here."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from functools import partial
 
 import trio
 
-from acmd.admin.accounts import Accounts
-from acmd.admin.history import History
-from acmd.admin.identifier import Identifier
-from acmd.host.os.askers import Identity, Process
+from acmd.admin.history import Accounts, History
+from acmd.host.os.askers import Identifier, Identity, Process
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import Observer
 from acmd.lookup.errors import PassedOn, PortUnfit, ResolveError
@@ -22,6 +20,7 @@ from acmd.wire.control.history import SLOW_S, PastEvent, PastLookup
 from acmd.wire.control.status import Waits
 from acmd.wire.ib import NO_GID, gid_text
 from acmd.wire.question import Step
+from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ _WAITED_FOR = {
 
 
 class Recorder(Observer, LookupObserver):
-    """Is told what the resolver does, and owns what is remembered of it. `run` finds out who the askers are."""
+    """The observer of ports and lookups. `run` must be running, since it finds out who the askers are."""
 
     def __init__(self) -> None:
         self.history = History()
@@ -55,7 +54,7 @@ class Recorder(Observer, LookupObserver):
         self.event(f"{label}: {text}")
 
     def event(self, text: str, at: float | None = None) -> None:
-        """At that time of day, or else now."""
+        """Remember an event. `at` is in seconds since 1970, and by default it is now."""
         at = at or time.time()
         self.history.add(PastEvent(number=0, time=at, last_time=at, count=1, kind="event", text=text))
 
@@ -64,22 +63,23 @@ class Recorder(Observer, LookupObserver):
         self._identifier.when_known(asker, lambda identity: self.accounts.charge(identity, trio.current_time()))
 
     def waiting(self, inquiry: Inquiry) -> None:
-        self._identifier.meet(inquiry.asker)  # now, since a job that hangs may be killed before its wait ends
+        self._identifier.identify(inquiry.asker)  # now, since a job that hangs may be killed before its wait ends
 
     def ended(self, inquiry: Inquiry, error: ResolveError | None) -> None:
         is_slow = self._count_wait(inquiry)
         if error and (is_slow or not _is_everyday(inquiry, error)):
-            self._remember(inquiry, error.step, error.reason, failed=True)
+            self._remember(inquiry, error.step, error.trouble, failed=True)
         elif is_slow:
             step = max(inquiry.waited_s, key=inquiry.waited_s.__getitem__)
-            self._remember(inquiry, step, _WAITED_FOR[step], failed=False)
+            self._remember(inquiry, step, Trouble(_WAITED_FOR[step]), failed=False)
 
     def abandoned(self, inquiry: Inquiry, step: Step) -> None:
         if self._count_wait(inquiry):
-            self._remember(inquiry, step, f"{_WAITED_FOR[step]}, until the client left or acmd stopped", failed=True)
+            cause = f"{_WAITED_FOR[step]}, until the client left or acmd stopped"
+            self._remember(inquiry, step, Trouble(cause), failed=True)
 
     def _count_wait(self, inquiry: Inquiry) -> bool:
-        """Returns whether it was slow."""
+        """Put the lookup's wait in the histogram, and return whether it was slow."""
         if not inquiry.waited_s:
             return False
         wait_s = sum(inquiry.waited_s.values())
@@ -87,7 +87,7 @@ class Recorder(Observer, LookupObserver):
         self._waited_s += wait_s
         return wait_s > SLOW_S
 
-    def _remember(self, inquiry: Inquiry, step: Step, cause: str, *, failed: bool) -> None:
+    def _remember(self, inquiry: Inquiry, step: Step, trouble: Trouble, *, failed: bool) -> None:
         now = time.time()
         gid = inquiry.owner.gid if inquiry.owner else inquiry.question.dgid
         lookup = PastLookup(
@@ -101,8 +101,12 @@ class Recorder(Observer, LookupObserver):
             wait_s=sum(inquiry.waited_s.values()),
             step=step,
             failed=failed,
-            cause=cause,
+            cause=trouble.cause,
+            remedy=trouble.remedy,
         )
+        if source := inquiry.source:
+            info = source.port.info
+            lookup = replace(lookup, device=info.device, port=info.number)
         self._identifier.when_known(inquiry.asker, partial(self._enter, lookup))
 
     def _enter(self, lookup: PastLookup, who: Identity) -> None:
@@ -110,18 +114,19 @@ class Recorder(Observer, LookupObserver):
         if lookup.wait_s > SLOW_S:
             log.log(
                 NOTICE,
-                "slow lookup: %s %s after %.1f s, for %s; %s step: %s",
+                "slow lookup: %s %s after %.1f s, for %s; %s step%s: %s",
                 lookup.dest,
                 "failed" if lookup.failed else "was answered",
                 lookup.wait_s,
                 _described(who),
                 lookup.step.value,
-                lookup.cause,
+                f" on {lookup.device}/{lookup.port}" if lookup.device else "",
+                Trouble(lookup.cause, lookup.remedy),
             )
 
 
 def _is_everyday(inquiry: Inquiry, error: ResolveError) -> bool:
-    """Such as the refusal of an Ethernet address, on which a program goes on as it would without us."""
+    """Whether it is a refusal that harms nobody, such as that of an Ethernet address. The history leaves those out."""
     if error.step is Step.ENDPOINT:
         return not isinstance(error, PortUnfit)
     return isinstance(error, PassedOn) or not inquiry.may_wait

@@ -9,6 +9,8 @@ from itertools import islice
 
 import trio
 
+from acmd.config.options import Options
+from acmd.host.interfaces import PortInfo
 from acmd.lookup.context import Counters, perf_counters
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import PORT_WAIT_S, Node
@@ -24,7 +26,9 @@ from acmd.wire.control.status import (
     Severity,
 )
 from acmd.wire.ib import MTU_BYTES, RATE_GBPS, gid_text
+from acmd.wire.text import Trouble
 
+CHECK_THE_LINK = "check this port's cable and its switch port with iblinkinfo"
 _MOST_ADDRESSES_LISTED = 64
 
 
@@ -53,34 +57,47 @@ class Statistics:
     def hosts_file_entries(self) -> int:
         return len(self._node.settings.hosts)
 
-    def subnet_prefixes(self) -> set[bytes]:
-        return {port.info.gids[0][:8] for port in self._node.directory.active}
-
     def ports(self) -> tuple[PortReport, ...]:
         return tuple(_port_report(port) for port in self._node.adapters.ports)
 
     def problems(self) -> Iterator[Problem]:
+        yield from (Problem.of(Severity.CRITICAL, trouble) for trouble in self._faults_of_the_node())
+        options = self._node.settings.options
+        for port in self._node.directory.active:
+            for trouble in _troubles(port, options):
+                yield Problem.of(Severity.WARNING, trouble.of(port.info.label))
+        for text in self._node.settings.problems:
+            yield Problem.of(Severity.WARNING, Trouble(text))
+
+    def _faults_of_the_node(self) -> Iterator[Trouble]:
         node = self._node
         ports = [port for port in node.adapters.ports if port.info.infiniband]
         for name, fault in node.adapters.faults.items():
-            yield Problem(Severity.CRITICAL, f"{name}: {fault}")
+            yield Trouble(fault).of(name)
         if not ports and not node.starting():
-            yield Problem(Severity.CRITICAL, "there is no InfiniBand port; check the adapter's driver with ibstat")
+            yield Trouble("there is no InfiniBand port", "check the adapter's driver with ibstat")
         for port in ports:
-            if port.active:
-                yield from (Problem(Severity.WARNING, text) for text in _warnings(port.active))
-            elif node.is_broken(port) and not _has_just_restarted(port):
-                yield Problem(Severity.CRITICAL, f"{port.info.label}: {port.trouble}")
-        for text in node.settings.problems:
-            yield Problem(Severity.WARNING, text)
+            if port.trouble and node.is_broken(port) and not _has_just_restarted(port):
+                yield port.trouble.of(port.info.label)
 
 
-def _warnings(port: ActivePort) -> Iterator[str]:
-    for trouble in (*port.paths.troubles(), *port.channels.troubles.values()):
-        yield f"{port.info.label}: {trouble}"
+def _troubles(port: ActivePort, options: Options) -> Iterator[Trouble]:
+    """These are only warnings. When the SA fails, every node sees it at once, and none of them should be drained."""
+    yield from port.paths.troubles()
+    yield from map(Trouble, port.channels.troubles.values())
     for endpoint in port.endpoints.values():
         if endpoint.own.addresses and endpoint.peers.refusal:
-            yield f"{endpoint.label}: no ACM multicast: {endpoint.peers.refusal}"
+            trouble = too_slow_for_group(port.info, options) or endpoint.peers.refusal
+            yield trouble.of(f"no ACM multicast in partition {endpoint.pkey:#06x}")
+
+
+def too_slow_for_group(port: PortInfo, options: Options) -> Trouble | None:
+    """The SA keeps a port out of a multicast group that is faster than its link. The link is then the likely fault."""
+    own = RATE_GBPS.get(port.rate_code)
+    needed = RATE_GBPS[options.min_rate_code]
+    if own and own < needed:
+        return Trouble(f"the link runs at only {own:g} Gb/s, and the group at {needed:g}", CHECK_THE_LINK)
+    return None
 
 
 def _has_just_restarted(port: Port) -> bool:

@@ -1,24 +1,32 @@
-"""acmctl's command line. The man page and the shell completion are made from this."""
+"""acmctl's command line. The man page and the shell completion are made from this.
+
+Each function that reads an option's value raises ValueError, with a message that says what the option takes.
+"""
 
 from __future__ import annotations
 
 import argparse
+import datetime
+import itertools
+import math
 import os
+import pwd
+import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from acmd import __version__
-from acmd.ctl import values
 from acmd.ctl.output import complain
-from acmd.ctl.ranges import expand
 from acmd.wire.control.protocol import RUN_DIR
 from acmd.wire.ib import parse_pkey
-from acmd.wire.question import Origin
+from acmd.wire.question import Origin, host_of_nid, parse_local_port
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
 _RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
 _DEST = (
-    "an IP address, a host name, a GID or lid:N; ip:, gid: or name: before it settles any doubt. "
+    "an IP address, a host name, a Lustre NID, a GID or lid:N; ip:, gid: or name: before it settles any doubt. "
     "Ranges expand: node[01-64,70]"
 )
 _NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP, Origin.ECHO)
@@ -67,11 +75,14 @@ def build_parser() -> argparse.ArgumentParser:
     command("status", "show ports, the SA, clients and anything that is degraded")
     _resolve_options(command("resolve", "look up paths"))
     _lookup_options(command("explain", "show each step of a lookup, and what to check if one fails"))
-    silent = "The exit status is 1 if a destination answers on none."
+    silent = "The exit status is 1 if any address of a destination answers on none."
     _ping_options(command("ping", "echo now, from every port and in every partition that has a path", silent))
     _history_options(command("history", "list failed and slow lookups, and the events around them"))
     _cache_options(command("cache", "list the cached addresses and paths"))
-    command("verify", "compare each cached path with the SA's", "Differences are put right, and the exit status is 1.")
+    cached = "It compares the cached paths, so run acmctl warm first to see the whole subnet."
+    command("slow", "list the peers whose path is slower than most", cached)
+    sample = "Differences are corrected, and the exit status is then 1. Users other than root check a sample."
+    command("verify", "compare each cached path with the SA's", sample)
     nagios = "It probes the SA, and exits 0 (OK), 1 (warning) or 2 (critical: a fault of this node)."
     _check_options(command("check", "print one line for NHC or Nagios", nagios))
     _top_options(command("top", "watch rates, the SA's latency and who asks most", "q ends it."))
@@ -88,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _destinations(parser: argparse.ArgumentParser, how_many: str, purpose: str = "") -> None:
-    parser.add_argument("dest", nargs=how_many, metavar="DEST", type=_checked(expand), help=purpose + _DEST)
+    parser.add_argument("dest", nargs=how_many, metavar="DEST", type=_checked(destinations), help=purpose + _DEST)
 
 
 def _ping_options(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +112,7 @@ def _ping_options(parser: argparse.ArgumentParser) -> None:
 def _lookup_options(parser: argparse.ArgumentParser) -> None:
     _ping_options(parser)
     add = parser.add_argument
-    add("--service-id", type=_checked(values.service_id), help="the service ID, which counts where the SA has QoS on")
+    add("--service-id", type=_checked(service_id), help="the service ID, which counts where the SA has QoS on")
     add("--no-cache", action="store_true", help="ask the SA for the path, even if it is cached")
 
 
@@ -115,9 +126,9 @@ def _history_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "*", "only the lookups of these: ")
     add = parser.add_argument
     since = "nothing earlier: an age (90s, 15m, 2h, 1d) or a local time (14:30, 2025-06-01, 2025-06-01T14:30)"
-    add("--since", type=_checked(values.moment), default=0.0, metavar="WHEN", help=since)
-    add("--job", metavar="ID", help="only this Slurm job's lookups")
-    add("--user", type=_checked(values.uid), metavar="USER", help="only this user's lookups, by name or uid")
+    add("--since", type=_checked(moment), default=0.0, metavar="WHEN", help=since)
+    add("--job", type=_checked(job), metavar="ID", help="only this Slurm job's lookups")
+    add("--user", type=_checked(uid), metavar="USER", help="only this user's lookups, by name or uid")
 
 
 def _cache_options(parser: argparse.ArgumentParser) -> None:
@@ -126,14 +137,19 @@ def _cache_options(parser: argparse.ArgumentParser) -> None:
     add("--kind", choices=("address", "path"), help="only addresses, or only paths")
     add("--device", help="only this adapter's entries")
     add("--pkey", type=_checked(parse_pkey), help="only this partition's entries")
-    origins = [origin.value for origin in Origin if origin not in _NEVER_CACHED]
-    add("--origin", choices=origins, help="only the entries that came from there")
+    origins = [origin.value.replace(" ", "-") for origin in Origin if origin not in _NEVER_CACHED]
+    add(
+        "--origin",
+        type=lambda text: text.replace(" ", "-"),
+        choices=origins,
+        help="only the entries that came from there",
+    )
 
 
 def _check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    ports = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
-    add("--ports", type=_checked(values.ports), action="extend", default=[], help=ports)
+    required = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
+    add("--ports", type=_checked(ports), action="extend", default=[], help=required)
     add("--critical-only", action="store_true", help="exit 0 on a warning; NHC drains a node for any other status")
 
 
@@ -147,5 +163,101 @@ def _doctor_options(parser: argparse.ArgumentParser) -> None:
 def _top_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     between = "between updates (default: 1)"
-    add("--interval", "-d", type=_checked(values.interval), default=1.0, metavar="SECONDS", help=between)
+    add("--interval", "-d", type=_checked(interval), default=1.0, metavar="SECONDS", help=between)
     add("--count", "-n", type=int, metavar="N", help="stop after N updates (default: never; 1 in a pipe)")
+
+
+MAX_NAMES = 100_000
+_ITEM = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
+_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+def _spans(group: str) -> list[tuple[range, int]]:
+    """Each run of numbers, with the width that they are padded to."""
+    spans = []
+    for text in group.split(","):
+        match = _SPAN.fullmatch(text.strip())
+        numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not (match and numbers):
+            raise ValueError(f"[{group}] is not a list of rising ranges, such as [01-64,70]")
+        spans.append((numbers, len(match[1])))
+    return spans
+
+
+def destinations(text: str) -> list[str]:
+    names = expand(text)
+    for name in names:
+        host_of_nid(name)
+    return names
+
+
+def expand(text: str) -> list[str]:
+    """The names in a host list as Slurm and pdsh write it: node[01-64,70],login1."""
+    items, names = _ITEM.findall(text), list[str]()
+    if not items or ",".join(items) != text.strip(","):
+        raise ValueError(f"{text!r} is empty, or its brackets do not match")
+    for item in items:
+        parts = re.split(r"[\[\]]", item.strip())
+        groups = [_spans(group) for group in parts[1::2]]
+        if len(names) + math.prod(sum(len(numbers) for numbers, _ in group) for group in groups) > MAX_NAMES:
+            raise ValueError(f"{text!r} stands for more than {MAX_NAMES} names")
+        choices = [[f"{n:0{width}}" for numbers, width in group for n in numbers] for group in groups]
+        for chosen in itertools.product(*choices):
+            parts[1::2] = chosen
+            names.append("".join(parts))
+    return names
+
+
+_AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|m|min|h|d)")
+_UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def service_id(text: str) -> int:
+    with suppress(ValueError):
+        if 0 <= (number := int(text, 0)) < 1 << 64:
+            return number
+    raise ValueError(f"{text!r} is not a 64-bit number")
+
+
+def interval(text: str) -> float:
+    with suppress(ValueError):
+        if 0.1 <= (seconds := float(text)) <= 30:
+            return seconds
+    raise ValueError(f"{text!r} is not from 0.1 to 30 seconds")
+
+
+def ports(text: str) -> list[str]:
+    names = expand(text)
+    for name in names:
+        if not parse_local_port(name):
+            raise ValueError(f"{name!r} is not a port, such as mlx5_0/1")
+    return names
+
+
+def job(text: str) -> str:
+    """A control group is named by the job's raw ID or its SLUID, and so the history knows a job by nothing else."""
+    if match := re.fullmatch(r"(?:0*([0-9]+)|(s[0-9A-Z]{13}))(?:\.\w+)?", text.strip()):  # a step counts as its job
+        return match[1] or match[2]
+    shown = text if re.fullmatch(r"[0-9_+.]+", text) else "JOB"
+    raise ValueError(f"{text!r} is not one raw job ID; give the one from: sacct -X -n -o JobIDRaw -j {shown}")
+
+
+def uid(text: str) -> int:
+    """Entries are matched by uid, since one has no user name if the directory server was slow at the time."""
+    with suppress(KeyError, ValueError):
+        return int(text) if text.isdecimal() else pwd.getpwnam(text).pw_uid
+    raise ValueError(f"{text!r} is neither a user nor a uid")
+
+
+def moment(text: str) -> float:
+    """An age or a time, as seconds since 1970. A time of day that is still to come means yesterday."""
+    if age := _AGE.fullmatch(text):
+        return time.time() - float(age[1]) * _UNIT_S[age[2]]
+    with suppress(ValueError):
+        return datetime.datetime.fromisoformat(text).timestamp()
+    if ":" in text:
+        with suppress(ValueError):
+            of_day = datetime.time.fromisoformat(f"0{text}" if text.index(":") == 1 else text)
+            today = datetime.datetime.combine(datetime.date.today(), of_day)
+            return (today if today.timestamp() <= time.time() else today - datetime.timedelta(days=1)).timestamp()
+    raise ValueError(f"{text!r} is neither an age, such as 15m or 2h, nor a time, such as 14:30 or '2025-06-01 14:30'")

@@ -1,21 +1,54 @@
-"""cache and verify: what the daemon holds, and whether the SA agrees."""
+"""The commands about the caches: cache, slow, verify, flush and warm."""
 
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import median_high
 
 from acmd.ctl import units
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
-from acmd.ctl.destinations import in_batches
-from acmd.ctl.layout import BAD, GOOD, Block, Styled, Table
-from acmd.ctl.output import progress, show, show_json
-from acmd.wire.control.entries import AddressEntry, CacheEntry, Difference, ListCache, PathEntry, Verify
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, in_batches
+from acmd.ctl.names import Names, with_name
+from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, complain, progress, show, show_either, show_json
+from acmd.wire.control.entries import (
+    AddressEntry,
+    CacheEntry,
+    Difference,
+    Flush,
+    Flushed,
+    ListCache,
+    PathEntry,
+    Verify,
+    Warm,
+)
 from acmd.wire.question import Origin
 
+# A table that serves all ephemeral ports is kept under the service ID of the first of them.
+_FIRST_EPHEMERAL_PORT = 32768
+_MOST_SLOW_PEERS_NAMED = 1024  # switches look slow too, and only the SA can tell them from nodes
 
-def _where(entry: CacheEntry) -> list[object]:
-    service = f" service {entry.service_id:#x}" if isinstance(entry, PathEntry) and entry.service_id else ""
-    return [entry.dest + service, units.port(entry), units.pkey(entry.pkey)]
+
+def _service(entry: CacheEntry) -> str:
+    if not (isinstance(entry, PathEntry) and entry.service_id):
+        return ""
+    is_of_table = entry.origin in (Origin.TABLE, Origin.SHARED_TABLE)
+    if is_of_table and entry.service_id & 0xFFFF == _FIRST_EPHEMERAL_PORT:
+        return f" service {entry.service_id:#x} and up"
+    return f" service {entry.service_id:#x}"
+
+
+def _where(entry: CacheEntry, name: str | None = None) -> list[object]:
+    return [with_name(entry.dest, name) + _service(entry), units.port(entry), units.pkey(entry.pkey)]
+
+
+def _names_for(daemon: Daemon, entries: Iterable[CacheEntry], arguments: Namespace) -> Names:
+    gids = (entry.path.dgid for entry in entries if isinstance(entry, PathEntry))
+    return Names.for_output(daemon, gids, as_json=arguments.json)
+
+
+def _as_json(entry: CacheEntry, names: Names) -> object:
+    return {**vars(entry), "name": names.of(entry.path.dgid)} if isinstance(entry, PathEntry) else entry
 
 
 def _confirmed(entry: CacheEntry) -> str | None:
@@ -27,10 +60,10 @@ def _address_row(entry: AddressEntry) -> list[object]:
     return [*_where(entry), entry.gid, entry.origin.value, _confirmed(entry)]
 
 
-def _path_row(entry: PathEntry) -> list[object]:
+def _path_row(entry: PathEntry, names: Names) -> list[object]:
     path = entry.path
     route = [path.dlid, path.sl, path.mtu_bytes, units.rate(path.rate_gbps)]
-    return [*_where(entry), *route, entry.origin.value, entry.uses, _confirmed(entry)]
+    return [*_where(entry, names.of(path.dgid)), *route, entry.origin.value, entry.uses, _confirmed(entry)]
 
 
 def _identity(entry: CacheEntry) -> tuple[object, ...]:
@@ -41,15 +74,16 @@ def _identity(entry: CacheEntry) -> tuple[object, ...]:
 
 def cache(daemon: Daemon, arguments: Namespace) -> int:
     received: list[CacheEntry] = []
-    origin = Origin(arguments.origin) if arguments.origin else None
+    origin = Origin(arguments.origin.replace("-", " ")) if arguments.origin else None
     for dests in in_batches(arguments.dest):
         daemon.call(ListCache(dests, arguments.kind, arguments.device, arguments.pkey, origin), on_item=received.append)
     entries = list({_identity(entry): entry for entry in received}.values())
+    names = _names_for(daemon, entries, arguments)
     if arguments.json:
-        show_json(entries)
+        show_json([_as_json(entry, names) for entry in entries])
         return 0
     addresses = [_address_row(entry) for entry in entries if entry.kind == "address"]
-    paths = [_path_row(entry) for entry in entries if entry.kind == "path"]
+    paths = [_path_row(entry, names) for entry in entries if entry.kind == "path"]
     blocks: list[Block] = []
     if addresses:
         blocks += [Table(["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"], addresses), ""]
@@ -62,19 +96,82 @@ def cache(daemon: Daemon, arguments: Namespace) -> int:
     return 0
 
 
+def slow(daemon: Daemon, arguments: Namespace) -> int:
+    """A peer is slow if its fastest path from a local port is slower than that port's median."""
+    entries: list[CacheEntry] = []
+    daemon.call(ListCache(kind="path"), on_item=entries.append)
+    paths = [entry for entry in entries if isinstance(entry, PathEntry) and entry.path.dgid != entry.path.sgid]
+    fastest: defaultdict[str | None, dict[str, PathEntry]] = defaultdict(dict)  # by local port and peer
+    for entry in sorted(paths, key=_rate):
+        fastest[units.port(entry)][entry.path.dgid] = entry
+    found = []
+    for of_port in fastest.values():
+        usual = median_high(map(_rate, of_port.values()))
+        found += [(entry, usual) for entry in of_port.values() if _rate(entry) < usual]
+    names = Names(daemon, (entry.path.dgid for entry, _ in found), ask_sa_for=_MOST_SLOW_PEERS_NAMED)
+    found = [(entry, usual) for entry, usual in found if not names.is_switch(entry.path.dgid)]
+
+    compared = sum(map(len, fastest.values()))
+    peers = [{**vars(entry), "name": names.of(entry.path.dgid), "usual_gbps": usual} for entry, usual in found]
+    rows = [_slow_row(entry, usual, names) for entry, usual in found]
+    table: list[Block] = [Table(["PEER", "PORT", "LID", "RATE", "MOST PEERS"], rows), ""] if rows else []
+    summary = f"{len(rows)} of {compared} cached peer(s) are slower than most. acmctl warm caches the whole subnet."
+    show_either(arguments.json, {"compared": compared, "slow": peers}, *table, summary)
+    return 0
+
+
+def _rate(entry: PathEntry) -> float:
+    return entry.path.rate_gbps or 0
+
+
+def _slow_row(entry: PathEntry, usual_gbps: float, names: Names) -> list[object]:
+    path = entry.path
+    peer = with_name(path.dgid, names.of(path.dgid))
+    return [peer, units.port(entry), path.dlid, units.rate(path.rate_gbps), units.rate(usual_gbps)]
+
+
 def verify(daemon: Daemon, arguments: Namespace) -> int:
     differences: list[Difference] = []
     with progress("Verifying") as advance:
         result = daemon.call(Verify(), timeout_s=LOOKUP_TIMEOUT_S, on_item=differences.append, on_progress=advance)
+    names = _names_for(daemon, differences, arguments)
     if arguments.json:
-        show_json({"checked": result.checked, "differences": differences})
-    elif differences:
-        rows = [
-            [*_where(each), units.route(each.path), units.route(each.sa_path) if each.sa_path else "no path"]
-            for each in differences
-        ]
+        shown = [_as_json(each, names) for each in differences]
+        show_json({"checked": result.checked, "unchecked": result.unchecked, "differences": shown})
+        return bool(differences)
+    if differences:
+        rows = [_difference_row(each, names) for each in differences]
         summary = f"{len(rows)} of {result.checked} cached path(s) differed from the SA's, and have been put right."
-        show(Table(["PATH TO", "PORT", "PKEY", "CACHED", "SA"], rows), "", Styled(summary, BAD))
+        show(Table(["PATH TO", "PORT", "PKEY", "ORIGIN", "CACHED", "SA"], rows), "", Styled(summary, BAD))
     else:
-        show(Styled(f"All {result.checked} cached path(s) agree with the SA.", GOOD))
+        show(
+            Styled(
+                f"All {result.checked} {'sampled' if result.unchecked else 'cached'} path(s) agree with the SA.", GOOD
+            )
+        )
+    if result.unchecked:
+        show(f"{result.unchecked} more were not checked, since only root may verify them all.")
     return bool(differences)
+
+
+def _difference_row(difference: Difference, names: Names) -> list[object]:
+    actual = units.route(difference.sa_path) if difference.sa_path else "no path"
+    where = _where(difference, names.of(difference.path.dgid))
+    return [*where, difference.origin.value, units.route(difference.path), actual]
+
+
+def flush(daemon: Daemon, arguments: Namespace) -> int:
+    results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in in_batches(arguments.dest)]
+    flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
+    show_either(arguments.json, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
+    return 0
+
+
+def warm(daemon: Daemon, arguments: Namespace) -> int:
+    with progress("Fetching tables") as advance:
+        tables = daemon.call(Warm(), timeout_s=LOOKUP_TIMEOUT_S, on_progress=advance)
+    places = [(f"{units.port(table)} partition {units.pkey(table.pkey)}", table.paths) for table in tables]
+    show_either(arguments.json, tables, *(f"{place}: {count} paths loaded" for place, count in places if count))
+    for place in (failed := [place for place, count in places if not count]):
+        complain(f"{place}: the SA gave no table, so paths will be asked for singly; see acmctl status")
+    return bool(failed)

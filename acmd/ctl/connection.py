@@ -1,4 +1,4 @@
-"""acmctl's end of the control socket. Whatever goes wrong becomes one ControlError."""
+"""acmctl's end of the control socket, and the destinations that it asks about. Any failure is a ControlError."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
+from acmd.ctl.output import progress
 from acmd.wire.control.protocol import (
     CONTROL_SOCKET,
+    MAX_REQUEST_LINE,
+    RUN_DIR,
     Command,
     ControlError,
     Item,
@@ -20,18 +24,20 @@ from acmd.wire.control.protocol import (
     encode_line,
     from_json,
 )
+from acmd.wire.question import host_of_nid
 
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most
 _RETRY_S = 0.1
-_HUNG_UP = "acmd closed the connection; if it is restarting, try again"
+_HUNG_UP = "acmd closed the connection", "if it is restarting, try again"
+_SEE_STATUS = "see: systemctl status acmd"
 
 
 class Unreachable(ControlError):
     """No answer came from the daemon, not even a refusal."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(Refusal.FAILED, message)
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(Refusal.FAILED, cause, remedy)
 
 
 class Absent(Unreachable):
@@ -64,14 +70,15 @@ class Daemon(NamedTuple):
                 elif "progress" in reply:
                     on_progress(*reply["progress"])
                 elif "error" in reply:
-                    raise ControlError(_read(Refusal, reply["kind"]), reply["error"])
+                    cause = reply.get("cause", reply["error"])
+                    raise ControlError(_read(Refusal, reply["kind"]), cause, reply.get("remedy", ""))
                 else:
                     result: Result = _read(result_type, reply["result"])
                     return result
-        raise Absent(_HUNG_UP)
+        raise Absent(*_HUNG_UP)
 
     def call_across_restart(self, command: Command[Result, None], within_s: float = TIMEOUT_S) -> Result:
-        """A daemon that is absent has until then to come back."""
+        """As `call`, but a daemon that is absent gets `within_s` to come back."""
         deadline = time.monotonic() + within_s
         while True:
             try:
@@ -89,17 +96,36 @@ class Daemon(NamedTuple):
         try:
             return operation(*arguments)
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
-            cause = f"acmd is not running (nothing listens on {self._path}); start it with: systemctl start acmd"
-            raise Absent(cause) from None
+            raise Absent(f"acmd is not running (nothing listens on {self._path})", self._how_to_start()) from None
         except ConnectionResetError:
-            raise Absent(_HUNG_UP) from None
+            raise Absent(*_HUNG_UP) from None
         except PermissionError:
-            cause = f"you may not use {self._path}; try again with sudo"
+            raise Unreachable(f"you may not use {self._path}", "try again with sudo") from None
         except (TimeoutError, BlockingIOError):
-            cause = "acmd does not answer, and may be hung; see: systemctl status acmd"
+            raise Unreachable("acmd does not answer, and may be hung", _SEE_STATUS) from None
         except OSError as error:
-            cause = f"cannot talk to acmd at {self._path}: {error.strerror or error}; see: systemctl status acmd"
-        raise Unreachable(cause)
+            raise Unreachable(f"cannot talk to acmd at {self._path}: {error.strerror or error}", _SEE_STATUS) from None
+
+    def _how_to_start(self) -> str:
+        # The socket shows ibacm where /proc hides other users' processes, and where systemd has yet to start it.
+        with suppress(OSError), open("/proc/net/unix", "rb") as sockets:
+            ibacm_socket = os.fsencode(os.path.join(self.run_dir, "ibacm-unix.sock"))
+            is_taken = any(line.split()[-1] == ibacm_socket for line in sockets)
+            if is_taken or (self.run_dir == RUN_DIR and ibacm_pids()):
+                return "ibacm serves this node, and starting acmd would kill its clients, so drain the node first"
+        return "start it with: systemctl start acmd"
+
+
+def ibacm_pids() -> list[str]:
+    """The processes of ibacm, without those that are seen to be in another network namespace."""
+    pids = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as command:
+            namespace = f"/proc/{pid}/ns/net"  # only root can follow this link
+            is_elsewhere = os.path.exists(namespace) and not os.path.samefile(namespace, "/proc/self/ns/net")
+            if command.read() == b"ibacm\n" and not is_elsewhere:
+                pids.append(pid)
+    return pids
 
 
 def _send(connection: socket.socket, line: bytes) -> None:
@@ -113,5 +139,55 @@ def _read(kind: Any, value: object) -> Any:
     try:
         return from_json(kind, value)
     except WrongShape as error:
-        cause = f"acmd's reply is of another release ({error}); run: systemctl restart acmd"
-        raise ControlError(Refusal.FAILED, cause) from None
+        cause = f"acmd's reply is of another release ({error})"
+        raise ControlError(Refusal.FAILED, cause, "run: systemctl restart acmd") from None
+
+
+# ---- Destinations ----
+
+T = TypeVar("T")
+
+_AT_ONCE = 8  # well within the connections that a user may hold
+
+
+def readings(dest: str) -> list[str]:
+    """What the daemon can be asked for a destination: each IP address of a host name, and last the text itself."""
+    host = host_of_nid(dest) or dest
+    addresses = []
+    if ":" not in host and not host.replace(".", "").isdigit():
+        with suppress(OSError, ValueError):
+            addresses = [f"ip:{info[4][0]}" for info in socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)]
+    return [*dict.fromkeys(addresses), dest]
+
+
+def for_each(dests: list[str], work: Callable[[str], T], label: str) -> list[T]:
+    """Do the work for several destinations at once, and return the results in order."""
+    if len(dests) == 1:
+        return [work(dests[0])]
+    from concurrent.futures import ThreadPoolExecutor
+
+    results = []
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        with progress(label) as advance:
+            for result in pool.map(work, dests):
+                results.append(result)
+                advance(len(results), len(dests))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # an interrupt must not wait for a daemon that hangs
+    return results
+
+
+def in_batches(dests: list[str]) -> list[tuple[str, ...] | None]:
+    """The destinations' readings, in lists that each fit in one request. With no destination, None asks for all."""
+    if not dests:
+        return [None]
+    batches: list[list[str]] = [[]]
+    size = 0
+    for found in for_each(dests, readings, "Reading names"):
+        if size > MAX_REQUEST_LINE // 2:
+            batches.append([])
+            size = 0
+        batches[-1] += found
+        size += len(json.dumps(found))
+    return [tuple(batch) for batch in batches]

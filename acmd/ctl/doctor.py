@@ -1,4 +1,4 @@
-"""doctor: the daemon's trials of each port, and what can be seen of the site even when the daemon is missing."""
+"""doctor: the daemon's findings, and a check for ibacm that works even when the daemon is missing."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import platform
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from acmd import __version__
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable
-from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Styled, Table
-from acmd.ctl.lookup import best_reading
-from acmd.ctl.output import progress, show, show_json
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable, for_each, ibacm_pids
+from acmd.ctl.lookup import each_address, gid_in
+from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.output import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Styled, Table, progress, show, show_json
 from acmd.wire.control.diagnosis import NODE, Diagnose, Diagnosis, Finding, Outcome
+from acmd.wire.control.entries import LookupReport, Resolve
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetStatus
 
@@ -25,17 +26,9 @@ _MOST_PEERS = 16
 _UNITS = Path("/etc/systemd/system")
 
 
-def _ibacm_pids() -> Iterator[str]:
-    """Those in another network namespace serve nobody here."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if (process / "comm").read_bytes() == b"ibacm\n" and (process / "ns/net").samefile("/proc/self/ns/net"):
-                yield process.name
-
-
 def _ibacm() -> Finding:
     remedy = "systemctl mask --now ibacm.socket ibacm.service, on a drained node"
-    if pids := list(_ibacm_pids()):
+    if pids := ibacm_pids():
         return Finding(NODE, "ibacm", Outcome.BROKEN, f"it is running, as pid {', '.join(pids)}", remedy)
     for link in _UNITS.glob("*.wants/ibacm.*"):
         if os.path.realpath(_UNITS / link.name) != os.devnull:
@@ -44,10 +37,25 @@ def _ibacm() -> Finding:
 
 
 def _diagnose(daemon: Daemon, arguments: Namespace) -> Diagnosis:
-    daemon.call(GetStatus())  # which soon tells a hung daemon from a slow SA
-    with progress("Examining"):
-        peers = tuple(best_reading(daemon, dest) for dest in arguments.dest)
-        return daemon.call(Diagnose(peers, arguments.table), timeout_s=LOOKUP_TIMEOUT_S)
+    daemon.call(GetStatus())  # this has a short timeout, so a hung daemon is soon found out
+
+    def look_up(reading: str) -> LookupReport:
+        return replace(daemon.call(Resolve(reading), timeout_s=LOOKUP_TIMEOUT_S), resolved_as=reading)
+
+    peers: list[str] = []
+    titles = {}  # by the subject of the daemon's findings
+    by_dest = for_each(arguments.dest, lambda dest: each_address(dest, look_up), "Resolving")
+    found = [(dest, each) for dest, of_dest in zip(arguments.dest, by_dest, strict=True) for each in of_dest]
+    gids = {report.dest: gid_in(report) for dest, report in found if is_nameless(dest)}
+    names = Names.for_output(daemon, gids.values(), as_json=arguments.json)
+    for dest, report in found:
+        if report.on_infiniband:
+            peers.append(report.resolved_as)
+            titles[report.dest] = with_name(report.dest, names.of(gids[report.dest]) if is_nameless(dest) else dest)
+    with progress("Checking"):
+        diagnosis = daemon.call(Diagnose(tuple(peers), arguments.table), timeout_s=LOOKUP_TIMEOUT_S)
+    findings = tuple(replace(each, subject=titles.get(each.subject, each.subject)) for each in diagnosis.findings)
+    return replace(diagnosis, findings=findings)
 
 
 def _rows(findings: list[Finding]) -> Iterator[list[object]]:
@@ -68,14 +76,13 @@ def _summary(findings: list[Finding], diagnosis: Diagnosis | None) -> Styled:
 
 def doctor(daemon: Daemon, arguments: Namespace) -> int:
     if len(arguments.dest) > _MOST_PEERS:
-        raise ControlError(Refusal.USAGE, f"doctor takes up to {_MOST_PEERS} peers; for more, use ping")
+        raise ControlError(Refusal.USAGE, f"doctor takes up to {_MOST_PEERS} peers", "for more, use ping")
     diagnosis = None
     try:
         diagnosis = _diagnose(daemon, arguments)
         findings = list(diagnosis.findings)
     except Unreachable as error:
-        cause, _, remedy = str(error).partition("; ")
-        findings = [Finding(NODE, "daemon", Outcome.BROKEN, cause, remedy)]
+        findings = [Finding(NODE, "daemon", Outcome.BROKEN, *error.trouble)]
     if not (diagnosis and diagnosis.status.simulated):
         findings.append(_ibacm())
     if arguments.json:

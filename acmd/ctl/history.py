@@ -10,13 +10,14 @@ from dataclasses import replace
 from itertools import groupby
 
 from acmd.ctl import units
-from acmd.ctl.connection import Daemon
-from acmd.ctl.destinations import in_batches
-from acmd.ctl.layout import BAD, DOUBTFUL, QUIET, STRONG, Block, Styled, Table
-from acmd.ctl.output import show, show_json
+from acmd.ctl.connection import Daemon, in_batches
+from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.output import BAD, DOUBTFUL, QUIET, STRONG, Block, Styled, Table, complain, show, show_json
 from acmd.wire.control.history import GetHistory, HistoryEntry, PastEvent, PastLookup
+from acmd.wire.question import Step
+from acmd.wire.text import Trouble
 
-_HEADINGS = ["TIME", "WAIT", "DEST", "PID", "COMMAND", "USER", "JOB"]
+_HEADINGS = ["TIME", "WAIT", "PORT", "DEST", "PID", "COMMAND", "USER", "JOB"]
 
 
 def _local(format: str, seconds: float) -> str:
@@ -33,7 +34,7 @@ def _is_wanted(entry: HistoryEntry, arguments: Namespace) -> bool:
 
 
 def with_last_repeats(entries: list[HistoryEntry]) -> list[HistoryEntry]:
-    """A folded event stands at its last time too. Or a port that went down, up and down would seem to be up."""
+    """List a repeated event at its last time too. Otherwise a port that went down, up and down would seem to be up."""
     repeats = [
         replace(each, time=each.last_time, text=f"{each.text} ({each.count:,} times since {_local('%T', each.time)})")
         for each in entries
@@ -47,30 +48,43 @@ def _story(entry: HistoryEntry) -> Styled:
         return Styled(entry.text, STRONG)
     repeats = f" ({entry.count:,} times, until {_local('%T', entry.last_time)})" if entry.count > 1 else ""
     if entry.failed:
-        return Styled(f"{entry.step.value} step failed: {entry.cause}{repeats}", BAD)
+        trouble = Trouble(entry.cause, entry.remedy)
+        own_port = (
+            f" (this node's {units.port(entry)} was up)" if entry.device and entry.step is not Step.ENDPOINT else ""
+        )
+        return Styled(f"{entry.step.value} step failed: {trouble}{own_port}{repeats}", BAD)
     return Styled(f"{entry.step.value} step was slow: {entry.cause}{repeats}", DOUBTFUL)
 
 
-def _facts(entry: PastLookup) -> list[object]:
-    return [units.duration(entry.wait_s), entry.dest, entry.pid, entry.command, entry.user or entry.uid, entry.job]
+def _facts(entry: PastLookup, names: Names) -> list[object]:
+    dest = with_name(entry.dest, names.of(entry.gid) if is_nameless(entry.dest) else None)
+    asker = [entry.pid, entry.command, entry.user or entry.uid, entry.job]
+    return [units.duration(entry.wait_s), units.port(entry), dest, *asker]
 
 
-def _terminal_rows(entries: list[HistoryEntry]) -> Iterator[list[object]]:
-    """The date stands once, and a lookup's cause under it."""
+def _terminal_rows(entries: list[HistoryEntry], names: Names) -> Iterator[list[object]]:
+    """Each date is a row of its own, and so is each lookup's cause."""
     for day, of_day in groupby(with_last_repeats(entries), lambda entry: _local("%F", entry.time)):
         yield [Styled(day, QUIET)]
         for entry in of_day:
             if isinstance(entry, PastLookup):
-                yield [_local("%T", entry.time), *_facts(entry)]
+                yield [_local("%T", entry.time), *_facts(entry, names)]
                 yield ["", _story(entry)]
             else:
                 yield [_local("%T", entry.time), _story(entry)]
 
 
-def _pipe_row(entry: HistoryEntry) -> list[object]:
-    """One whole line for each, to be sorted and searched."""
-    facts = _facts(entry) if isinstance(entry, PastLookup) else []
+def _pipe_row(entry: HistoryEntry, names: Names) -> list[object]:
+    """In a pipe each entry is one whole line, so that it can be sorted and searched."""
+    facts = _facts(entry, names) if isinstance(entry, PastLookup) else []
     return [_local("%FT%T", entry.time), *facts, _story(entry)]
+
+
+def _why_no_lookups(job: str, entries: list[HistoryEntry]) -> str:
+    jobs = {entry.job for entry in entries if isinstance(entry, PastLookup) and entry.job}
+    if job.isdigit() and any(not each.isdigit() for each in jobs):
+        return f"no lookup of job {job} is listed; jobs go by their SLUID on this node, so give that"
+    return f"no lookup of job {job} is listed; what it asked through the kernel is listed without --job, as (kernel)"
 
 
 def history(daemon: Daemon, arguments: Namespace) -> int:
@@ -79,14 +93,22 @@ def history(daemon: Daemon, arguments: Namespace) -> int:
         extent = daemon.call(GetHistory(dests), on_item=received.append)
     by_number = {entry.number: entry for entry in received if _is_wanted(entry, arguments)}
     entries = sorted(by_number.values(), key=lambda entry: (entry.time, entry.number))
+    lookups = [entry for entry in entries if isinstance(entry, PastLookup)]
+    newest_first = (lookup.gid for lookup in reversed(lookups) if is_nameless(lookup.dest))
+    names = Names.for_output(daemon, newest_first, as_json=arguments.json)
+    if arguments.job and not lookups:
+        complain(_why_no_lookups(arguments.job, received))
     if arguments.json:
-        show_json({"started": extent.started, "dropped": extent.dropped, "entries": entries})
+        shown = [
+            {**vars(each), "name": names.of(each.gid)} if isinstance(each, PastLookup) else each for each in entries
+        ]
+        show_json({"started": extent.started, "dropped": extent.dropped, "entries": shown})
     elif sys.stdout.isatty():
-        blocks: list[Block] = [Table(_HEADINGS, list(_terminal_rows(entries))), ""] if entries else []
-        lookups = sum(entry.count for entry in entries if isinstance(entry, PastLookup))
-        summary = f"{lookups:,} failed or slow lookup(s). The history began at {_local('%F %T', extent.started)}"
+        blocks: list[Block] = [Table(_HEADINGS, list(_terminal_rows(entries, names))), ""] if entries else []
+        count = sum(lookup.count for lookup in lookups)
+        summary = f"{count:,} failed or slow lookup(s). The history began at {_local('%F %T', extent.started)}"
         dropped = f", and has dropped {extent.dropped:,} entries" if extent.dropped else ""
         show(*blocks, f"{summary}{dropped}.")
     elif entries:
-        show(Table([*_HEADINGS, "CAUSE"], [_pipe_row(entry) for entry in with_last_repeats(entries)]))
+        show(Table([*_HEADINGS, "CAUSE"], [_pipe_row(entry, names) for entry in with_last_repeats(entries)]))
     return 0

@@ -1,20 +1,44 @@
-"""resolve and explain."""
+"""resolve, explain and ping. `explain` and `ping` look at each address of a host name, since each may be a rail."""
 
 from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
 
 from acmd.ctl import units
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
-from acmd.ctl.destinations import for_each, readings
-from acmd.ctl.layout import BAD, GOOD, QUIET, STRONG, Block, Styled, Table
-from acmd.ctl.output import complain, show, show_json
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, for_each, readings
+from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.output import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    QUIET,
+    STRONG,
+    Block,
+    Styled,
+    Table,
+    complain,
+    show,
+    show_either,
+    show_json,
+)
+from acmd.wire.control.diagnosis import EchoReport, Ping, PingReport
 from acmd.wire.control.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport, Resolve
 from acmd.wire.control.protocol import ControlError, Refusal
-from acmd.wire.question import Origin
+from acmd.wire.ib import gid_text, parse_gid
+from acmd.wire.question import Origin, host_of_nid
+from acmd.wire.text import Trouble
 
+Report = TypeVar("Report", LookupReport, PingReport)
+
+_LUSTRE_SERVICE_ID = 0x0106_0000 + 987  # its default port, in rdma_cm's TCP port space
+_NOT_INFINIBAND = "skipped, as this node does not route it over InfiniBand"
 _JUST_NOW_S = 0.1
 _ORIGINS = {
     Origin.OWN: "this node itself",
@@ -24,6 +48,7 @@ _ORIGINS = {
     Origin.ATS: "an SA service record",
     Origin.SA: "an SA query",
     Origin.TABLE: "an SA table",
+    Origin.SHARED_TABLE: "a shared table",
     Origin.PRELOAD: "the route preload",
     Origin.LOOPBACK: "this node itself",
     Origin.MULTICAST_GROUP: "the multicast group",
@@ -31,28 +56,57 @@ _ORIGINS = {
 }
 
 
-def _look_up(daemon: Daemon, arguments: Namespace, dest: str) -> LookupReport:
+def _look_up(daemon: Daemon, arguments: Namespace, dest: str, reading: str) -> LookupReport:
+    service_id = arguments.service_id
+    if service_id is None and host_of_nid(dest):
+        service_id = _LUSTRE_SERVICE_ID
     suggest = arguments.command == "explain"
+    command = Resolve(reading, arguments.source, arguments.pkey, service_id, arguments.no_cache, suggest)
+    return replace(daemon.call(command, timeout_s=LOOKUP_TIMEOUT_S), dest=dest, resolved_as=reading)
+
+
+def _first_address(daemon: Daemon, arguments: Namespace, dest: str) -> LookupReport:
     for reading in readings(dest):
-        command = Resolve(reading, arguments.source, arguments.pkey, arguments.service_id, arguments.no_cache, suggest)
-        report = daemon.call(command, timeout_s=LOOKUP_TIMEOUT_S)
+        report = _look_up(daemon, arguments, dest, reading)
         if report.address or (report.endpoint and not arguments.source):
-            break  # otherwise that address is not on InfiniBand
-    return replace(report, dest=dest, resolved_as=reading)
+            break  # otherwise that address is not on InfiniBand, or not on the source's rail
+    return report
 
 
-def best_reading(daemon: Daemon, dest: str) -> str:
-    """Of a host name: the first of its addresses that is on InfiniBand, or else the name itself."""
+def each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool = False) -> list[Report]:
+    """A report for each of a host name's addresses. If none is on InfiniBand, it is taken for an ACM name instead.
+
+    A source chooses one rail, so then only the addresses that are found from it count.
+    """
     *addresses, name = readings(dest)
-    return next((each for each in addresses if daemon.call(Resolve(each), timeout_s=LOOKUP_TIMEOUT_S).endpoint), name)
+    reports = [ask(address) for address in addresses]
+    if has_source:
+        reports = [each for each in reports if (each.gid if isinstance(each, PingReport) else each.address)]
+    return reports if any(report.on_infiniband for report in reports) else [replace(ask(name), on_infiniband=True)]
 
 
-def _look_up_all(daemon: Daemon, arguments: Namespace) -> list[LookupReport]:
-    return for_each(arguments.dest, lambda dest: _look_up(daemon, arguments, dest), "Resolving")
+def gid_in(report: LookupReport) -> str | None:
+    if found := report.path:
+        return found.dgid
+    if report.address:
+        return report.address.gid
+    with suppress(ValueError):
+        return gid_text(parse_gid(report.dest.removeprefix("gid:")))
+    return None
+
+
+def _title(report: LookupReport | PingReport) -> str:
+    """The destination as it was given, with the address that it stands for here, or else with the peer's name."""
+    if report.resolved_as != report.dest:
+        return f"{report.dest} ({report.resolved_as.removeprefix('ip:')})"
+    return with_name(report.dest, report.name if is_nameless(report.dest) else None)
+
+
+# ---- resolve ----
 
 
 def _path_row(report: LookupReport, endpoint: ChosenEndpoint, path: FoundPath) -> list[object]:
-    ends = [report.dest, units.port(endpoint), path.dgid, path.dlid, units.pkey(path.pkey)]
+    ends = [with_name(report.dest, report.name), units.port(endpoint), path.dgid, path.dlid, units.pkey(path.pkey)]
     return [*ends, path.sl, path.mtu_bytes, units.rate(path.rate_gbps), "hit" if report.cached else "miss"]
 
 
@@ -60,9 +114,12 @@ def resolve(daemon: Daemon, arguments: Namespace) -> int:
     form = "json" if arguments.json else arguments.format
     if form == "route" and sys.stdout.isatty():
         raise ControlError(Refusal.USAGE, "--format route writes binary data; send it to a file or a pipe")
-    reports = _look_up_all(daemon, arguments)
+    reports = for_each(arguments.dest, partial(_first_address, daemon, arguments), "Resolving")
+    nameless = [gid_in(each) for each in reports if is_nameless(each.dest)]
+    names = Names.for_output(daemon, nameless, as_json=form != "table")
+    reports = [replace(each, name=names.of(gid_in(each))) if is_nameless(each.dest) else each for each in reports]
     found = [(each, each.endpoint, each.path) for each in reports if each.endpoint and each.path]
-    failed = [f"{each.dest}: {each.error.reason}" for each in reports if each.error]
+    failed = [f"{with_name(each.dest, each.name)}: {each.error.reason}" for each in reports if each.error]
     if form == "json":
         show_json(reports)
         return bool(failed)
@@ -82,6 +139,9 @@ def resolve(daemon: Daemon, arguments: Namespace) -> int:
     return bool(failed)
 
 
+# ---- explain ----
+
+
 def _provenance(found: FoundAddress | FoundPath) -> str:
     origin = _ORIGINS[found.origin]
     by = _ORIGINS[found.confirmed_by] if isinstance(found, FoundPath) else origin
@@ -98,10 +158,9 @@ def _step(name: str, result: str, found: FoundAddress | FoundPath) -> list[list[
 
 
 def _verdict(error: FailedStep, shared_pkey: int | None) -> list[Block]:
-    cause, _, advice = error.reason.partition("; ")
-    blocks: list[Block] = ["", Styled(f"The {error.step.value} step failed: {cause}.", BAD)]
-    if advice:
-        blocks.append(f"Next: {advice}.")
+    blocks: list[Block] = ["", Styled(f"The {error.step.value} step failed: {error.cause or error.reason}.", BAD)]
+    if error.remedy:
+        blocks.append(f"Next: {error.remedy}.")
     if shared_pkey:
         pkey = units.pkey(shared_pkey)
         blocks.append(f"The two ports do share partition {pkey}: use the addresses in that one, or --pkey {pkey}.")
@@ -109,6 +168,8 @@ def _verdict(error: FailedStep, shared_pkey: int | None) -> list[Block]:
 
 
 def _explanation(report: LookupReport, *, source_given: bool) -> list[Block]:
+    if not report.on_infiniband:
+        return [Styled(f"{_title(report)}: {_NOT_INFINIBAND}", QUIET)]
     rows: list[list[object]] = []
     if endpoint := report.endpoint:
         place = f"{units.port(endpoint)}, partition {units.pkey(endpoint.pkey)}, LID {endpoint.lid}"
@@ -117,25 +178,87 @@ def _explanation(report: LookupReport, *, source_given: bool) -> list[Block]:
             chosen_by = f"source {endpoint.source}"
         rows.append([Styled("endpoint", GOOD), None, f"{place} ({chosen_by})"])
     if report.address:
-        rows += _step("address", f"GID {report.address.gid}", report.address)
+        rows += _step(
+            "address",
+            with_name(f"GID {report.address.gid}", report.name if report.name != report.dest else None),
+            report.address,
+        )
     if report.path:
         rows += _step("path", units.route(report.path), report.path)
     if error := report.error:
         rows.append([Styled(error.step.value, BAD), units.duration(error.took_s), Styled("failed", BAD)])
     verdict = _verdict(error, report.shared_pkey) if error else []
-    title = report.dest
-    if report.resolved_as != report.dest:
-        title += f" ({report.resolved_as.removeprefix('ip:')})"
-    return [Styled(title, STRONG), Table(["STEP", "TOOK", "RESULT"], rows), *verdict]
+    return [Styled(_title(report), STRONG), Table(["STEP", "TOOK", "RESULT"], rows), *verdict]
 
 
 def explain(daemon: Daemon, arguments: Namespace) -> int:
-    reports = _look_up_all(daemon, arguments)
+    def look_up(dest: str) -> list[LookupReport]:
+        return each_address(dest, partial(_look_up, daemon, arguments, dest), has_source=bool(arguments.source))
+
+    by_dest = for_each(arguments.dest, look_up, "Resolving")
+    names = Names.for_output(daemon, (gid_in(each) for of_dest in by_dest for each in of_dest), as_json=arguments.json)
+    by_dest = [[replace(each, name=names.of(gid_in(each))) for each in of_dest] for of_dest in by_dest]
+    reports = [report for of_dest in by_dest for report in of_dest]
     if arguments.json:
-        show_json(reports if len(reports) > 1 else reports[0])
+        shown = []
+        for of_dest in by_dest:
+            first, *others = (report for report in of_dest if report.on_infiniband)
+            shown.append({**vars(first), "other_addresses": others})
+        show_json(shown if len(shown) > 1 else shown[0])
     else:
         blocks: list[Block] = []
         for report in reports:
             blocks += ["", *_explanation(report, source_given=bool(arguments.source))]
         show(*blocks[1:])
-    return any(report.error for report in reports)
+    return any(report.error and report.on_infiniband for report in reports)
+
+
+# ---- ping ----
+
+
+def _ping(daemon: Daemon, arguments: Namespace, dest: str) -> list[PingReport]:
+    def ask(reading: str) -> PingReport:
+        command = Ping(reading, arguments.source, arguments.pkey)
+        return replace(daemon.call(command, timeout_s=LOOKUP_TIMEOUT_S), dest=dest, resolved_as=reading)
+
+    return each_address(dest, ask, has_source=bool(arguments.source))
+
+
+def _pinged_gid(report: PingReport) -> str | None:
+    """One LID may be a different port in each fabric, and then it has no one GID."""
+    gids = {report.gid, *(echo.dgid for echo in report.echoes)} - {None}
+    return gids.pop() if len(gids) == 1 else None
+
+
+def _result(echo: EchoReport, *, reachable: bool) -> Styled:
+    if echo.round_trip_s is not None:
+        return Styled(f"{echo.round_trip_s * 1000:.2f} ms", GOOD)
+    return Styled(str(Trouble(echo.failure or "", echo.remedy)), DOUBTFUL if reachable else BAD)
+
+
+def _rows(report: PingReport) -> Iterator[list[object]]:
+    """The partitions in which a port has no path are shown only if it has a path in none."""
+    title = _title(report)
+    if not report.on_infiniband:
+        yield [title, None, None, None, Styled(_NOT_INFINIBAND, QUIET)]
+    elif report.failure:
+        yield [title, None, None, None, Styled(str(Trouble(report.failure, report.remedy)), BAD)]
+    for port, group in groupby(report.echoes, units.port):
+        echoes = list(group)
+        for echo in [each for each in echoes if each.dlid] or echoes:
+            yield [title, port, units.pkey(echo.pkey), echo.dlid, _result(echo, reachable=report.answered)]
+
+
+def ping(daemon: Daemon, arguments: Namespace) -> int:
+    by_dest = for_each(arguments.dest, partial(_ping, daemon, arguments), "Pinging")
+    reports = [report for of_dest in by_dest for report in of_dest]
+    names = Names.for_output(
+        daemon, (_pinged_gid(each) for each in reports if is_nameless(each.dest)), as_json=arguments.json
+    )
+    reports = [replace(report, name=names.of(_pinged_gid(report))) for report in reports]
+    tried = [report for report in reports if report.on_infiniband]
+    answered = sum(report.answered for report in tried)
+    rows = [row for report in reports for row in _rows(report)]
+    summary = Styled(f"{answered} of {len(tried)} answered.", GOOD if answered == len(tried) else BAD)
+    show_either(arguments.json, tried, Table(["DEST", "PORT", "PKEY", "LID", "ECHO"], rows), "", summary)
+    return answered < len(tried)

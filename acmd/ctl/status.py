@@ -1,14 +1,27 @@
-"""status and metrics: how the daemon is."""
+"""The commands about the daemon itself: status, metrics, config, reload and log-level."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 
 from acmd.ctl import units
-from acmd.ctl.connection import Daemon
-from acmd.ctl.layout import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Block, Styled, Table
-from acmd.ctl.output import show, show_json
-from acmd.ctl.rates import Rates
+from acmd.ctl.arguments import LOG_LEVELS
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon
+from acmd.ctl.output import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    QUIET,
+    STRONG,
+    Block,
+    Styled,
+    Table,
+    complain,
+    show,
+    show_either,
+    show_json,
+)
+from acmd.wire.control.diagnosis import GetConfig, Reload, RunningOption, SetLogLevel
 from acmd.wire.control.status import EndpointReport, GetMetrics, GetStatus, PortReport, PortState, StatusReport
 
 _STYLES = {"active": GOOD, "up": GOOD, "ethernet": QUIET, "unknown": DOUBTFUL, "warning": DOUBTFUL}
@@ -18,12 +31,12 @@ def state(word: str) -> Styled:
     return Styled(word, _STYLES.get(word, BAD))
 
 
-def headline(status: StatusReport | Rates) -> Styled:
+def headline(status: StatusReport) -> Styled:
     simulated = ", simulated subnet" if status.simulated else ""
     return Styled(f"acmd {status.version}, pid {status.pid}, up {units.duration(status.uptime_s)}{simulated}", STRONG)
 
 
-def problem_lines(status: StatusReport | Rates) -> list[Block]:
+def problem_lines(status: StatusReport) -> list[Block]:
     return [state(each.severity.value)._replace(text=f"{each.severity.value}: {each.text}") for each in status.problems]
 
 
@@ -97,4 +110,36 @@ def metrics(daemon: Daemon, arguments: Namespace) -> int:
         show_json([{"name": sample.name, "labels": sample.labels, "value": sample.value} for sample in samples])
     else:
         print(text, end="")
+    return 0
+
+
+def _source(option: RunningOption) -> Styled:
+    if option.after_restart is not None:
+        return Styled(f"{option.source}; {option.after_restart} after a restart", DOUBTFUL)
+    return Styled(option.source, QUIET if option.source == "default" else "")
+
+
+def config(daemon: Daemon, arguments: Namespace) -> int:
+    options = daemon.call(GetConfig())
+    if arguments.json:
+        show_json(options)
+    else:
+        show(Table(["OPTION", "VALUE", "FROM"], [[each.name, each.value, _source(each)] for each in options]))
+    return 0
+
+
+def reload(daemon: Daemon, arguments: Namespace) -> int:
+    result = daemon.call(Reload(), timeout_s=LOOKUP_TIMEOUT_S)
+    for problem in result.problems:
+        complain(problem)
+    show_either(arguments.json, result, f"Reloaded, with {len(result.problems)} problem(s).")
+    return result.bad_lines > 0
+
+
+def log_level(daemon: Daemon, arguments: Namespace) -> int:
+    if arguments.level is None:
+        level = daemon.call(GetStatus()).log_level
+    else:
+        level = daemon.call(SetLogLevel(LOG_LEVELS[arguments.level])).level
+    show_either(arguments.json, {"level": level}, f"The log level is {level}.")
     return 0

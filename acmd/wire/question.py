@@ -72,10 +72,12 @@ class Origin(Enum):
 
 
 _LOCAL_PORT = re.compile(r"([^/:\s]+)/([0-9]{1,3})")
+# In its log, Lustre puts a process number and a hyphen before the address.
+_NID = re.compile(r"(?:12345-)?([^@]+)@([a-z][a-z0-9]*)", re.IGNORECASE)
 
 
 class Target(NamedTuple):
-    """By one of these."""
+    """A port as an operator names it, by exactly one of these fields."""
 
     address: Address | None = None
     gid: Gid = NO_GID
@@ -86,6 +88,16 @@ def parse_local_port(text: str) -> tuple[str, int] | None:
     """The device and number in mlx5_0/1, or None if the text is not of that form."""
     match = _LOCAL_PORT.fullmatch(text)
     return (match[1], int(match[2])) if match else None
+
+
+def host_of_nid(text: str) -> str | None:
+    """The address or host name in a Lustre NID such as 10.1.0.7@o2ib2, or None if the text is no NID."""
+    if "@" not in text or text.lower().startswith("name:"):
+        return None
+    match = _NID.fullmatch(text)
+    if not (match and re.fullmatch("o2ib[0-9]*", match[2].lower())):
+        raise ValueError(f"{text[:80]!r} is not one Lustre NID on InfiniBand, such as 10.1.0.7@o2ib2")
+    return match[1]
 
 
 def _parse_lid(text: str) -> int:
@@ -100,6 +112,8 @@ def _parse_lid(text: str) -> int:
 
 def parse_target(text: str, subnet_prefixes: Container[bytes]) -> Target:
     """A GID looks like an IPv6 address. It is one if it has a local subnet's prefix, unless gid: or ip: says."""
+    if host := host_of_nid(text):
+        return Target(Address.parse(host))
     scheme, _, rest = text.partition(":")
     if scheme.lower() == "lid":
         return Target(lid=_parse_lid(rest))

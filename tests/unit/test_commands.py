@@ -19,10 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acmd.client import AcmError, Client, PathRecord, Status
-from acmd.ctl.layout import Table, lay_out
-from acmd.ctl.output import plain
-from acmd.ctl.ranges import expand
-from acmd.ctl.values import moment
+from acmd.ctl.arguments import expand, moment
+from acmd.ctl.output import Table, lay_out, plain
 from tests import demo
 from tests.demo import BIN, simulated_daemon
 
@@ -321,7 +319,7 @@ def test_check_loads_only_what_it_uses(daemon):
         "rich",
         "acmd.wire.control.entries",
         "acmd.wire.control.history",
-        "acmd.wire.control.activity",
+        "acmd.wire.control.diagnosis",
     }
 
 

@@ -1,4 +1,4 @@
-"""The control socket and the metrics door, against what a careless or greedy user sends."""
+"""The control socket and the metrics server, against what a careless or greedy user sends."""
 
 import socket
 from functools import partial
@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.admin import control as door
-from acmd.admin import scrapes, streams
-from acmd.admin.upkeep import VERIFY_PER_S
+from acmd.admin import control, metrics
+from acmd.admin.caches import VERIFY_PER_S
 from acmd.ctl import check
 from acmd.host.os.sockets import Credentials
 from acmd.sim.subnet import Subnet
@@ -21,7 +20,7 @@ from tests.unit.tcp import reserved_port
 
 @pytest.fixture
 def unprivileged(monkeypatch):
-    monkeypatch.setattr(door, "credentials", lambda connected: Credentials(1, 54321))
+    monkeypatch.setattr(control, "credentials", lambda connected: Credentials(1, 54321))
 
 
 @pytest.mark.parametrize(
@@ -96,10 +95,10 @@ async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, au
 
 
 async def test_unprivileged_user_holds_few_connections(rig, unprivileged, autojump_clock):
-    for _ in range(door.MAX_PER_USER):
+    for _ in range(control.MAX_PER_USER):
         await rig.connect("acmd.sock")
     assert b"too many connections" in await (await rig.connect("acmd.sock")).stream.receive_some()
-    await trio.sleep(streams.IO_TIMEOUT_S + 1)
+    await trio.sleep(control.IO_TIMEOUT_S + 1)
     assert "result" in (await rig.control(command="status"))[-1]
 
 
@@ -111,7 +110,7 @@ async def test_verify_is_paced_and_runs_once_at_a_time(start, autojump_clock):
     replies = await gather(*[partial(rig.control, command="verify")] * 2)
     refused, done = sorted(replies, key=len)
     assert "another verify" in refused[0]["error"]
-    assert done[-1]["result"] == {"checked": 400, "different": 2}
+    assert done[-1]["result"] == {"checked": 400, "different": 2, "unchecked": 0}
     assert watch.seconds >= 399 / VERIFY_PER_S
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
 
@@ -137,7 +136,7 @@ async def test_metrics_are_served_over_http(start, port, autojump_clock):
     assert (await get(port, "/other")).startswith(b"HTTP/1.1 404")
 
 
-@pytest.mark.parametrize("count", [16, 3 * scrapes.MAX_CONNECTIONS])
+@pytest.mark.parametrize("count", [16, 3 * metrics.MAX_CONNECTIONS])
 async def test_idle_connections_do_not_take_the_metrics_port_away(start, port, cleanup, count, autojump_clock):
     await start(f"metrics_port {port}")
     autojump_clock.autojump_threshold = 5
@@ -146,7 +145,7 @@ async def test_idle_connections_do_not_take_the_metrics_port_away(start, port, c
     assert (await get(port, "/metrics")).startswith(b"HTTP/1.1 200")
     assert watch.seconds == 0
     closed = readable(idle)
-    assert count - len(closed) < scrapes.MAX_CONNECTIONS
+    assert count - len(closed) < metrics.MAX_CONNECTIONS
 
 
 async def test_fault_costs_only_its_command(start, port, monkeypatch, caplog, autojump_clock):

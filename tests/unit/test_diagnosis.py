@@ -98,12 +98,12 @@ async def troubles(rig, **request):
     return {each["check"]: each["outcome"] for each in found}
 
 
-@pytest.mark.parametrize(("table", "most_requests"), [(False, 8), (True, 8 + 1 + 32)])
+@pytest.mark.parametrize(("table", "most_requests"), [(False, 11), (True, 11 + 1 + 32)])
 async def test_doctor_changes_nothing_and_states_its_cost(rig, table, most_requests, autojump_clock):
     before = rig.sa_requests
     diagnosis = await result(rig, "doctor", table=table)
     passed = {each["check"] for each in diagnosis["findings"] if each["outcome"] == "ok"}
-    assert passed - {"table"} == {"SA over verbs", "SA over umad", "echo", "multicast", "QoS", "neighbours"}
+    assert passed - {"table"} == {"SA over verbs", "SA over umad", "speed", "echo", "multicast", "QoS", "neighbours"}
     assert ("table" in passed, rig.tables) == (table, table)
     assert diagnosis["sa_requests"] == rig.sa_requests - before <= most_requests
     assert diagnosis["status"]["ports"][0]["paths"] == 0
@@ -157,7 +157,7 @@ async def test_doctor_echoes_the_peer_that_is_named(rig, autojump_clock):
     rig.subnet.ports[9].answers_echoes = False
     assert await troubles(rig, dest=["198.18.0.8"]) == {}
     assert await troubles(rig, dest=["198.18.0.9"]) == {"echo": "warning"}
-    assert await troubles(rig, dest=["198.18.0.8", "nobody"]) == {"peer": "warning"}
+    assert await troubles(rig, dest=["198.18.0.8", "nobody"]) == {"peer": "broken"}
 
 
 @pytest.mark.parametrize(("policy", "expected"), [(None, "off"), ({}, "on"), ({LUSTRE: 3}, "on")])

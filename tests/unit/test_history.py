@@ -13,17 +13,19 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from acmd.admin import accounts, identifier
-from acmd.admin import control as door
-from acmd.admin.history import FOLD_WITHIN_S, MAX_ENTRIES, History
+from acmd.admin import control
+from acmd.admin.history import FOLD_WITHIN_S, MAX_ACCOUNTS, MAX_ENTRIES, Accounts, History
 from acmd.ctl.arguments import parse
 from acmd.ctl.history import with_last_repeats
-from acmd.ctl.rates import rates
-from acmd.host.os.askers import KERNEL, Identity, Process, glance_at, job_in, with_job, with_user
+from acmd.ctl.top import rates
+from acmd.host.os.askers import KERNEL, READ_TIMEOUT_S, Identity, Process, glance_at, job_in, with_job, with_user
 from acmd.host.os.sockets import Credentials
+from acmd.host.os.threads import Worker
 from acmd.serve.statistics import ServingStatistics
 from acmd.wire.address import Address
+from acmd.wire.control.diagnosis import Activity
 from acmd.wire.control.history import PastEvent, PastLookup
+from acmd.wire.control.protocol import from_json
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
 from tests.unit.rig import by_gid, by_ip, gather, ip_request
@@ -33,10 +35,10 @@ from tests.unit.rig import by_gid, by_ip, gather, ip_request
 def no_threads(monkeypatch):
     """The virtual clock does not wait for a thread, so on a busy machine every read would seem to hang."""
 
-    async def run_sync(work, **options):
+    async def run(worker, work):
         return work()
 
-    monkeypatch.setattr(trio.to_thread, "run_sync", run_sync)
+    monkeypatch.setattr(Worker, "run", run)
 
 
 def failure(at, **fields):
@@ -69,7 +71,7 @@ def test_flapping_port_is_listed_briefly_and_its_last_state_comes_last():
 
 
 def test_different_stories_are_not_folded():
-    others = [{"uid": 1}, {"job": "7"}, {"command": "x"}, {"dest": "x"}, {"cause": "x"}, {"wait_s": 5}]
+    others = [{"uid": 1}, {"job": "7"}, {"command": "x"}, {"dest": "x"}, {"cause": "x"}, {"wait_s": 5}, {"port": 2}]
     assert len(history_of(failure(0), *(failure(1, **each) for each in others)).entries()) == 1 + len(others)
     assert len(history_of(failure(0), failure(FOLD_WITHIN_S + 1)).entries()) == 2
     assert len(history_of(*(failure(at) for at in range(0, 7000, 10))).entries()) == 2
@@ -84,8 +86,12 @@ def test_flood_pushes_out_only_its_own_kind():
 
 
 async def told(rig, **request):
-    await trio.sleep(2 * identifier.READ_TIMEOUT_S + 0.1)
+    await trio.sleep(2 * READ_TIMEOUT_S + 0.1)
     return [line["item"] for line in (await rig.control(command="history", **request))[:-1]]
+
+
+async def activity_of(rig):
+    return from_json(Activity, (await rig.control(command="activity"))[-1]["result"])
 
 
 async def lookups(rig, **request):
@@ -176,7 +182,7 @@ async def test_user_sees_only_own_processes(rig, monkeypatch, autojump_clock):
     await rig.attempt(by_gid(998), asker=Process(os.getpid(), 54321))
     await rig.attempt(by_gid(999), asker=Process(os.getpid(), 12345))
     await (await rig.connect()).ask(ip_request(5))
-    monkeypatch.setattr(door, "credentials", lambda connected: Credentials(1, 54321))
+    monkeypatch.setattr(control, "credentials", lambda connected: Credentials(1, 54321))
     own, other = await lookups(rig)
     assert (own["uid"], own["pid"]) == (54321, os.getpid())
     assert [other[name] for name in ("pid", "command", "uid", "user", "job")] == [None] * 5
@@ -200,7 +206,8 @@ async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
 async def test_user_sees_own_process_among_busier_ones(rig, monkeypatch, autojump_clock):
     requests = Counter({(pid, 0): 100 for pid in range(1, 100)} | {(os.getpid(), 54321): 1})
     monkeypatch.setattr(ServingStatistics, "requests_by_process", lambda self: requests)
-    own, others = rig.daemon.reporter.activity(54321).processes
+    monkeypatch.setattr(control, "credentials", lambda connected: Credentials(1, 54321))
+    own, others = (await activity_of(rig)).processes
     assert (own.pid, own.requests, others.requests) == (os.getpid(), 1, 9900)
 
 
@@ -213,12 +220,12 @@ async def test_top_takes_no_old_total_for_a_rate(rig, monkeypatch, autojump_cloc
         books.charge(Identity("yesterday"), trio.current_time() - 86400)
     for number in range(100):
         books.charge(Identity(f"once{number}"), trio.current_time())
-    before = rig.daemon.reporter.activity(None)
+    before = await activity_of(rig)
     await trio.sleep(1)
     for command in ["yesterday"] + ["hammer"] * 23:
         books.charge(Identity(command), trio.current_time())
     requests[99, 0] += 5
-    view = rates(before, rig.daemon.reporter.activity(None))
+    view = rates(before, await activity_of(rig))
     assert [(each.command, round(each.requests_per_s)) for each in view.sa_accounts[:2]] == [
         ("hammer", 23),
         ("yesterday", 1),
@@ -237,14 +244,14 @@ def test_user_whose_name_was_not_to_be_had_is_found_later(monkeypatch):
 
 
 def test_accounts_are_bounded_and_rank_by_recent_requests():
-    books = accounts.Accounts()
+    books = Accounts()
     for _ in range(1000):
         books.charge(Identity("yesterday"), 0)
-    for number in range(3 * accounts.MAX_ACCOUNTS):
+    for number in range(3 * MAX_ACCOUNTS):
         books.charge(Identity("hammer"), 86400)
         books.charge(Identity(f"once{number}", uid=1), 86400)
-    assert books.busiest(86400, None)[0].command == "hammer"
-    assert books.busiest(86400, 2)[-1].requests == accounts.MAX_ACCOUNTS - 1
+    busiest = books.busiest(86400)
+    assert (busiest[0][0].command, len(busiest)) == ("hammer", MAX_ACCOUNTS)
 
 
 async def test_hung_directory_server_costs_only_the_users_name(rig, monkeypatch, autojump_clock):

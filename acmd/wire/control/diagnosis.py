@@ -1,4 +1,7 @@
-"""What `ping` and `doctor` report. Field names are the keys of `acmctl --json`: never rename one."""
+"""The commands `ping`, `doctor`, `top` and `config`, and those that change the settings, with their replies.
+
+Field names are the keys of `acmctl --json`: add, but never rename.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,82 @@ from dataclasses import dataclass
 from enum import Enum
 
 from acmd.wire.control.protocol import Command, Destinations
-from acmd.wire.control.settings import RunningOption
 from acmd.wire.control.status import StatusReport
+
+
+@dataclass(frozen=True)
+class RunningOption:
+    name: str
+    value: str | None  # as it was written; None if it is unset
+    source: str
+    after_restart: str | None = None  # what the file says now, if that is not in force yet
+
+
+@dataclass(frozen=True)
+class Reloaded:
+    problems: tuple[str, ...]
+    bad_lines: int = 0  # those problems that are not just a change which awaits a restart
+
+
+@dataclass(frozen=True)
+class LogLevel:
+    level: int
+
+
+class GetConfig(Command[tuple[RunningOption, ...], None]):
+    name = "config"
+
+
+class Reload(Command[Reloaded, None]):
+    name = "reload"
+    root_only = True
+
+
+@dataclass(frozen=True)
+class SetLogLevel(Command[LogLevel, None]):
+    name = "log-level"
+    root_only = True
+    level: int
+
+
+MOST_PROCESSES = 32  # `top` is told of only this many connected processes, the busiest
+
+
+@dataclass(frozen=True)
+class ProcessRequests:
+    pid: int
+    name: str
+    requests: int
+
+
+@dataclass(frozen=True)
+class SaAccount:
+    """The SA requests of all processes with one command, user and job. Each is None if it is not known."""
+
+    command: str | None
+    uid: int | None
+    user: str | None
+    job: str | None
+    requests: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    status: StatusReport
+    processes: tuple[ProcessRequests, ...]
+    sa_accounts: tuple[SaAccount, ...]
+
+
+class GetActivity(Command[Activity, None]):
+    name = "activity"
+
 
 NODE = "node"  # the subject of findings that concern no one port
 
 
 @dataclass(frozen=True)
 class EchoReport:
-    """From one local port, in one partition. It has a round trip or a failure."""
+    """An echo from one local port, in one partition. It has either a round trip or a failure."""
 
     device: str
     port: int
@@ -22,6 +92,8 @@ class EchoReport:
     dlid: int | None  # None: there is no path to echo on
     round_trip_s: float | None
     failure: str | None
+    remedy: str = ""
+    dgid: str | None = None  # of the path
 
 
 @dataclass(frozen=True)
@@ -30,6 +102,10 @@ class PingReport:
     gid: str | None
     failure: str | None  # why nothing could be tried
     echoes: tuple[EchoReport, ...]
+    remedy: str = ""
+    resolved_as: str = ""  # which of a host name's addresses this is
+    on_infiniband: bool = True  # False: this node does not route that address over InfiniBand
+    name: str | None = None  # the peer's, which acmctl fills in
 
     @property
     def answered(self) -> bool:

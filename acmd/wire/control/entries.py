@@ -57,8 +57,10 @@ class FoundPath(PathReport):
 class FailedStep:
     step: Step
     status: str
-    reason: str
+    reason: str  # the next two in one line
     took_s: float
+    cause: str = ""
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class LookupReport:
     cached: bool
     resolved_as: str  # the reading of `dest` that was looked up
     shared_pkey: int | None = None  # after a failure: a partition in which there is a path
+    on_infiniband: bool = True  # False: this node does not route that address over InfiniBand
+    name: str | None = None  # the peer's, which acmctl fills in
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class PathEntry:
     dest: str
     service_id: int
     origin: Origin
-    confirmed_by: Origin | None  # None: it was preloaded, and has not been used
+    confirmed_by: Origin | None  # None: it is from the preload or a shared table, and has not been used
     age_s: float  # since then
     uses: int
     path: PathReport
@@ -119,6 +123,7 @@ class Listed:
 class Verified:
     checked: int
     different: int
+    unchecked: int = 0  # for a user other than root, only a sample is checked
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,25 @@ class Warmed:
     port: int
     pkey: int
     paths: int  # 0 if the SA gave no table
+
+
+@dataclass(frozen=True)
+class PeerName:
+    gid: str
+    name: str
+    is_switch: bool = False  # known only if the name is the SA's node description
+
+
+MOST_DESCRIPTIONS = 64  # that one GetNames may ask of the SA
+
+
+@dataclass(frozen=True)
+class GetNames(Command[tuple[PeerName, ...], None]):
+    """The result leaves out the ports for which no name was found."""
+
+    name = "names"
+    gids: tuple[str, ...]
+    ask_sa: bool = False
 
 
 @dataclass(frozen=True)

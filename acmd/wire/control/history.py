@@ -12,18 +12,18 @@ SLOW_S = 1.0  # a lookup that waited longer is remembered even if it succeeded
 
 
 @dataclass(frozen=True)
-class Happening:
-    """Something that happened once, or several times in close succession."""
+class _Entry:
+    """Repeats in close succession are one entry, with a count."""
 
-    number: int  # its own, for as long as the daemon runs
+    number: int  # identifies it for as long as the daemon runs
     time: float  # seconds since 1970
     last_time: float
     count: int
 
 
 @dataclass(frozen=True)
-class PastLookup(Happening):
-    """Its times are those at which the waits ended. Of several, it has the longest wait and that one's pid."""
+class PastLookup(_Entry):
+    """Its times are those at which the waits ended. Of several repeats, it has the longest wait and that one's pid."""
 
     kind: Literal["lookup"]
     dest: str
@@ -38,10 +38,14 @@ class PastLookup(Happening):
     uid: int | None = None
     user: str | None = None
     job: str | None = None
+    remedy: str = ""
+    # The local port, if the lookup got as far as choosing one:
+    device: str | None = None
+    port: int | None = None
 
 
 @dataclass(frozen=True)
-class PastEvent(Happening):
+class PastEvent(_Entry):
     kind: Literal["event"]
     text: str
 
@@ -51,7 +55,7 @@ HistoryEntry: TypeAlias = PastLookup | PastEvent
 
 @dataclass(frozen=True)
 class HistoryExtent:
-    started: float  # when the daemon did; nothing earlier is remembered but how the last one stopped
+    started: float  # when the daemon started
     dropped: int  # entries that have made way for newer ones
 
 

@@ -1,7 +1,8 @@
 """The control socket's protocol: one JSON object a line.
 
 A request is {"command": NAME, ...}, with the fields of a `Command`. Its reply is any number of {"item": ...} and
-{"progress": [done, total]} lines, and then {"result": ...} or {"error": TEXT, "kind": ...}.
+{"progress": [done, total]} lines, and then {"result": ...} or {"error": TEXT, "kind": ..., "cause": ...,
+"remedy": ...}.
 
 Values are dataclasses, whose field names are the JSON keys. A key that no field has is ignored, and a field with a
 default may be missing, so acmctl and the daemon need not be of the same release.
@@ -19,6 +20,8 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from acmd.wire.text import Trouble
+
 
 class WrongShape(ValueError):
     """A JSON value is not of the type that was asked for."""
@@ -31,7 +34,7 @@ def _field_types(kind: type) -> dict[str, Any]:
 
 
 def to_json(value: object) -> object:
-    """One level of it: this is the `default` of json.dumps."""
+    """Convert an enum or the top level of a dataclass. This is the `default` of json.dumps."""
     if isinstance(value, Enum):
         return value.value
     kind: type = type(value)
@@ -90,7 +93,7 @@ class Command(Generic[Result, Item]):
 
     @classmethod
     def reply_types(cls) -> tuple[Any, ...]:
-        """Those of the result and of an item."""
+        """The types of the result and of an item."""
         return get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
 
 
@@ -108,8 +111,9 @@ class Refusal(Enum):
 class ControlError(Exception):
     """Why a command was not carried out, in words for an operator."""
 
-    def __init__(self, kind: Refusal, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, kind: Refusal, cause: str, remedy: str = "") -> None:
+        self.trouble = Trouble(cause, remedy)
+        super().__init__(str(self.trouble))
         self.kind = kind
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from acmd.wire.control.protocol import Command
+from acmd.wire.text import Trouble
 
 
 class Severity(Enum):
@@ -23,7 +24,13 @@ class PortState(Enum):
 @dataclass(frozen=True)
 class Problem:
     severity: Severity
-    text: str
+    text: str  # the next two in one line
+    cause: str = ""
+    remedy: str = ""
+
+    @classmethod
+    def of(cls, severity: Severity, trouble: Trouble) -> Problem:
+        return cls(severity, str(trouble), *trouble)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ class SaReport:
 @dataclass(frozen=True)
 class EndpointReport:
     pkey: int
-    addresses: tuple[str, ...]  # the first of them
+    addresses: tuple[str, ...]  # only the first few, if there are many
     address_count: int
     joined: bool
     learned_addresses: int
@@ -136,7 +143,7 @@ class PortReport:
 
 @dataclass(frozen=True)
 class Waits:
-    """Of the lookups that were not answered at once."""
+    """A histogram of the waits of the lookups that were not answered at once."""
 
     bounds_s: tuple[float, ...]
     counts: tuple[int, ...]  # up to each bound from the one before, and then beyond the last

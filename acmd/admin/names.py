@@ -1,0 +1,84 @@
+"""Names for the peers that acmctl shows by GID.
+
+The hosts file comes first, then the kernel's neighbours and learned addresses, and last the SA's node description.
+The SA is asked only on request, and a slow or silent SA costs only the names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+
+import trio
+
+from acmd.base.containers import Bounded
+from acmd.fabric.sa import SaState
+from acmd.host.os.askers import Process
+from acmd.lookup.errors import ResolveError
+from acmd.lookup.terms import Terms
+from acmd.node.node import Node
+from acmd.wire.address import Address
+from acmd.wire.control.entries import MOST_DESCRIPTIONS, PeerName
+from acmd.wire.ib import Gid, gid_text
+from acmd.wire.node_record import NodeRecord, node_query
+
+SA_WAIT_S = 1.0  # for all the descriptions of one request
+# A node sets its description when it boots, so one that was given is kept for this long.
+DESCRIPTION_LIFE_S = 600.0
+_DESCRIPTIONS_KEPT = 4096
+_ADDRESSES_PER_TURN = 4096  # about a millisecond's work, after which clients are served
+
+
+class Names:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._records: Bounded[Gid, tuple[float, NodeRecord | None]] = Bounded(_DESCRIPTIONS_KEPT)  # with their expiry
+
+    async def find(self, gids: list[Gid], asker: Process, *, ask_sa: bool) -> list[PeerName]:
+        """The names of those of the ports for which one is found."""
+        addresses = await self._addresses_of(set(gids))
+        unnamed = [gid for gid in dict.fromkeys(gids) if gid not in addresses]
+        now = trio.current_time()
+        for gid in unnamed:
+            if gid in self._records and self._records[gid][0] < now:
+                del self._records[gid]
+        if ask_sa:
+            with trio.move_on_after(SA_WAIT_S), suppress(ResolveError):
+                for gid in [gid for gid in unnamed if gid not in self._records][:MOST_DESCRIPTIONS]:
+                    await self._ask_sa(gid, asker)
+        names = [PeerName(gid_text(gid), str(address)) for gid, address in addresses.items()]
+        for gid in unnamed:
+            _, record = self._records.get(gid, (0, None))
+            if record and record.description:
+                names.append(PeerName(gid_text(gid), record.description, record.is_switch))
+        return names
+
+    async def _addresses_of(self, wanted: set[Gid]) -> dict[Gid, Address]:
+        """For each port, its first name or else its first IP address. A link-local address only repeats the GID."""
+        found: dict[Gid, Address] = {}
+        listed = ((address, gid) for _, address, gid in self._node.settings.hosts.entries())
+        known = chain(listed, self._of_endpoints())
+        while batch := list(islice(known, _ADDRESSES_PER_TURN)):
+            for address, gid in batch:
+                is_wanted = gid in wanted and not address.is_link_local
+                if is_wanted and (gid not in found or (found[gid].is_ip and not address.is_ip)):
+                    found[gid] = address
+            await trio.lowlevel.checkpoint()
+        return found
+
+    def _of_endpoints(self) -> Iterator[tuple[Address, Gid]]:
+        for port in self._node.directory.active:
+            for endpoint in port.endpoints.values():
+                yield from [(address, own.gid) for address, own in endpoint.own.addresses.items()]
+                yield from [(address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes)]
+
+    async def _ask_sa(self, gid: Gid, asker: Process) -> None:
+        """Several fabrics may share the GID's prefix, so each port with that prefix is tried in turn."""
+        for port in self._node.directory.active:
+            if port.info.gids[0][:8] == gid[:8] and port.sa.state is SaState.UP:
+                reply = await port.paths.ask(node_query(gid), Terms(asker=asker))
+                record = None if reply.status else NodeRecord.decode(reply.data)
+                self._records.put(gid, (trio.current_time() + DESCRIPTION_LIFE_S, record))
+                if record:
+                    return

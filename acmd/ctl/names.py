@@ -1,0 +1,50 @@
+"""The names that acmctl shows beside peers' GIDs and LIDs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from acmd.ctl.connection import Daemon
+from acmd.wire.control.entries import MOST_DESCRIPTIONS, GetNames, PeerName
+from acmd.wire.control.protocol import ControlError
+
+_GIDS_PER_REQUEST = 256  # well within the longest request
+
+
+class Names:
+    """The names of the peers that one command is about to show."""
+
+    def __init__(self, daemon: Daemon, gids: Iterable[str | None], *, ask_sa_for: int = MOST_DESCRIPTIONS) -> None:
+        """The SA is asked for the first `ask_sa_for` peers that have no name on this node."""
+        self._found: dict[str | None, PeerName] = {}
+        wanted = [gid for gid in dict.fromkeys(gids) if gid]
+        with suppress(ControlError):  # a daemon of an older release gives no names
+            self._ask(daemon, wanted, _GIDS_PER_REQUEST, ask_sa=False)
+            unnamed = [gid for gid in wanted if gid not in self._found]
+            self._ask(daemon, unnamed[:ask_sa_for], MOST_DESCRIPTIONS, ask_sa=True)
+
+    @classmethod
+    def for_output(cls, daemon: Daemon, gids: Iterable[str | None], *, as_json: bool) -> Names:
+        """JSON is for scripts, which may run often and on every node. So it gets only the names that cost no query."""
+        return cls(daemon, gids, ask_sa_for=0 if as_json else MOST_DESCRIPTIONS)
+
+    def _ask(self, daemon: Daemon, gids: list[str], at_once: int, *, ask_sa: bool) -> None:
+        for start in range(0, len(gids), at_once):
+            for peer in daemon.call(GetNames(tuple(gids[start : start + at_once]), ask_sa)):
+                self._found[peer.gid] = peer
+
+    def of(self, gid: str | None) -> str | None:
+        return self._found[gid].name if gid in self._found else None
+
+    def is_switch(self, gid: str) -> bool:
+        return gid in self._found and self._found[gid].is_switch
+
+
+def is_nameless(dest: str) -> bool:
+    """Whether a destination is a GID or a LID, which tells the reader nothing. An IPv6 address counts as a GID."""
+    return ":" in dest and not dest.lower().startswith(("ip:", "name:")) and "@" not in dest
+
+
+def with_name(shown: str, name: str | None) -> str:
+    return f"{shown} ({name})" if name and name != shown else shown
