@@ -16,7 +16,9 @@ import trio
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.machine import Machine
 from acmd.host.verbs import abi as verbs_abi
-from acmd.wire.ib import GSI_QPN, NO_GID
+from acmd.wire.ib import GSI_QPN, MULTICAST_QPN, NO_GID
+from acmd.wire.sa import SaMad
+from acmd.wire.sa_records import Group, join_request
 
 CHECKS = {}
 WINDOW = 32
@@ -70,13 +72,16 @@ class End:
         self.device = await machine.open_device(name)
         stack.callback(self.device.close)
         self.port = (await self.device.ports())[0]
-        self.queue_pair = await self.device.open_queue_pair(self.port, 0, 2 * WINDOW)
-        self.qpn = ctypes.cast(self.queue_pair._raw.pointer, ctypes.POINTER(verbs_abi.Qp)).contents.qp_num
         self.gid = self.port.gids[0]
+        await self.new_queue_pair()
+        return self
+
+    async def new_queue_pair(self, **options):
+        self.queue_pair = await self.device.open_queue_pair(self.port, 0, 2 * WINDOW, **options)
+        self.qpn = ctypes.cast(self.queue_pair._raw.pointer, ctypes.POINTER(verbs_abi.Qp)).contents.qp_num
         # The lab's wire learns of a queue pair a moment after it is made, and surely has once this is back.
         self.queue_pair.send(b"x", self.at())
         await self.queue_pair.receive()
-        return self
 
     def at(self, **fields):
         return Remote(self.port.lid, self.qpn)._replace(**fields)
@@ -88,6 +93,52 @@ async def a_packet_arrives_whole_and_names_its_sender(machine, one, other):
         data = os.urandom(size)
         one.queue_pair.send(data, other.at(sl=sl, gid=other.gid if grh else NO_GID))
         assert await other.queue_pair.receive() == (data, one.at(sl=sl, gid=one.gid if grh else NO_GID))
+
+
+@check
+async def packets_of_2048_bytes_arrive_whole_and_a_smaller_queue_pair_drops_them(machine, one, other):
+    await one.new_queue_pair(packet_size=2048)
+    one.queue_pair.send(bytes(2048), other.at())
+    one.queue_pair.send(b"small", other.at())
+    assert (await other.queue_pair.receive()).data == b"small"
+
+    await other.new_queue_pair(packet_size=2048)
+    for _ in range(3):  # every receive slot is filled, and some twice
+        packets = [os.urandom(2048) for _ in range(WINDOW)]
+        for data in packets:
+            one.queue_pair.send(data, other.at(gid=other.gid))
+        assert [(await other.queue_pair.receive()).data for _ in packets] == packets
+
+
+async def join(end):
+    umad = await end.device.open_umad(end.port)
+    umad.send(join_request(end.gid, 0xFFFF, 2, 4).encode(), Remote(end.port.sm_lid, GSI_QPN), 5)
+    reply = SaMad.decode((await umad.receive()).data)
+    assert reply.status == 0
+    return Group.decode(reply.data)
+
+
+@check
+async def a_group_is_received_only_between_attach_and_detach(machine, one, other):
+    async def is_received():
+        """The unicast packets mark the start and the end, so that nothing is waited for in vain."""
+        other.queue_pair.send(b"start", other.at())
+        await other.queue_pair.receive()
+        one.queue_pair.send(b"group", Remote(group.mlid, MULTICAST_QPN, group.sl, group.mgid))
+        one.queue_pair.send(b"end", other.at())
+        arrived = []
+        while (data := (await other.queue_pair.receive()).data) != b"end":
+            arrived.append(data)
+        return arrived == [b"group"]
+
+    await join(one)
+    group = await join(other)
+    for _ in range(2):
+        await other.queue_pair.detach()  # with no group attached, this does nothing
+        await other.queue_pair.attach(group.mgid, group.mlid)
+        assert await is_received()
+        await other.queue_pair.detach()
+        assert not await is_received()
 
 
 @check
@@ -158,6 +209,7 @@ async def closing_fails_those_that_wait_and_all_later_use(machine, one, other):
     await wait(one.device.ports)
     await wait(lambda: one.device.open_umad(one.port))
     await wait(lambda: one.queue_pair.attach(b"\xff" * 16, 0xC000))
+    await wait(one.queue_pair.detach)
 
 
 @check
