@@ -27,11 +27,10 @@ from acmd.host.os import logs, process
 from acmd.host.os.process import CannotStart
 from acmd.host.os.systemd import Notifier
 from acmd.keeper.protocol import KEEPER_SOCKET
-from acmd.serve.handover import Handover, UncleanStop
+from acmd.serve.handover import Handover, UncleanStop, inherit
 from acmd.serve.keeper_link import KeeperLink
 from acmd.serve.listeners import open_listeners
 from acmd.serve.reloads import Unreadable, read_unless_blocked
-from acmd.serve.store import inherit
 from acmd.wire.control.protocol import CONTROL_SOCKET, RUN_DIR
 from acmd.wire.text import Trouble, printable
 

@@ -1,31 +1,85 @@
-"""The connections that the keeper holds."""
+"""The connections that the keeper holds, and how it and the daemon refuse a client without harming it.
+
+librdmacm dies of SIGPIPE when it writes to a closed connection. On a half-closed one it reads an end of file at
+once and goes on to the kernel, for as long as somebody reads and discards what it writes.
+"""
 
 from __future__ import annotations
 
 import select
 import socket
 from collections import OrderedDict
+from contextlib import suppress
 
 from acmd.keeper import protocol
-from acmd.keeper.sockets import drain, half_close, is_half_closed
 
-# A client that has closed its sending side cannot meet SIGPIPE, so a lent one is then left to the daemon.
-_LENT = select.EPOLLRDHUP
+_DRAIN_SIZE = 65536
+
+# What epoll watches a connection for, in each of its states.
+_LENT = select.EPOLLRDHUP  # a client that has stopped sending cannot meet SIGPIPE, so the keeper then drops its copy
 _WAITING = 0  # its requests stay in the socket for the next daemon
 _REFUSING = select.EPOLLIN  # at its next request it is half-closed, and from then on drained
 _GONE = select.EPOLLHUP | select.EPOLLERR | select.EPOLLRDHUP
 
 
+def is_ready(sock: socket.socket, events: int) -> bool:
+    poll = select.poll()
+    poll.register(sock, events)
+    return bool(poll.poll(0))
+
+
+def has_newcomer(listener: socket.socket) -> bool:
+    return is_ready(listener, select.POLLIN)
+
+
+def half_close(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+
+
+def is_half_closed(connection: socket.socket) -> bool:
+    """Whether no reply can be sent any more, because of `half_close` or because the client has gone."""
+    try:
+        connection.send(b"", socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def drain(connection: socket.socket) -> bool:
+    """Throw away what has come. Returns whether the client is still there."""
+    try:
+        return bool(connection.recv(_DRAIN_SIZE, socket.MSG_DONTWAIT))
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End the connection. `close` alone would leave it open, since both the keeper and the daemon hold it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
 class Connections:
-    """Owns a copy of each connection until its client leaves. Each is either lent to the daemon or parked."""
+    """Owns a copy of each connection until its client leaves.
+
+    A connection is either lent, which means that the daemon has it too, or parked until a daemon can take it.
+    """
 
     def __init__(self, epoll: select.epoll) -> None:
         self._epoll = epoll
         self._sockets: dict[int, socket.socket] = {}
         self._fds: dict[bytes, int] = {}  # by identity
         self._parked: OrderedDict[int, None] = OrderedDict()  # oldest first
-        self._states: dict[int, bytes] = {}  # kept while lent too, since the daemon may stop before it has looked
-        self._not_taken: set[int] = set()  # lent, but certainly not read from
+        # The unfinished request and reply with which each was parked. They are kept after lending too, since the
+        # daemon may stop before it has read them.
+        self._states: dict[int, bytes] = {}
+        self._not_taken: set[int] = set()  # lent, but the daemon has not yet said that it will read them
 
     def __len__(self) -> int:
         return len(self._sockets)
@@ -68,7 +122,7 @@ class Connections:
             self._not_taken.discard(self._fds.get(identities[at : at + protocol.IDENTITY_SIZE], -1))
 
     def take_back(self, *, unread: bool) -> None:
-        """The daemon has gone. Unless it is known not to have read them, the lent ones can never be served again.
+        """Park the lent connections, because the daemon has gone. Half-close each that it may have read from.
 
         Every request has transaction ID 0, so one reply too many would give each later lookup the path of the one
         before, and one too few would leave the program waiting for ever.
@@ -82,12 +136,14 @@ class Connections:
         self._not_taken.clear()
 
     def refuse_parked(self) -> None:
+        """No daemon has come in time, so send each parked client to the kernel when it next asks."""
         for fd in self._parked:
             if self._states.get(fd):  # it is in the middle of a lookup, and may never write again
                 half_close(self._sockets[fd])
             self._epoll.modify(fd, _REFUSING)
 
     def refuse_lost(self, identity: bytes) -> None:
+        """The daemon had no descriptor for this connection, so send its client to the kernel."""
         if identity in self._fds:
             self._epoll.modify(self._fds[identity], _REFUSING)
 

@@ -1,11 +1,13 @@
 """The keeper's loop. It never blocks on the daemon or on a client, and understands nothing of their requests.
 
-It accepts in the daemon's place: there is then no moment at which the daemon alone holds a connection.
+It accepts clients in the daemon's place, so that the daemon is never the only holder of a connection. It accepts one
+only when it can lend it at once, so that the keeper is not the only holder either. Others wait in the listener's queue.
 """
 
 from __future__ import annotations
 
 import math
+import os
 import resource
 import select
 import socket
@@ -13,44 +15,58 @@ import time
 from contextlib import suppress
 
 from acmd.keeper import protocol
-from acmd.keeper.connections import Connections
-from acmd.keeper.sockets import has_newcomer
-from acmd.keeper.watchdog import Watchdog
+from acmd.keeper.connections import Connections, has_newcomer, is_ready
 
 PATIENCE_S = 5.0  # how long a program waits for a daemon to start, before it is sent to the kernel
-_ABANDONED_S = 900.0  # with no daemon for longer than systemd tries, the listeners may be another service's
+_ABANDONED_S = 900.0  # by then systemd has given up on the daemon, and another service may need the addresses
 _RETRY_S = 0.02  # after running out of descriptors
 _RESERVED_DESCRIPTORS = 32  # for the link and the listeners
 _PER_TURN = 64
+_FEEDS_PER_PERIOD = 4  # of the watchdog
 _NEVER = math.inf
 
 
 def _next_newcomer(listener: socket.socket) -> socket.socket:
-    """Whenever systemd starts a daemon it makes the listeners blocking, for every process that holds them."""
+    """Accept without blocking. The listener's own flag will not do: systemd clears it whenever it starts a daemon."""
     if not has_newcomer(listener):
         raise BlockingIOError
     return listener.accept()[0]
 
 
+class Watchdog:
+    """Tells systemd that the keeper is alive. One that hung would never pass its connections to the next daemon."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._interval_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 / _FEEDS_PER_PERIOD
+        self.due_at = 0.0 if self._interval_s else _NEVER
+
+    def feed(self, now: float) -> None:
+        if now >= self.due_at:
+            self.due_at = now + self._interval_s
+            with suppress(OSError):  # systemd is busy, and gets the next one
+                self._socket.sendto(b"WATCHDOG=1", socket.MSG_DONTWAIT, os.environ["NOTIFY_SOCKET"])
+
+
 class Keeper:
     """Owns the link to one daemon at a time, copies of its listeners, and the connections."""
 
-    def __init__(self, door: socket.socket) -> None:
-        self._door = door  # where daemons connect
+    def __init__(self, link_listener: socket.socket) -> None:
+        self._link_listener = link_listener  # where daemons connect
         self._epoll = select.epoll()
         self._connections = Connections(self._epoll)
         self._room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_DESCRIPTORS
         self._listeners: dict[int, socket.socket] = {}
         self._link: socket.socket | None = None
-        self._link_is_full = False
+        self._link_is_full = False  # while it is, the keeper waits for room on the link and accepts nobody
         self._serving = False  # whether the daemon takes connections: from READY until it parks one
-        self._has_lent = False  # from the first COPY, or READY, until GOODBYE
+        self._has_lent = False  # whether the daemon may hold connections: from COPY or READY until GOODBYE
         self._unclean_stop = b""
         self._accept_at = _NEVER  # while this is set, the listeners are not watched
         self._refuse_at = _NEVER
         self._abandon_at = _NEVER
         self._watchdog = Watchdog()
-        self._epoll.register(door, select.EPOLLIN)
+        self._epoll.register(link_listener, select.EPOLLIN)
 
     def run(self) -> None:
         """Return when there is nothing left to hold. systemd starts a keeper again for the next daemon."""
@@ -62,20 +78,20 @@ class Keeper:
         due = min(self._accept_at, self._refuse_at, self._abandon_at, self._watchdog.due_at)
         timeout_s = None if due == _NEVER else max(0, due - time.monotonic())
         events = dict(self._epoll.poll(timeout_s, _PER_TURN))
-        at_door = events.pop(self._door.fileno(), 0)
+        new_link = events.pop(self._link_listener.fileno(), 0)
         on_link = events.pop(self._link.fileno(), 0) if self._link else 0
         newcomers = [events.pop(fd) for fd in self._listeners if fd in events]
-        # Connections come first, since all that follows can reuse a descriptor's number.
+        # Connections come first. The later steps open and close descriptors, after which a number may mean another one.
         for fd, mask in events.items():
             self._connections.attend(fd, mask, serving=self._serving)
         if on_link:
             self._read_link()
-        if at_door:
+        if new_link:
             self._open_link()
         if newcomers and self._serving:
             self._accept()
         elif newcomers:
-            self._accept_later(PATIENCE_S)  # they are what makes systemd start the daemon
+            self._accept_later(PATIENCE_S)  # left in the queue, they make systemd start the daemon
         self._meet_deadlines()
         if self._link:
             self._lend(self._link)
@@ -95,12 +111,12 @@ class Keeper:
     # ---- The daemon ----
 
     def _open_link(self) -> None:
-        self._link = self._door.accept()[0]
+        self._link = self._link_listener.accept()[0]
         self._link.setblocking(False)
         self._link_is_full = False
         self._abandon_at = _NEVER
         self._epoll.register(self._link, select.EPOLLIN)
-        self._epoll.unregister(self._door)  # the next one waits until all that this one sent has been read
+        self._epoll.unregister(self._link_listener)  # the next daemon waits until this one's packets are all read
 
     def _close_link(self, link: socket.socket) -> None:
         if self._has_lent:
@@ -108,13 +124,13 @@ class Keeper:
         self._link = None
         self._abandon_at = time.monotonic() + _ABANDONED_S
         self._epoll.unregister(link)
-        self._epoll.register(self._door, select.EPOLLIN)
+        self._epoll.register(self._link_listener, select.EPOLLIN)
         link.close()
 
     def _stop_serving(self) -> None:
         if self._serving:
             self._serving = False
-            self._watch_listeners()  # a pause for a retry must not end in a refusal
+            self._watch_listeners()  # otherwise a short pause in accepting would end by refusing the newcomers
         self._refuse_at = time.monotonic() + PATIENCE_S
 
     def _end_service(self, *, unread: bool, clean: bool) -> None:
@@ -157,18 +173,24 @@ class Keeper:
             self._release_listeners()
             self._close_link(link)
 
-    def _lend(self, link: socket.socket) -> None:
+    def _lend(self, link: socket.socket) -> bool:
+        """Lend the parked connections. Returns whether the link could take one more."""
         is_full = False
         try:
             if self._serving:
                 self._connections.lend(link)
+                is_full = not is_ready(link, select.POLLOUT)
         except BlockingIOError:
             is_full = True
         except OSError:  # the daemon has gone, or the kernel is short of memory
             self._accept_later(_RETRY_S)
+            return False
         if is_full != self._link_is_full:
             self._link_is_full = is_full
             self._epoll.modify(link, select.EPOLLIN | select.EPOLLOUT if is_full else select.EPOLLIN)
+            if not is_full and self._serving:
+                self._watch_listeners()
+        return not is_full
 
     # ---- The listeners ----
 
@@ -199,15 +221,18 @@ class Keeper:
 
     def _accept(self) -> None:
         for listener in self._listeners.values():
-            if self._serving:
-                self._accept_for_daemon(listener)
+            if self._link and self._serving:
+                self._accept_for_daemon(listener, self._link)
             else:
                 self._accept_to_refuse(listener)
 
-    def _accept_for_daemon(self, listener: socket.socket) -> None:
+    def _accept_for_daemon(self, listener: socket.socket, link: socket.socket) -> None:
         for _ in range(_PER_TURN):
+            if not self._lend(link):
+                self._accept_later(PATIENCE_S)  # or sooner, when the link has room again
+                return
             if len(self._connections) >= self._room:
-                self._accept_later(_RETRY_S)  # the daemon makes room, at the cost of whoever holds too many
+                self._accept_later(_RETRY_S)  # the daemon will close those of a user who holds too many
                 return
             try:
                 self._connections.park(_next_newcomer(listener))
@@ -216,6 +241,7 @@ class Keeper:
             except OSError:
                 self._accept_later(_RETRY_S)
                 return
+        self._lend(link)
 
     def _accept_to_refuse(self, listener: socket.socket) -> None:
         with suppress(OSError):
@@ -227,9 +253,9 @@ class Keeper:
                     newcomer.close()
 
     def _release_listeners(self) -> None:
-        """systemd is about to close them, which would close every connection that is still in their queues."""
+        """Accept all who are queued, and let go. systemd is about to close the listeners, which would close those."""
         for listener in self._listeners.values():
             if listener.family == socket.AF_UNIX:
-                listener.shutdown(socket.SHUT_RD)  # this bars newcomers and keeps the queue; TCP would drop it
+                listener.shutdown(socket.SHUT_RD)  # no more can connect; on TCP this would drop the queue too
             self._accept_to_refuse(listener)
         self._set_listeners([])

@@ -1,6 +1,7 @@
 """What the daemon and the keeper say to each other: packets of a kind, a body and descriptors.
 
-A keeper outlives upgrades, so kinds may be added but never changed, and each side skips those that it does not know.
+This is version 1. A keeper goes on running through upgrades, so kinds may be added but never changed, and each side
+skips those that it does not know. The unix connection between the two is called the link.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _MAX_DESCRIPTORS = 253  # the kernel's limit
 
 
 def identity(connection: socket.socket) -> bytes:
-    """The same in every process that holds the socket."""
+    """The socket's inode number, which is the same in every process that holds it."""
     return os.fstat(connection.fileno()).st_ino.to_bytes(IDENTITY_SIZE, "big")
 
 
@@ -55,6 +56,6 @@ def receive(link: socket.socket) -> tuple[bytes, bytes, list[socket.socket]]:
     """A kind, a body and the sockets that there was room for. The kind is empty once the other side has gone."""
     try:
         packet, fds, _, _ = socket.recv_fds(link, _MAX_PACKET, _MAX_DESCRIPTORS)
-    except ConnectionResetError:  # it left packets unread. This is reported once, ahead of what it sent.
+    except ConnectionResetError:  # the other side has gone, but the packets that it sent can still be read
         return receive(link)
     return packet[:1], packet[1:], [socket.socket(fileno=fd) for fd in fds]

@@ -1,7 +1,7 @@
-"""Letting clients in. Each user has a share of the connections, so that a leak harms only its owner.
+"""Admitting clients. Each user has a fixed budget of connections, so that a leak harms only the user who causes it.
 
-A connection beyond the share is half-closed and drained, which sends librdmacm to the kernel unharmed. That takes a
-descriptor too, so there is a second share, and only beyond that is a connection closed.
+A connection past the number that a user may have served is half-closed and drained, which sends librdmacm to the
+kernel unharmed. That still takes a descriptor, so a second limit counts these too. Past it, connections are closed.
 """
 
 from __future__ import annotations
@@ -19,19 +19,16 @@ from typing import NamedTuple
 import trio
 
 from acmd.host.os.sockets import Credentials, credentials, tcp_owner
-from acmd.keeper.sockets import drain, half_close, hang_up, is_half_closed
+from acmd.keeper.connections import drain, half_close, hang_up, is_half_closed
 
 log = logging.getLogger(__name__)
 
-MAX_CLIENTS = 16384  # served, for each user
-MAX_HELD = 2 * MAX_CLIENTS  # served or half-closed, for each user
-MAX_DESCRIPTORS = 65536  # for everybody
-# Nor may a user have more than so many times what is still free. However low the limit, the next user finds room.
-_SERVED_PER_FREE = 7
-_HELD_PER_FREE = 15
+# A user's budget. Three users who all leak at once still leave room under the unit's limit of 65,536 descriptors.
+MAX_SERVED = 16384
+MAX_HELD = 20480  # served or half-closed
 _RESERVED_DESCRIPTORS = 192  # for adapters, files and acmctl, however many clients come
 _PER_TURN = 64
-_STRANGERS = 0xFFFFFFFF  # the share of all TCP clients that are not ours
+_STRANGERS = 0xFFFFFFFF  # the user ID under which all TCP clients from other machines or namespaces are counted
 
 
 def owner_of(connected: socket.socket) -> Credentials:
@@ -41,9 +38,19 @@ def owner_of(connected: socket.socket) -> Credentials:
     return Credentials(0, _STRANGERS if uid is None else uid)
 
 
-def _room() -> int:
-    limit = min(MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-    return limit - min(_RESERVED_DESCRIPTORS, limit // 4)
+class Budget(NamedTuple):
+    served: int
+    held: int
+
+
+def _descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def user_budget() -> Budget:
+    """Under a low descriptor limit the budget shrinks in proportion, so that one user holds at most half."""
+    held = min(MAX_HELD, _descriptor_limit() // 2)
+    return Budget(served=held * MAX_SERVED // MAX_HELD, held=held)
 
 
 class _HalfClosed(NamedTuple):
@@ -51,37 +58,38 @@ class _HalfClosed(NamedTuple):
     owner: Credentials
 
 
-class _Share:
+class _Holding:
     """What one user holds."""
 
     def __init__(self) -> None:
         self.served = 0
         self.held = 0
         self.half_closed_by_pid: Counter[int] = Counter()
-        # librdmacm makes one connection for each process. A process's further ones are the first to be closed.
+        # The half-closed connections of processes that already had one, oldest first. librdmacm makes only one for
+        # each process, so these are a leak, and are the first to be closed.
         self.surplus: OrderedDict[int, None] = OrderedDict()
 
 
 class Admission:
-    """Owns the users' shares, and the connections that are half-closed."""
+    """Counts each user's connections, and owns those that are half-closed."""
 
     def __init__(self) -> None:
         self._spare = os.open(os.devnull, os.O_RDONLY)
         self._epoll = select.epoll()
-        self._shares: dict[int, _Share] = {}
+        self._holdings: dict[int, _Holding] = {}
         self._held = 0
         self.half_closed: dict[int, _HalfClosed] = {}
         self.accepted = 0
         self.refused = 0
 
     def accept(self, listener: socket.socket) -> Iterator[socket.socket]:
-        """Some of the clients that are waiting."""
+        """Accept some of the clients in the listener's queue."""
         for _ in range(_PER_TURN):
             try:
                 newcomer = listener.accept()[0]
             except BlockingIOError:
                 return
-            except OSError:  # out of descriptors: a client left in the queue would wait for ever
+            except OSError:  # out of descriptors: use the spare one to close a client that would wait for ever
                 os.close(self._spare)
                 with suppress(OSError):
                     listener.accept()[0].close()
@@ -95,23 +103,23 @@ class Admission:
         log.warning("a client was refused: acmd has no descriptor left; check LimitNOFILE")
 
     def admit(self, connected: socket.socket, owner: Credentials) -> bool:
-        """Whether to serve it, and to call `leave` afterwards. If not, it has been dealt with."""
-        share = self._shares.setdefault(owner.uid, _Share())
-        free = _room() - self._held
-        share.held += 1
+        """Returns True if the caller is to serve it and later call `leave`. Otherwise it is half-closed or closed."""
+        holding = self._holdings.setdefault(owner.uid, _Holding())
+        holding.held += 1
         self._held += 1
-        if not is_half_closed(connected):  # as it is after a crash
-            if share.served < min(MAX_CLIENTS, _SERVED_PER_FREE * free) and self._make_room(share, free):
-                share.served += 1
+        has_room = self._make_room(holding)
+        if not is_half_closed(connected):  # the keeper half-closes connections after a crash
+            if has_room and holding.served < user_budget().served:
+                holding.served += 1
                 self.accepted += 1
                 return True
             self.refused += 1
             log.warning(
                 "a client of user %d was refused, since that user holds %d connections; acmctl top shows who leaks",
                 owner.uid,
-                share.held - 1,
+                holding.held - 1,
             )
-        if self._make_room(share, free):
+        if has_room:
             self._keep_half_closed(connected, owner)
         else:
             hang_up(connected)
@@ -119,39 +127,40 @@ class Admission:
         return False
 
     def leave(self, uid: int) -> None:
-        self._shares[uid].served -= 1
+        self._holdings[uid].served -= 1
         self._forget(uid)
 
-    def _make_room(self, share: _Share, free: int) -> bool:
-        if share.held <= min(MAX_HELD, _HELD_PER_FREE * free):
+    def _make_room(self, holding: _Holding) -> bool:
+        """Whether the connection just counted can be held, if need be by closing a surplus one of the same user."""
+        if holding.held <= user_budget().held and self._held <= _descriptor_limit() - _RESERVED_DESCRIPTORS:
             return True
-        if not share.surplus:
+        if not holding.surplus:
             return False
-        self._close(next(iter(share.surplus)))
+        self._close(next(iter(holding.surplus)))
         return True
 
     def _forget(self, uid: int) -> None:
         self._held -= 1
-        self._shares[uid].held -= 1
-        if not self._shares[uid].held:
-            del self._shares[uid]
+        self._holdings[uid].held -= 1
+        if not self._holdings[uid].held:
+            del self._holdings[uid]
 
     def _keep_half_closed(self, connected: socket.socket, owner: Credentials) -> None:
         half_close(connected)
-        share = self._shares[owner.uid]
-        if share.half_closed_by_pid[owner.pid]:
-            share.surplus[connected.fileno()] = None
-        share.half_closed_by_pid[owner.pid] += 1
+        holding = self._holdings[owner.uid]
+        if holding.half_closed_by_pid[owner.pid]:
+            holding.surplus[connected.fileno()] = None
+        holding.half_closed_by_pid[owner.pid] += 1
         self.half_closed[connected.fileno()] = _HalfClosed(connected, owner)
         self._epoll.register(connected, select.EPOLLIN)
 
     def _close(self, fd: int) -> None:
         connected, owner = self.half_closed.pop(fd)
-        share = self._shares[owner.uid]
-        share.surplus.pop(fd, None)
-        share.half_closed_by_pid[owner.pid] -= 1
-        if not share.half_closed_by_pid[owner.pid]:
-            del share.half_closed_by_pid[owner.pid]
+        holding = self._holdings[owner.uid]
+        holding.surplus.pop(fd, None)
+        holding.half_closed_by_pid[owner.pid] -= 1
+        if not holding.half_closed_by_pid[owner.pid]:
+            del holding.half_closed_by_pid[owner.pid]
         self._epoll.unregister(fd)
         hang_up(connected)
         self._forget(owner.uid)

@@ -1,7 +1,7 @@
 """All ACM clients, served by one task over one epoll set.
 
-Each request gets one reply, in one write and in order: stock clients all send transaction ID 0. A client is read
-only while nothing of its own is waiting or unsent, so none can make the daemon hold more than one read's worth.
+Each request gets one reply, in one write and in order, because stock clients all send transaction ID 0. A client is
+read only while it has no lookup under way and no unsent reply, so it cannot make the daemon buffer more than one read.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from time import monotonic
 
 import trio
 
-from acmd.keeper.sockets import hang_up
+from acmd.base.tasks import Signal
+from acmd.keeper.connections import hang_up
 from acmd.node.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
-from acmd.serve.batches import READ_SIZE, read_each, write_each
-from acmd.serve.connection import Connection, Parked
+from acmd.serve.connection import READ_SIZE, Connection, Parked, read_each, write_each
 from acmd.serve.pauses import Pauses
 from acmd.serve.requests import Deferred, Paused, Requests
 from acmd.wire import acm
@@ -32,15 +32,15 @@ log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
 MAX_BATCH = 32  # with more, clients sit idle until the whole batch is answered
-_TURN_S = 0.003  # then other tasks run
+_TURN_S = 0.003  # how long clients are served before other tasks get to run
 _SETTLE_S = 0.05  # how far the counters may lag while requests keep coming
-_SPIN_S = 0.0001  # to wake a sleeping core takes longer than to answer
+_SPIN_S = 0.0001  # how long to poll before sleeping, since to wake a core takes longer than to answer
 _LINGER_S = 0.001  # waiting in epoll itself saves a trip through trio between one request and the next
 _GONE = select.EPOLLHUP | select.EPOLLERR
 
 
 class Clients:
-    """The door for ACM clients. It owns their connections and the epoll set that watches them."""
+    """Owns the ACM clients' connections, and the epoll set that watches them."""
 
     def __init__(self, resolver: Resolver, requests: Requests, listeners: Iterable[socket.socket]) -> None:
         self._resolver = resolver
@@ -55,9 +55,10 @@ class Clients:
         self.dropped = 0
         self._waiting = 0  # requests that are paused, or whose task has yet to end
         self._pauses = Pauses(self._resume)
-        self._idle: dict[int, dict[bytes, bytes]] = {}  # the memo for each with nothing buffered or waiting
+        # The clients with nothing buffered or waiting, each with the memo's replies for its audience.
+        self._idle: dict[int, dict[bytes, bytes]] = {}
         self._partial_since: dict[Connection, float] = {}
-        self._some_partial = trio.Event()
+        self._partial_added = Signal()
         self._event_fd = resolver.event_fd
         self._port_events = select.poll()
         if self._event_fd is not None:
@@ -78,7 +79,7 @@ class Clients:
                 await self._serve_burst()
 
     def start_accepting(self) -> None:
-        """For as long as there is no keeper to do it."""
+        """Accept clients here, for as long as there is no keeper to do it."""
         for listener in self.listeners:
             self._accepting[listener.fileno()] = listener
             self._epoll.register(listener, select.EPOLLIN)
@@ -88,7 +89,7 @@ class Clients:
             self._epoll.unregister(self._accepting.popitem()[0])
 
     def accept(self, listener: socket.socket) -> list[int]:
-        """Take in some of those who wait, and return their descriptors."""
+        """Accept some of the clients in the listener's queue, and return their descriptors."""
         fds = []
         for newcomer in self.admission.accept(listener):
             fds.append(newcomer.fileno())
@@ -96,7 +97,7 @@ class Clients:
         return fds
 
     def adopt(self, connections: Iterable[Parked]) -> None:
-        """All are taken in before any is served, so that a fault of ours loses none."""
+        """Serve these connections. All are registered first, so that a bug met in serving one loses no other."""
         for client in [self._admit(parked) for parked in connections]:
             if client and (client.inbox or client.outbox):
                 self._advance(client)
@@ -109,7 +110,7 @@ class Clients:
         return held.socket if held else None
 
     async def _serve_burst(self) -> None:
-        """In a launch nearly every reply of one turn is another, so hits are counted for many turns at once."""
+        """Take turns until no request is left. The memo counts its hits for many turns at once, which is cheaper."""
         settle_at = monotonic() + _SETTLE_S
         while self._take_turn():
             if monotonic() > settle_at:
@@ -119,20 +120,20 @@ class Clients:
         self._memo.settle()
 
     def _take_turn(self) -> bool:
-        """Returns whether it ended only to let other tasks run."""
+        """Serve the clients that are ready, without awaiting. Returns whether time ran out with more to do."""
         more = False
         poll = self._epoll.poll
         idle = self._idle.keys()
         end = monotonic() + _TURN_S
         served: list[int] = []
         while events := dict(poll(0, MAX_BATCH) or self._linger()):
-            # A port event takes effect before any more is served. Only a full batch can have left it out.
+            # A port event must take effect before the next reply. A full batch may have had no room to report it.
             if len(events) == MAX_BATCH and self._port_events.poll(0):
                 break
             if not events.keys() <= idle:
                 if self._event_fd in events:
                     break
-                self.requests_by_fd.update(served)  # now, since a newcomer may get the number of one that has left
+                self.requests_by_fd.update(served)  # before a newcomer can reuse a descriptor's number
                 served.clear()
                 for fd in events.keys() - idle:
                     self._attend(fd, events.pop(fd))
@@ -145,14 +146,14 @@ class Clients:
         return more
 
     def _serve_idle(self, fds: list[int]) -> list[int]:
-        """The hit path, which returns the clients that it served. Measure any change with the benchmark."""
+        """Answer idle clients, and return those that the memo served. Measure any change with the benchmark."""
         requests = read_each(fds)
-        # A request of None is in no memo.
+        # A read that failed gives None, which misses the memo like any unknown request.
         replies: list[bytes] = list(map(dict.get, map(self._idle.__getitem__, fds), requests))  # type: ignore[arg-type]
         misses = []
         if not all(replies):
             for fd, request, reply in zip(fds, requests, replies, strict=True):
-                if not reply:  # kept at once, so that it reaches the next process even after a fault of ours
+                if not reply:  # buffer the request now, so that it reaches the next process if a bug ends this one
                     misses.append(self.connections[fd])
                     misses[-1].inbox = request or b""
             fds = list(compress(fds, replies))
@@ -224,7 +225,7 @@ class Clients:
             self._close(client)
 
     def _advance(self, client: Connection) -> None:
-        """Send what is unsent and answer what is whole, until the client or a lookup has to be waited for."""
+        """Send the unsent reply and answer each complete request, until the client or a lookup must be waited for."""
         try:
             while not client.waiting:
                 if client.outbox:
@@ -251,12 +252,12 @@ class Clients:
             self._idle.pop(client.fd, None)
             if not (client.waiting or client.outbox):
                 self._partial_since.setdefault(client, trio.current_time())
-                self._some_partial.set()
+                self._partial_added.notify()
         self._watch(client, select.EPOLLOUT if client.outbox else select.EPOLLIN)
 
     def _answer(self, client: Connection, request: bytes) -> None:
         self.requests_by_fd[client.fd] += 1
-        client.waiting = request  # so that even a fault of ours leaves it with a reply
+        client.waiting = request  # if a bug raises below, `release` still finds the request and refuses it
         self._take(client, self._requests.answer(request, client))
 
     def _take(self, client: Connection, reply: bytes | Paused | Deferred) -> None:
@@ -311,13 +312,11 @@ class Clients:
 
     async def _expire_partial_requests(self) -> None:
         while True:
-            await self._some_partial.wait()
+            await self._partial_added.wait_for(lambda: self._partial_since)
             await trio.sleep(PARTIAL_REQUEST_S / 10)
             for client, since in list(self._partial_since.items()):
                 if trio.current_time() - since > PARTIAL_REQUEST_S:
                     self._drop(client, "the rest of its request did not come", answerable=True)
-            if not self._partial_since:
-                self._some_partial = trio.Event()
 
     def release(self) -> list[Parked]:
         """After `run` has ended: refuse what was waiting, and give up the connections."""

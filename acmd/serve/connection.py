@@ -1,10 +1,12 @@
-"""One ACM client's connection, and the bytes that are on their way in or out of it."""
+"""An ACM client's connection with its unfinished request and reply, and reading or writing many of them at once."""
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 from enum import IntEnum, auto
+from itertools import repeat
 from typing import NamedTuple
 
 import trio
@@ -14,14 +16,15 @@ from acmd.host.os.sockets import Credentials, shares_our_network
 
 LIBRDMACM_SOCKET = "ibacm.sock"
 IB_ACME_SOCKET = "ibacm-unix.sock"
+READ_SIZE = 479  # the largest bytes object that CPython allocates cheaply; stock clients' requests are shorter
 
 
 class Audience(IntEnum):
     """Kinds of client that may get different replies to one request."""
 
-    IB_ACME = auto()  # on its own socket, where it asks what the host would be told, from wherever it runs
+    IB_ACME = auto()  # it has a socket of its own, and gets the host's answers even inside a container
     LIBRDMACM = auto()
-    TCP = auto()  # where the two cannot be told apart
+    TCP = auto()  # either of those two, which cannot be told apart over TCP
     CONTAINED = auto()  # librdmacm in another network namespace, where the host's addresses and routes mean nothing
 
 
@@ -56,3 +59,25 @@ class Connection:
         self.waiting = b""  # the request that is being looked up
         self.task_scope: trio.CancelScope | None = None  # of the latest lookup that needed a task
         self.events = select.EPOLLIN  # what epoll watches it for
+
+
+def read_each(fds: list[int]) -> list[bytes | None]:
+    """Read once from each socket, giving b"" at its end and None after an error. `map` keeps the loop in C."""
+    found: list[bytes | None] = []
+    while len(found) < len(fds):
+        try:
+            found += map(os.read, fds[len(found) :], repeat(READ_SIZE))
+        except OSError:
+            found.append(None)
+    return found
+
+
+def write_each(fds: list[int], replies: list[bytes]) -> list[int]:
+    """Write one reply to each socket, and return how many bytes each took."""
+    sent: list[int] = []
+    while len(sent) < len(fds):
+        try:
+            sent += map(os.write, fds[len(sent) :], replies[len(sent) :])
+        except OSError:
+            sent.append(0)
+    return sent

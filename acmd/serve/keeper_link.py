@@ -1,32 +1,37 @@
-"""The daemon's end of its link to the keeper. `attach` and `leave` block, before and after clients are served."""
+"""The daemon's end of its link to the keeper.
+
+`attach` and `leave` block, and so are for the times before and after clients are served. In between, `run` takes the
+connections that the keeper lends, and gives the keeper a copy of each that the daemon had to accept for itself.
+"""
 
 from __future__ import annotations
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 import trio
 
+from acmd.base.tasks import Backlog
 from acmd.keeper import protocol
-from acmd.keeper.sockets import has_newcomer
+from acmd.keeper.connections import has_newcomer
 from acmd.serve.clients import Clients
 from acmd.serve.connection import Parked
 
 log = logging.getLogger(__name__)
 
 PATIENCE_S = 5.0  # for the keeper to start, or to take one packet
-STANDBY_S = 0.5  # after so long without a word from the keeper, the daemon accepts those who wait
+STANDBY_S = 0.5  # if the keeper sends nothing for so long while clients are queued, the daemon accepts them
 _RECONNECT_S = 1.0
 _LONGEST_RECONNECT_S = 60.0
 _RETRY_S = 0.1
-_PER_TURN = 16  # each takes a descriptor before its user's share is looked at
+_PER_TURN = 16  # few, since each lent connection takes a descriptor before its user's budget is checked
 _LENGTH_SIZE = 2
 
 
 def _state_of(parked: Parked) -> bytes:
-    """A later release may be the one to read this."""
+    """Encode the unfinished request and reply. The format is fixed, since a later release may be the reader."""
     if not (parked.inbox or parked.outbox):
         return b""
     return len(parked.inbox).to_bytes(_LENGTH_SIZE, "big") + parked.inbox + parked.outbox
@@ -43,7 +48,7 @@ def _park(link: socket.socket, connections: Sequence[Parked]) -> None:
 
 
 def _packets(link: socket.socket) -> list[tuple[bytes, bytes, list[socket.socket]]] | None:
-    """Some of those that have come, or None once there are no more and the keeper has gone."""
+    """The next few packets from the keeper, or None if it has gone and all of its packets have been read."""
     packets: list[tuple[bytes, bytes, list[socket.socket]]] = []
     with suppress(BlockingIOError):
         while len(packets) < _PER_TURN:
@@ -62,13 +67,12 @@ class KeeperLink:
         self._link: socket.socket | None = None
         self._listeners: Sequence[socket.socket] = ()
         self.attached = False  # whether a keeper has answered on the link
-        self._heard = 0  # packets
-        self._unshared: set[int] = set()  # descriptors of which the keeper has yet to get a copy
-        self._some_unshared = trio.Event()
+        self._heard = 0  # packets from the keeper
+        self._unshared: Backlog[int] = Backlog()  # descriptors of which the keeper has yet to get a copy
         self._sending = trio.Lock()
 
     def attach(self, listeners: Sequence[socket.socket], connections: Sequence[Parked]) -> float | None:
-        """Give the keeper these, or raise OSError. Returns when the last daemon ended, if that was unclean."""
+        """Connect and hand these over, or raise OSError. Returns the time of the last daemon's crash, if any."""
         self._close()
         self._listeners = listeners
         link = self._link = protocol.connect(self._path, PATIENCE_S)
@@ -146,19 +150,16 @@ class KeeperLink:
 
     async def _share(self, link: socket.socket, clients: Clients) -> None:
         await self._send(link, protocol.LISTENERS, sockets=clients.listeners)
-        self._unshared = set(clients.descriptors())
-        await self._send_copies(link, clients)
+        await self._send_copies(link, clients, clients.descriptors())
         await self._send(link, protocol.READY)
         while True:
-            await self._some_unshared.wait()
-            self._some_unshared = trio.Event()
-            await self._send_copies(link, clients)
+            await self._send_copies(link, clients, await self._unshared.take())
 
-    async def _send_copies(self, link: socket.socket, clients: Clients) -> None:
-        while self._unshared:
+    async def _send_copies(self, link: socket.socket, clients: Clients, fds: Iterable[int]) -> None:
+        for fd in fds:
             async with self._sending:
                 await trio.lowlevel.wait_writable(link)
-                if connected := clients.socket_of(self._unshared.pop()):
+                if connected := clients.socket_of(fd):  # the client may have left during the wait
                     with suppress(OSError):
                         protocol.send(link, protocol.COPY, sockets=[connected])
 
@@ -168,7 +169,7 @@ class KeeperLink:
             packets = _packets(link)
             if packets is None:
                 return
-            with ExitStack() as unadopted:  # a stop may come while we wait to send
+            with ExitStack() as unadopted:  # closes them, if the daemon is stopped while it waits to send
                 lent = {}
                 for kind, body, sockets in packets:
                     self._heard += 1
@@ -185,12 +186,12 @@ class KeeperLink:
             clients.adopt(lent.values())
 
     async def _stand_by(self, listener: socket.socket, clients: Clients) -> None:
-        """A keeper that hangs must not hang newcomers."""
+        """Accept the clients that a hung keeper leaves in the queue."""
         while True:
             await trio.lowlevel.wait_readable(listener)
             heard = self._heard
             await trio.sleep(STANDBY_S)
             while self._heard == heard and has_newcomer(listener):
-                self._unshared.update(clients.accept(listener))
-                self._some_unshared.set()
+                for fd in clients.accept(listener):
+                    self._unshared.add(fd)
                 await trio.lowlevel.checkpoint()

@@ -1,11 +1,11 @@
-"""What the programs' doors report to the operators'."""
+"""The counts of ACM clients and kernel requests, for `acmctl status` and the metrics."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
 
-from acmd.serve.admission import MAX_CLIENTS
+from acmd.serve.admission import user_budget
 from acmd.serve.clients import Clients
 from acmd.serve.kernel import KernelClients
 from acmd.wire.control.status import ClientCounts, KernelCounts
@@ -19,7 +19,7 @@ class ServingStatistics:
     def client_counts(self) -> ClientCounts:
         return ClientCounts(
             connected=len(self.clients.connections),
-            limit=MAX_CLIENTS,
+            limit=user_budget().served,
             accepted=self.clients.admission.accepted,
             refused=self.clients.admission.refused,
             dropped=self.clients.dropped,

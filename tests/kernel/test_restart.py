@@ -152,25 +152,6 @@ def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest
         assert is_unharmed(connected)
 
 
-def test_connections_in_systemds_store_pass_to_the_keeper(guest, service, program, make_crowd, cleanup):
-    """With no keeper the daemon leaves them as 0.1.0 does, so this is also the upgrade from that."""
-    cleanup.callback(guest.run, "systemctl unmask --runtime acmd-keeper.socket")
-    guest.run("systemctl stop acmd-keeper.socket; systemctl mask --runtime acmd-keeper.socket")
-    service.start()
-    assert "no keeper" in service.show("StatusText")
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
-    crowd = make_crowd(50)
-    crowd.send(path_request(PEER)[:30])
-    guest.sleep(0.2)
-    guest.run("systemctl unmask --runtime acmd-keeper.socket; /mnt/package/DEBIAN/postinst configure 0.1.0")
-    crowd.send(path_request(PEER)[30:])
-    assert [dlid_in(reply) for reply in crowd.receive()] == [PEER.lid]
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
-    assert service.show("NFileDescriptorStore") == "0"
-    guest.run("systemctl kill --signal KILL acmd")
-    assert is_unharmed(program)
-
-
 def test_a_healthy_daemon_keeps_the_watchdog_fed(guest, service):
     service.override("WatchdogSec=1")
     service.start()

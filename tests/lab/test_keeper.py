@@ -17,7 +17,7 @@ import pytest
 from acmd.host.os.sockets import tcp_owner
 from acmd.keeper import protocol
 from acmd.keeper.keeper import PATIENCE_S
-from acmd.serve.admission import MAX_CLIENTS
+from acmd.serve.admission import user_budget
 from tests.lab.client import ACME_SOCKET, TCP_PORT, Client, Reply, dst, lookup, path, resolve
 from tests.lab.daemons import ACMD, BIN, start_acmd, write_files
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
@@ -98,6 +98,10 @@ def connect(host, cleanup):
 
 def descriptors(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def is_asleep(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
 
 
 def is_half_closed(client):
@@ -211,9 +215,9 @@ def test_the_history_has_an_unclean_stop_with_its_time(units):
     assert len(unclean_stops()) == 1
 
 
-def test_a_restart_keeps_16384_clients_and_their_half_sent_requests(units, connect):
+def test_a_restart_keeps_a_users_whole_budget_of_clients_and_their_half_sent_requests(units, connect):
     expected = connect().exchange(REQUEST)
-    clients = [connect() for _ in range(MAX_CLIENTS - 8)]
+    clients = [connect() for _ in range(user_budget().served - 8)]
     for client in clients:
         client.send(REQUEST[:30])
     assert connect().exchange(REQUEST) == expected
@@ -297,6 +301,18 @@ def test_a_keeper_that_hangs_or_dies_harms_nobody_and_the_next_one_protects_ever
     assert all(program.is_unharmed() for program in programs)
 
 
+def test_a_keeper_that_is_killed_while_500_connect_to_a_busy_daemon_costs_no_connection(units, connect):
+    expected = connect().exchange(REQUEST)
+    units.daemon.signal(signal.SIGSTOP)
+    clients = [connect() for _ in range(500)]
+    wait_for(lambda: is_asleep(units.keeper.pid), "the keeper to accept all that it will")
+    units.keeper.end(signal.SIGKILL)
+    units.daemon.signal(signal.SIGCONT)
+    closed = readable([client.socket for client in clients])
+    assert len(closed) == 0
+    assert {client.exchange(REQUEST) for client in clients} == {expected}
+
+
 def test_a_daemon_that_dies_while_it_informs_a_new_keeper_leaves_nobody_waiting(stopped, connect):
     client = connect()
     stopped.start_keeper()
@@ -346,8 +362,8 @@ def leak(host, cleanup, count, door, uid):
     assert leaker.stdout.readline()
 
 
-def test_one_users_16384_idle_connections_harm_no_other_user(units, cleanup, make_program):
-    leak(units.host, cleanup, MAX_CLIENTS + 1, "unix", LEAKER)
+def test_one_users_whole_budget_of_idle_connections_harms_no_other_user(units, cleanup, make_program):
+    leak(units.host, cleanup, user_budget().held + 1, "unix", LEAKER)
     assert make_program().look_up() == GID
     assert lookup(units.host, dst(node_ip(2)), door=TCP_PORT)
     wait_for(lambda: f"user {LEAKER} was refused" in units.daemon.output(), "the warning")

@@ -43,6 +43,35 @@ def test_a_second_daemon_exits_and_the_first_serves_on(fabric, start_first, seco
         assert first.log().startswith(log)
 
 
+def files_in(folder):
+    return {item.name: item.lstat().st_ino for item in folder.iterdir() if item.name != "other.pid"}
+
+
+@pytest.mark.parametrize("command", [IBACM, ACMD], ids=["ibacm", "acmd"])
+@pytest.mark.parametrize("mode", ["unix", "loop"])
+def test_a_second_acmd_with_a_lock_of_its_own_takes_no_socket_and_no_port_file(fabric, command, mode):
+    host = fabric.host(1)
+    own = address_lines(host.name, host.ip)
+    options = f"server_mode {mode}\nsupport_ips_in_addr_cfg 1"
+    write_files(host, options, own, hosts_file([2]), {"other": "lock_file /run/other.pid"})
+    Daemon(host, command).wait_until(lambda host: librdmacm_path(host, host.ip))
+    before = files_in(host.run_dir)
+    refused = host.run(*ACMD, "-O", "/etc/rdma/other", timeout=20)
+    assert refused.returncode == 255 and "already listens" in refused.stderr
+    assert files_in(host.run_dir) == before
+    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+
+
+def test_sockets_that_ibacm_has_taken_from_acmd_stay_when_acmd_exits(fabric):
+    host = fabric.host(1)
+    daemon = start_acmd(host, "lock_file /run/other.pid")
+    ours = files_in(host.run_dir)["ibacm.sock"]
+    start_ibacm(host, hosts=hosts_file([2]))
+    wait_for(lambda: (host.run_dir / "ibacm.sock").exists() and files_in(host.run_dir)["ibacm.sock"] != ours, "ibacm")
+    assert daemon.stop() == 0
+    becomes(lambda: librdmacm_path(host, node_ip(2)), true_path(host, 2))
+
+
 @pytest.mark.parametrize(
     ("options", "number"), [("", signal.SIGTERM), ("server_mode loop", signal.SIGINT)], ids=["SIGTERM", "SIGINT"]
 )

@@ -1,4 +1,4 @@
-"""The client door: framing, order, the memo, and clients that misbehave."""
+"""Serving ACM clients: framing, order, the memo, and clients that misbehave."""
 
 import os
 import socket
@@ -10,8 +10,7 @@ import trio
 from acmd.host.interfaces import EventKind, PortEvent
 from acmd.serve.clients import MAX_BATCH, PARTIAL_REQUEST_S
 from acmd.serve.connection import Parked
-from acmd.serve.handover import Handover
-from acmd.serve.store import Inheritance
+from acmd.serve.handover import Handover, Inheritance
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import acm

@@ -1,4 +1,4 @@
-"""systemd's side of the service: inherited descriptors, notifications and the descriptor store."""
+"""What the daemon gets from systemd and tells it: inherited descriptors, and notifications."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import trio
 log = logging.getLogger(__name__)
 
 _FIRST_FD = 3
-_MOST_FDS_PER_MESSAGE = 253
 _PATIENCE_S = 5.0
 
 
@@ -27,10 +26,7 @@ def inherited_descriptors() -> list[tuple[int, str]]:
 
 
 class Notifier:
-    """Owns the socket to systemd, and does nothing unless systemd is listening.
-
-    The methods for the store block, and so are for the times before and after clients are served.
-    """
+    """Owns the socket to systemd, and does nothing unless systemd is listening."""
 
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
@@ -40,7 +36,7 @@ class Notifier:
         self.watchdog_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
 
     def _send(self, lines: Sequence[str], fds: Sequence[int] = (), timeout_s: float = _PATIENCE_S) -> bool:
-        """False if the message should be sent again, when systemd's queue has room."""
+        """Returns False if systemd's queue is full, and the message should be sent again when it has room."""
         if not self.listening:
             return True
         try:
@@ -54,23 +50,19 @@ class Notifier:
         return True
 
     async def notify(self, *lines: str) -> None:
-        """For one task at a time."""
+        """Send, waiting for room in systemd's queue if need be. Only one task at a time may call this."""
         while not self._send(lines, timeout_s=0):
             await trio.lowlevel.wait_writable(self._socket)
 
     def notify_nowait(self, *lines: str) -> None:
-        """For what systemd can do without."""
+        """Send, or drop the message if systemd's queue is full."""
         self._send(lines, timeout_s=0)
 
-    def store(self, name: str, fds: Sequence[int]) -> None:
-        for at in range(0, len(fds), _MOST_FDS_PER_MESSAGE):
-            self._send(["FDSTORE=1", f"FDNAME={name}"], fds[at : at + _MOST_FDS_PER_MESSAGE])
-
-    def unstore(self, name: str) -> None:
-        self._send(["FDSTOREREMOVE=1", f"FDNAME={name}"])
-
-    def barrier(self) -> None:
-        """Wait until systemd has acted on all that was sent: it ignores messages from a process that has gone."""
+    def remove_from_store(self, *names: str) -> None:
+        """Have systemd close its stored descriptors of these names, and block until it has."""
+        for name in names:
+            self._send(["FDSTOREREMOVE=1", f"FDNAME={name}"])
+        # systemd closes a barrier's pipe once it has acted on all earlier messages.
         ours, theirs = os.pipe()
         self._send(["BARRIER=1"], [theirs])
         os.close(theirs)
