@@ -8,6 +8,8 @@ from pathlib import Path
 from acmd import __version__
 
 MOST_SIMULATED_NODES = 48000
+WATCH_INTERVAL_S = 60
+_LONGEST_INTERVAL_S = 86400
 
 
 def _absolute(text: str) -> Path:
@@ -17,6 +19,12 @@ def _absolute(text: str) -> Path:
 def _node_count(text: str) -> int:
     if not (text.isdecimal() and 2 <= int(text) <= MOST_SIMULATED_NODES):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of nodes from 2 to {MOST_SIMULATED_NODES}")
+    return int(text)
+
+
+def _seconds(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _LONGEST_INTERVAL_S):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds from 1 to {_LONGEST_INTERVAL_S}")
     return int(text)
 
 
@@ -31,8 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("-P", dest="foreground", action="store_true", help="stay in the foreground")
     add("-A", dest="addresses", metavar="FILE", type=_absolute, help="address file (default: /etc/rdma/ibacm_addr.cfg)")
     add("-O", dest="options", metavar="FILE", type=_absolute, help="options file (default: /etc/rdma/ibacm_opts.cfg)")
+    mode = parser.add_mutually_exclusive_group().add_argument
     add("--systemd", action="store_true", help="run as a systemd service: in the foreground, logging to the journal")
-    add("--check-config", action="store_true", help="list what is wrong with the files, and exit 1 if anything is")
+    mode("--check-config", action="store_true", help="list what is wrong with the files, and exit 1 if anything is")
     add(
         "--simulate",
         metavar="NODES",
@@ -40,5 +49,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="serve an in-memory subnet, in the foreground; needs --run-dir",
     )
     add("--run-dir", metavar="DIR", type=_absolute, help="where --simulate keeps its sockets and looks for its files")
+    mode(
+        "--watch",
+        action="store_true",
+        help="serve nobody, but count the kernel's path queries and how many acmd would spare; ibacm may be running",
+    )
+    add("--interval", metavar="SECONDS", type=_seconds, help=f"between --watch's reports (default: {WATCH_INTERVAL_S})")
+    add("--json", action="store_true", help="print each of --watch's reports as one line of JSON")
     add("--version", action="version", version=f"acmd {__version__}")
     return parser

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import trio
 
-from acmd.arguments import build_parser
+from acmd.arguments import WATCH_INTERVAL_S, build_parser
 from acmd.config.lines import Problems
 from acmd.config.routes import read_routes
 from acmd.config.settings import Files, Settings
@@ -40,28 +40,50 @@ CANNOT_START = 255  # as ibacm
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = build_parser()
     arguments = parser.parse_args()
     if bool(arguments.simulate) != bool(arguments.run_dir):
         parser.error("--simulate and --run-dir go together")
     if arguments.run_dir and arguments.run_dir.resolve() in (Path(RUN_DIR).resolve(), Path("/var/run").resolve()):
         parser.error(f"real programs look in {RUN_DIR}, and must not get simulated paths; choose another --run-dir")
+    if (arguments.interval or arguments.json) and not arguments.watch:
+        parser.error("--interval and --json go with --watch")
+    if arguments.watch and arguments.simulate:
+        parser.error("--watch hears the real kernel, and cannot go with --simulate")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
     files = Files(arguments.options, arguments.addresses)
     if arguments.simulate:
         files = replace(files, directory=arguments.run_dir)
     if arguments.check_config:
         return check_config(files.read())
-    os.umask(0o022)
-    process.raise_descriptor_limit()
-    # Held until the daemon can act on them: to die while starting would close every inherited connection.
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
-        (simulate if arguments.simulate else serve)(arguments, files)
+        if arguments.watch:
+            watch(arguments)
+        else:
+            prepare_process()
+            (simulate if arguments.simulate else serve)(arguments, files)
     except CannotStart as error:
         print(f"acmd: {printable(str(error))}", file=sys.stderr)
         return CANNOT_START
     return 0
+
+
+def watch(arguments: argparse.Namespace) -> None:
+    from acmd.serve.watch import run_watch
+
+    run_watch(arguments.interval or WATCH_INTERVAL_S, as_json=arguments.json)
+
+
+def prepare_process() -> None:
+    os.umask(0o022)
+    process.raise_descriptor_limit()
+    # Signals wait until the daemon can act on them, since to die while starting could close inherited connections.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
 
 def check_config(settings: Settings) -> int:
@@ -97,7 +119,7 @@ def first_settings(files: Files) -> Settings:
 
 
 def left_behind(run_dir: Path) -> UncleanStop | None:
-    """Call it with the lock held. A process that ends in any orderly way removes its control socket."""
+    """Detect a crash by the control socket, which every orderly end removes. Call this with the lock held."""
     return UncleanStop(None) if os.path.exists(run_dir / CONTROL_SOCKET) else None
 
 
