@@ -56,5 +56,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--interval", metavar="SECONDS", type=_seconds, help=f"between --watch's reports (default: {WATCH_INTERVAL_S})")
     add("--json", action="store_true", help="print each of --watch's reports as one line of JSON")
+    mode(
+        "--restore-kernel-timeout",
+        action="store_true",
+        help="as root, put back the kernel's 2 s wait for replies, which a killed acmd may have left raised",
+    )
     add("--version", action="version", version=f"acmd {__version__}")
     return parser

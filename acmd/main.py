@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +17,14 @@ from pathlib import Path
 import trio
 
 from acmd.arguments import WATCH_INTERVAL_S, build_parser
+from acmd.config.hosts import TooManyHosts
 from acmd.config.lines import Problems
 from acmd.config.routes import read_routes
-from acmd.config.settings import Files, Settings
+from acmd.config.settings import Files, Settings, with_hosts
 from acmd.daemon import Daemon, Resources
 from acmd.host.interfaces import Host
 from acmd.host.machine import Machine
-from acmd.host.net.rdma_netlink import open_kernel_socket
+from acmd.host.net.rdma_netlink import open_kernel_socket, restore_kernel_timeout
 from acmd.host.os import logs, process
 from acmd.host.os.process import CannotStart
 from acmd.host.os.systemd import Notifier
@@ -30,7 +32,7 @@ from acmd.keeper.protocol import KEEPER_SOCKET
 from acmd.serve.handover import Handover, UncleanStop, inherit
 from acmd.serve.keeper_link import KeeperLink
 from acmd.serve.listeners import open_listeners
-from acmd.serve.reloads import Unreadable, read_unless_blocked
+from acmd.serve.reloads import SettingsReader
 from acmd.wire.control.protocol import CONTROL_SOCKET, RUN_DIR
 from acmd.wire.text import Trouble, printable
 
@@ -60,10 +62,13 @@ def main() -> int:
     if arguments.simulate:
         files = replace(files, directory=arguments.run_dir)
     if arguments.check_config:
-        return check_config(files.read())
+        return check_config(files)
     try:
         if arguments.watch:
             watch(arguments)
+        elif arguments.restore_kernel_timeout:
+            with suppress(OSError):  # a kernel without RDMA netlink has no timeout
+                restore_kernel_timeout()
         else:
             prepare_process()
             (simulate if arguments.simulate else serve)(arguments, files)
@@ -86,8 +91,13 @@ def prepare_process() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
 
-def check_config(settings: Settings) -> int:
+def check_config(files: Files) -> int:
     problems = Problems()
+    settings = files.read_without_hosts()
+    try:
+        settings = with_hosts(settings)
+    except TooManyHosts as error:
+        problems.messages.append(str(error))
     if settings.options.route_preload:
         read_routes(settings.options.route_data_file, problems, None)
     for message in (found := settings.problems + problems.messages):
@@ -106,16 +116,7 @@ def open_log(settings: Settings, *, journal: bool = False, default: str | None =
 
 
 def first_settings(files: Files) -> Settings:
-    """A daemon that waited for a file would keep its clients waiting too."""
-    try:
-        return read_unless_blocked(files.read)
-    except Unreadable as error:
-        cause = str(error)
-    try:
-        settings = read_unless_blocked(partial(files.read, with_hosts=False))
-    except Unreadable:
-        return Settings(problems=[f"the defaults apply until a reload: {cause}"])
-    return replace(settings, problems=[*settings.problems, f"{settings.options.addr_data_file} is not used: {cause}"])
+    return trio.run(SettingsReader(files.read_without_hosts).read_what_it_can)
 
 
 def left_behind(run_dir: Path) -> UncleanStop | None:
@@ -138,7 +139,7 @@ def serve(arguments: argparse.Namespace, files: Files) -> None:
             Path(RUN_DIR), settings.options, inherited.listeners, systemd=arguments.systemd
         ) as listeners:
             resources = Resources(
-                listeners, files.read, reopen_log, notifier, handover=handover, unclean_stop=unclean_stop
+                listeners, files.read_without_hosts, reopen_log, notifier, handover=handover, unclean_stop=unclean_stop
             )
             try:
                 resources.netlink = open_kernel_socket(inherited.netlink)
@@ -162,7 +163,9 @@ def simulate(arguments: argparse.Namespace, files: Files) -> None:
         reopen_log(settings)
         unclean_stop = left_behind(run_dir)
         with open_listeners(run_dir, settings.options, [], private=True) as listeners:
-            resources = Resources(listeners, files.read, reopen_log, unclean_stop=unclean_stop, simulated=True)
+            resources = Resources(
+                listeners, files.read_without_hosts, reopen_log, unclean_stop=unclean_stop, simulated=True
+            )
             trio.run(run, lambda: Subnet(arguments.simulate).host(1), settings, resources, lambda: None)
 
 
@@ -179,5 +182,5 @@ async def run(
                 if number != signal.SIGHUP:
                     break
                 daemon.reloads.request()
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a second one must not cut the clean-up short
+            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a second signal must not cut the clean-up short
             daemon.stop()

@@ -1,8 +1,7 @@
-"""ibacm_hosts.data, which gives peers' GIDs. It is the one file that is kept whole, so its memory is bounded."""
+"""ibacm_hosts.data, which gives peers' GIDs. All of it is kept in memory, so its size is limited."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -16,12 +15,13 @@ from acmd.config.lines import Problems, read_words, surplus
 from acmd.wire.address import Address
 from acmd.wire.ib import FULL_MEMBER, Gid, gid_text, parse_gid, parse_pkey, partition
 
-MAX_HOSTS = 500_000  # ten for each port of a full subnet
-BYTES_PER_HOST = 400  # the longest name with a GID of its own, at the moment when the dictionary grows
+MAX_HOSTS = 500_000  # ten for each port of a full subnet, in at most 200 MB
 
 _STARTS_HEADING = re.compile(r"\[(\]|pkey|$)", re.IGNORECASE)
 _HEADING = re.compile(r"\[ ?(pkey ?= ?(?P<pkey>[^ \]]+) ?)?\]", re.IGNORECASE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|[0-9]+", re.IGNORECASE)
+_IN_BYTES = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2})+", re.IGNORECASE)
+_IPV4_MAPPED = b"\0\0\xff\xff"
 _MULTICAST = 0xFF
 
 
@@ -40,7 +40,7 @@ class Hosts:
         return ChainMap(section, self.everywhere) if section else self.everywhere
 
     def entries(self) -> Iterator[tuple[int | None, Address, Gid]]:
-        """Each with its P_Key, if it has one."""
+        """Every entry, after the P_Key of its heading or None."""
         for address, gid in self.everywhere.items():
             yield None, address, gid
         for number, section in self.by_partition.items():
@@ -49,30 +49,29 @@ class Hosts:
 
 
 class TooManyHosts(Exception):
-    """The file does not fit, and none of it is used."""
+    """The file is over its limit, and none of it is used."""
 
 
 @lru_cache(maxsize=16)  # a host's lines follow one another, and can share one GID
 def _read_gid(text: str) -> Gid:
+    """A port's GID is a subnet prefix and a port GUID. Several other things are valid IPv6 text too."""
+    if _IN_BYTES.fullmatch(text):
+        raise ValueError(f"{text} is a GUID or a link address in bytes; give the GID, as in fe80::2:c903:0:1a07")
     gid = parse_gid(text)
-    if "%" in text or gid[0] == _MULTICAST or not any(gid[8:]):
+    prefix, guid = gid[:8], gid[8:]
+    if "." in text or (not any(prefix) and guid.startswith(_IPV4_MAPPED)):
+        raise ValueError(f"{text} holds an IPv4 address, as a RoCE GID does; give the InfiniBand port's GID")
+    if "%" in text or gid[0] == _MULTICAST or not any(guid):
         raise ValueError(f"{text} is not the GID of a port")
+    if not any(prefix):
+        raise ValueError(f"{text} has no subnet prefix; give the whole GID, as in fe80::2:c903:0:1a07")
     return gid
 
 
 def _left_over(words: list[str]) -> list[str]:
-    """The SSA provider's files may go on with IPoIB's queue pair number and flags, which are no part of a path."""
+    """The words after an entry. Files for ibacm's SSA provider may add IPoIB's queue pair number and flags."""
     numbers = list(takewhile(_NUMBER.fullmatch, words[2:4]))
     return words[2 + len(numbers) :]
-
-
-def read_hosts(path: Path, problems: Problems, room_bytes: float = math.inf) -> Hosts:
-    most = int(min(MAX_HOSTS, room_bytes / BYTES_PER_HOST))
-    try:
-        return _read_entries(path, problems, most)
-    except MemoryError:
-        pass  # raising from here would keep the entries alive, in the traceback
-    raise TooManyHosts(f"{path}: does not fit in memory, and is not used; shorten it, or raise acmd's memory limit")
 
 
 def _section(hosts: Hosts, words: list[str]) -> dict[Address, Gid]:
@@ -84,7 +83,7 @@ def _section(hosts: Hosts, words: list[str]) -> dict[Address, Gid]:
     return hosts.by_partition.setdefault(partition(parse_pkey(heading["pkey"])), {})
 
 
-def _read_entries(path: Path, problems: Problems, most: int) -> Hosts:
+def read_hosts(path: Path, problems: Problems) -> Hosts:
     hosts = Hosts()
     section: dict[Address, Gid] | None = hosts.everywhere
     count = 0
@@ -102,9 +101,8 @@ def _read_entries(path: Path, problems: Problems, most: int) -> Hosts:
             except ValueError as error:
                 problems.add(path, line, error)
             count += len(section)
-        if count > most:
-            remedy = "shorten it" if most == MAX_HOSTS else "shorten it, or raise acmd's memory limit"
-            raise TooManyHosts(f"{path}: there is room for only {most} addresses, so it is not used; {remedy}")
+        if count > MAX_HOSTS:
+            raise TooManyHosts(f"{path}:{line}: over the limit of {MAX_HOSTS} addresses; shorten the file")
     return hosts
 
 

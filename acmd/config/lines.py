@@ -49,7 +49,7 @@ def words_of(line: str) -> list[str]:
 
 
 def surplus(words: list[str]) -> str:
-    """The cause for words after a whole entry. The entry still counts, as it does for ibacm."""
+    """The message for words that follow a complete entry. The entry still counts, as it does for ibacm."""
     return f"{' '.join(words)[:80]!r} is left over and not used; put # before a comment, and one entry on a line"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from pathlib import Path
@@ -19,6 +20,7 @@ from acmd.config.values import (
     PROVIDER,
     RATE,
     SWITCH,
+    BadValue,
     Kind,
     keyword,
     number,
@@ -79,7 +81,7 @@ class Options:
     )  # fmt: skip
     log_level: int = _option(
         "log_level", number(0, 2), "0", AT_RELOAD,
-        "0 logs state changes and faults, 1 adds set-up detail, 2 adds each lookup that is not a plain hit.",
+        "0 logs state changes and faults, 1 adds set-up detail, 2 adds each lookup that is not a cache hit.",
     )  # fmt: skip
     lock_file: Path = _option(
         "lock_file", FILE, "/run/ibacm.pid", AT_RESTART,
@@ -97,12 +99,16 @@ class Options:
     )
     timeout_s: float = _option(
         "timeout", MILLISECONDS, "2000", RESTARTS_PORTS,
-        "The longest wait for one reply from the SA or a peer.",
+        "The longest wait for a reply from a peer or the SA before asking again. An SA request is resent sooner at "
+        "first, with back-off, and is given up after timeout x (retries + 1).",
     )  # fmt: skip
-    retries: int = _option("retries", number(0, 100), "2", RESTARTS_PORTS, "Attempts after the first.")
+    retries: int = _option(
+        "retries", number(0, 100), "2", RESTARTS_PORTS,
+        "How often a peer is asked again. With timeout, it also sets how long an SA request is resent.",
+    )  # fmt: skip
     sa_depth: int = _option(
         "sa_depth", _DEPTH, "16", RESTARTS_PORTS,
-        "The most SA requests in flight on a port. The number starts at 4, and grows to this while the SA is quick. "
+        "The most SA requests in flight on a port. The number starts at 1, and grows to this while the SA is quick. "
         "1, which ibacm's generator writes, means the default.",
     )  # fmt: skip
     sa_transport: Literal["auto", "verbs", "umad"] = _option(
@@ -119,7 +125,7 @@ class Options:
     )  # fmt: skip
     addr_timeout_s: float = _option(
         "addr_timeout", MINUTES, "1440", RESTARTS_PORTS,
-        "The longest that an address is used unconfirmed. That is never over 10 s nor under 5 s, whatever this says.",
+        "How long a peer's address is used before it is confirmed again. Any value is held between 5 s and 10 s.",
     )  # fmt: skip
     route_prot: Literal["sa", "acm"] = _option(
         "route_prot", keyword("sa", "acm"), "sa", RESTARTS_PORTS,
@@ -128,8 +134,8 @@ class Options:
     )  # fmt: skip
     route_timeout_s: float = _option(
         "route_timeout", MINUTES, "-1", RESTARTS_PORTS,
-        "A path is dropped this long after the SA gave it, whatever echoes say, but not within 5 s. "
-        "With -1 it is kept for as long as it is confirmed.",
+        "A path is dropped this long after the SA gave it, but not within 5 s. -1 means the usual 15 minutes, after "
+        "which a path in use is asked of the SA again.",
     )  # fmt: skip
     loopback_prot: Literal["local", "none"] = _option(
         "loopback_prot", keyword("local", "none"), "local", RESTARTS_PORTS,
@@ -163,8 +169,8 @@ class Options:
     qos_refuse_librdmacm: bool = _option(
         "qos_refuse_librdmacm", SWITCH, "yes", AT_RELOAD,
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
-        "With no, you declare that the policy does not select by service ID, QoS class or traffic class: all clients "
-        "then share paths, as without QoS. If an answer of the SA contradicts that, acmd reports it and acts on yes.",
+        "With no, they may instead get the SA's path for no service, which is wrong if the QoS policy names services. "
+        "Leave it at yes: a launch costs the SA no less with no.",
     )  # fmt: skip
     getaddrinfo_paths: bool = _option(
         "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,
@@ -214,7 +220,7 @@ def default_sources() -> dict[str, OptionSource]:
 
 
 def read_options(path: Path, problems: Problems) -> tuple[Options, dict[str, OptionSource]]:
-    """The options, and by its name in the file where each one's value came from."""
+    """The options, and where each one's value came from, keyed by its name in the file."""
     values = {}
     sources = default_sources()
     for line, (name, *words) in read_words(path, problems):
@@ -225,16 +231,32 @@ def read_options(path: Path, problems: Problems) -> tuple[Options, dict[str, Opt
         text = " ".join(words[:1] if option.kind.is_keyword else words)
         try:
             value = option.kind.read(text)
-        except (KeyError, ValueError):
+        except (KeyError, ValueError) as error:
             given = f"cannot be {text!r}" if text else "has no value"
-            problems.add(path, line, f"{option.name} {given}; it takes {option.kind.valid}")
+            hint = error if isinstance(error, BadValue) else f"it takes {option.kind.valid}"
+            problems.add(path, line, f"{option.name} {given}; {hint}")
             continue
         if option.kind.is_keyword and words[1:]:
             problems.add(path, line, surplus(words[1:]))
         if option.effect is not NEVER:
             values[_FIELD_BY_NAME[option.name]] = value
             sources[option.name] = OptionSource(text, path, line)
-    return Options(**values), sources
+    options = Options(**values)
+    for name, needed in _without_effect(options):
+        problems.add(path, sources[name].line, f"{name} has no effect without {needed}")
+    return options, sources
+
+
+def _without_effect(options: Options) -> Iterator[tuple[str, str]]:
+    """Each option that is changed in vain, with the line that it needs. ibacm's generator writes out the defaults."""
+    for name, (is_used, needed) in {
+        "addr_data_file": (options.addr_preload, "addr_preload acm_hosts"),
+        "route_data_file": (options.route_preload, "route_preload opensm_full_v1"),
+        "metrics_address": (options.metrics_port, "metrics_port"),
+        "server_port": (options.server_mode != "unix", "server_mode loop or open"),
+    }.items():
+        if not is_used and getattr(options, name) != getattr(Options, name):
+            yield name, needed
 
 
 def _unknown_option(word: str) -> str:

@@ -96,7 +96,7 @@ class _Dump:
         self._found |= self._inside
 
     def _bad_heading(self, line: int) -> None:
-        """The rows below it are some other port's, and must not pass for ours."""
+        """Report it and end the section: the rows below belong to some other port, and must not pass for ours."""
         self._problems.add(self._path, line, _NOT_A_HEADING)
         self._inside = False
 

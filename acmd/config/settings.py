@@ -1,14 +1,13 @@
-"""All that the files say, read in one go so that a reload swaps it whole."""
+"""All that the configuration files say, as one value, so that a reload replaces it whole."""
 
 from __future__ import annotations
 
-import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from acmd.config.addresses import Assignment, read_assignments
-from acmd.config.hosts import Hosts, TooManyHosts, read_hosts
+from acmd.config.hosts import Hosts, read_hosts
 from acmd.config.lines import Problems
 from acmd.config.options import Options, OptionSource, default_sources, read_options
 
@@ -24,11 +23,10 @@ class Settings:
     hosts: Hosts = field(default_factory=Hosts)
     problems: list[str] = field(default_factory=list)
     sources: dict[str, OptionSource] = field(default_factory=default_sources)  # by the option's name in the file
-    too_large: str | None = None  # the problem that left the hosts file unread; a reload should then change nothing
 
 
 def _is_absent(path: Path) -> bool:
-    """Not just out of reach, which its reader reports."""
+    """False for a file that exists but is out of reach, so that its reader reports the error."""
     try:
         path.stat()
     except OSError as error:
@@ -38,7 +36,7 @@ def _is_absent(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Files:
-    """A file that is named must exist; one in `directory` need not."""
+    """Where the files are. One that the command line names must exist; one in `directory` need not."""
 
     options: Path | None = None
     addresses: Path | None = None
@@ -50,8 +48,11 @@ class Files:
         usual = self.directory / name
         return None if _is_absent(usual) else usual
 
-    def read(self, room_bytes: float = math.inf, *, with_hosts: bool = True) -> Settings:
-        """The settings, whose hosts take no more memory than `room_bytes`."""
+    def read(self) -> Settings:
+        """Read every file. Raises TooManyHosts."""
+        return with_hosts(self.read_without_hosts())
+
+    def read_without_hosts(self) -> Settings:
         problems = Problems()
         options = Options()
         sources = default_sources()
@@ -61,9 +62,13 @@ class Files:
         if address_path := self._find(self.addresses, "ibacm_addr.cfg"):
             found = read_assignments(address_path, problems, allow_ips=options.ips_in_address_file)
             assignments = found if os.path.exists(address_path) else None
-        with_hosts = with_hosts and options.addr_preload
-        try:
-            hosts = read_hosts(options.addr_data_file, problems, room_bytes) if with_hosts else Hosts()
-        except TooManyHosts as error:
-            return Settings(options, assignments, Hosts(), [*problems.messages, str(error)], sources, str(error))
-        return Settings(options, assignments, hosts, problems.messages, sources)
+        return Settings(options, assignments, Hosts(), problems.messages, sources)
+
+
+def with_hosts(settings: Settings) -> Settings:
+    """The same settings with the hosts file's entries, if the options call for it. Raises TooManyHosts."""
+    if not settings.options.addr_preload:
+        return settings
+    problems = Problems()
+    hosts = read_hosts(settings.options.addr_data_file, problems)
+    return replace(settings, hosts=hosts, problems=settings.problems + problems.messages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,18 +20,22 @@ _SECONDS_IN = {
     **dict.fromkeys(("min", "mins", "minute", "minutes"), Decimal(60)),
     **dict.fromkeys(("h", "hour", "hours"), Decimal(3600)),
 }
-# Three digits after a point may be thousands.
+# At most two decimals, since 3.000 may be meant as three thousand.
 _DURATION = re.compile(r"\+?(?P<amount>[0-9]+(\.[0-9]{1,2})?) ?(?P<unit>[a-z]*)")
 _SWITCH_WORDS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
 
 
+class BadValue(ValueError):
+    """Its text says more than the list of valid values would."""
+
+
 @dataclass(frozen=True)
 class Kind:
-    """What an option takes: in words for the manual, and as a reader of all that follows the option's name."""
+    """A kind of value: its description for the manual, and a reader of the text after the option's name."""
 
     valid: str
     read: Callable[[str], Any]  # raises ValueError or KeyError
-    is_keyword: bool = False  # further words cannot change what it means, as they can for a number or a path
+    is_keyword: bool = False  # only its first word is read, since later words cannot change what it means
 
 
 def keyword(*words: str) -> Kind:
@@ -80,11 +85,13 @@ def _read_switch(text: str) -> bool:
 
 
 def _read_path(text: str) -> Path:
-    # A shell or another format would act on these; here they would become part of the name.
+    # Quotes, variables and separators mean something to a shell, but here they would become part of the name.
     if not text or re.search(r"""^[=~]|[ "'$]|[,;]$""", text):
         raise ValueError(text)
     if text.lower() in ("none", "-", *_SWITCH_WORDS):  # it would become a file in /
         raise ValueError(text)
+    if text.rpartition("/")[2] in ("", ".", "..") or os.path.isdir(Path("/", text)):
+        raise BadValue("that is a directory; name a file")
     return Path("/", text)  # ibacm changes to / before it reads any file
 
 
@@ -110,6 +117,6 @@ LOG_TARGET = Kind("a path, stdout, stderr", _read_log_target)
 IP_ADDRESS = Kind("an IP address", lambda text: str(ip_address(text)))
 PROVIDER = Kind("a name, and then default or a subnet prefix", _read_provider)
 MILLISECONDS = Kind("1 to 600000 ms, or a time such as 2 s", lambda text: _read_seconds(text, "ms", 1, 600_000))
-MINUTES = Kind("minutes, a time such as 30 s, or -1 for no limit", _read_lifetime)
+MINUTES = Kind("minutes, a time such as 30 s, or -1", _read_lifetime)
 MTU = _code({str(size): code for code, size in MTU_BYTES.items()}, "b|bytes")
 RATE = _code(_RATE_CODES, "g|gb/s|gbit/s|gbps", also={"2.5": _RATE_CODES["2"]})

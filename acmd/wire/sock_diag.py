@@ -52,7 +52,7 @@ def tcp_query(family: int, own: tuple[str, int], peer: tuple[str, int]) -> bytes
 
 
 def owner_in(reply: bytes) -> int | None:
-    """None if there is no such connection. The kernel then gives an error, or a listener on the same port."""
+    """The socket's user ID, or None if the kernel found no connection and gave an error or a listener instead."""
     message = next(messages(reply))
     if message.kind != _BY_FAMILY:
         return None

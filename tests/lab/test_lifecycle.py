@@ -1,13 +1,15 @@
 """Starting, reloading and stopping: the flags, ibacm's files and lock, and what is left behind."""
 
 import os
-import resource
 import signal
+import subprocess
 import time
 
 import pytest
 
+from acmd.serve.reloads import HOSTS_TIMEOUT_S
 from tests.lab.client import Client, dst, lookup, path, resolve, src
+from tests.lab.clock import skip_time
 from tests.lab.daemons import (
     ACMD,
     BIN,
@@ -15,7 +17,6 @@ from tests.lab.daemons import (
     Daemon,
     address_lines,
     has_joined,
-    memory_mib,
     resolves_itself,
     start_acmd,
     start_ibacm,
@@ -185,27 +186,25 @@ def test_a_file_that_blocks_hangs_neither_the_start_nor_a_reload_nor_the_exit(fa
     host = fabric.host(1)
     write_files(host, "addr_preload acm_hosts", address_lines(host.name, "alias"))
     os.mkfifo(host.etc / "ibacm_hosts.data")
-    daemon = Daemon(host, ACMD).wait_until(resolves_itself)
+    daemon = Daemon(host, ACMD)
+    with open(host.etc / "ibacm_hosts.data", "w"):  # this returns once the daemon reads, and gives it nothing
+        skip_time(HOSTS_TIMEOUT_S)
+        daemon.wait_until(resolves_itself)
     assert lookup(host, src("alias"), dst("alias"))
     assert "ibacm_hosts.data is not used" in daemon.log()
 
-    blocked = host.run(BIN / "acmctl", "reload")
-    assert blocked.returncode and "the old settings stay" in blocked.stderr
-    write_files(host, hosts=hosts_file([2]))
-    assert host.run(BIN / "acmctl", "reload").returncode == 0
-    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
-    assert within(3, daemon.stop) == 0
-
-
-def test_a_hosts_file_too_large_for_the_memory_limit_leaves_the_old_settings(fabric):
-    host = fabric.host(1)
-    daemon = start_acmd(host, hosts=hosts_file([2]))
-    limit = int((memory_mib(daemon.process.pid, "VmData") + 40) * 2**20)
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (limit, limit))
-    write_files(host, hosts="".join(f"peer{number} {node_gid(3)}\n" for number in range(400_000)))
-    refused = host.run(BIN / "acmctl", "reload")
-    assert refused.returncode and "ibacm_hosts.data" in refused.stderr and "memory limit" in refused.stderr
-    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+    write_files(host, "addr_preload acm_hosts")
+    os.mkfifo(host.etc / "ibacm_hosts.data")
+    with (
+        host.start(BIN / "acmctl", "reload", stderr=subprocess.PIPE, text=True) as blocked,
+        open(host.etc / "ibacm_hosts.data", "w"),
+    ):
+        skip_time(HOSTS_TIMEOUT_S)
+        assert "the old settings stay" in blocked.stderr.read() and blocked.wait()
+        write_files(host, hosts=hosts_file([2]))
+        assert host.run(BIN / "acmctl", "reload").returncode == 0
+        assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+        assert within(3, daemon.stop) == 0
 
 
 def test_an_idle_daemon_uses_no_cpu_and_sends_nothing(fabric):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acmd.config.addresses import MAX_ASSIGNMENTS, read_assignments
-from acmd.config.hosts import BYTES_PER_HOST, Hosts, read_hosts
+from acmd.config.hosts import Hosts, read_hosts
 from acmd.config.lines import MAX_PROBLEMS_PER_FILE, Problems
 from acmd.config.options import OPTIONS, Options, OptionSource, read_options
 from acmd.config.routes import DumpedPath, read_routes
@@ -237,18 +237,65 @@ def test_each_option_knows_its_source(tmp_path):
     assert list(sources) == [option.name for option in OPTIONS.values()]
 
 
-def test_hosts_file_stays_within_its_room_or_is_not_used(tmp_path):
+def test_hosts_take_no_more_memory_than_the_manual_says(tmp_path):
     count = 21846  # one more than a dictionary holds before it grows
-    (tmp_path / "ibacm_opts.cfg").write_text(f"addr_preload acm_hosts\naddr_data_file {tmp_path}/hosts")
     (tmp_path / "hosts").write_text("".join(f"n{number:062} fe80::1:{number:x}\n" for number in range(count)))
-    for room_for, kept in ((count, count), (count // 10, 0)):
-        tracemalloc.start()
-        settings = Files(directory=tmp_path).read(room_for * BYTES_PER_HOST)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert len(settings.hosts) == kept and peak < room_for * BYTES_PER_HOST
-        assert settings.problems == ([] if kept else [settings.too_large])
-    assert "raise acmd's memory limit" in settings.too_large
+    tracemalloc.start()
+    hosts = read_hosts(tmp_path / "hosts", Problems())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(hosts) == count and peak < count * 400
+
+
+@pytest.mark.parametrize(
+    ("gid", "cause"),
+    [
+        ("00:02:c9:03:00:00:00:0d", "is a GUID or a link address in bytes"),
+        ("80:00:00:48:FE:80:00:00:00:00:00:00:00:02:c9:03:00:00:00:0d", "is a GUID or a link address in bytes"),
+        ("::ffff:10.1.0.7", "holds an IPv4 address"),
+        ("0000:0000:0000:0000:0000:ffff:0a01:0007", "holds an IPv4 address"),
+        ("fe80::10.1.0.7", "holds an IPv4 address"),
+        ("::2:c903:0:d", "has no subnet prefix"),
+        ("::1", "has no subnet prefix"),
+        ("fe80::", "is not the GID of a port"),
+        ("ff12:401b:ffff::1", "is not the GID of a port"),
+        ("0002:c903:0000:000d", "is not a GID"),
+        ("0x0002c9030000000d", "is not a GID"),
+    ],
+)
+def test_what_cannot_be_a_ports_gid_is_named(read, gid, cause):
+    found, (problem,) = read("hosts", f"node7 {gid}")
+    assert not found and gid in problem and cause in problem
+
+
+@pytest.mark.parametrize("gid", ["fe80:0000:0000:0000:0002:c903:0000:000d", "fec0:0:0:1:2:c903:0:d", "0:0:0:1::d"])
+def test_a_gid_may_have_any_subnet_prefix(read, gid):
+    assert read("hosts", f"node7 {gid}") == (Hosts({Address.parse("node7"): parse_gid(gid)}), [])
+
+
+@pytest.mark.parametrize("name", ["log_file", "lock_file", "addr_data_file", "route_data_file"])
+@pytest.mark.parametrize("folder", ["/var/log/", "/etc", "/nowhere/", "/nowhere/."])
+def test_a_directory_is_not_taken_for_a_file(read, name, folder):
+    problem = f"1: {name} cannot be {folder!r}; that is a directory; name a file"
+    assert read("options", f"{name} {folder}") == (Options(), [problem])
+
+
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        ("addr_data_file /srv/hosts", "addr_preload acm_hosts"),
+        ("route_data_file /srv/routes", "route_preload opensm_full_v1"),
+        ("metrics_address 0.0.0.0", "metrics_port"),
+    ],
+)
+def test_an_option_that_needs_another_says_so(read, line, needed):
+    assert read("options", f"\n{line}")[1] == [f"2: {line.split()[0]} has no effect without {needed}"]
+    assert read("options", f"{line}\n{needed if ' ' in needed else needed + ' 9100'}")[1] == []
+
+
+def test_a_tcp_port_with_no_tcp_listener_is_reported(read):
+    problem = "2: server_port has no effect without server_mode loop or open"
+    assert read("options", "server_mode unix\nserver_port 7000")[1] == [problem]
 
 
 def test_address_file_is_bounded(read):

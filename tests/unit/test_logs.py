@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from acmd.host.os import logs
-from acmd.host.os.log_writer import MOST_WAITING
+from acmd.host.os.logs import MOST_WAITING
 
 log = logging.getLogger("acmd.test")
 

@@ -1,6 +1,5 @@
-"""The daemon as a process: reloads, its memory limit, and what it tells systemd."""
+"""The daemon as a process: reloads, and what it tells systemd."""
 
-import math
 import socket
 import threading
 from contextlib import suppress
@@ -8,11 +7,11 @@ from contextlib import suppress
 import pytest
 import trio
 
-from acmd.config.settings import Settings
-from acmd.host.os.memory import free_bytes
+from acmd.config import hosts
+from acmd.config.settings import Files, Settings
 from acmd.host.os.systemd import Notifier
 from acmd.serve import reloads
-from acmd.serve.reloads import Reloads, Unreadable, read_unless_blocked
+from acmd.serve.reloads import Reloads, SettingsReader, Unreadable
 from acmd.wire.control.protocol import ControlError
 from tests.unit.rig import gather
 
@@ -30,7 +29,7 @@ async def test_requests_during_a_reading_share_the_next_one(nursery):
     readings = []
     go_on = threading.Event()
 
-    def read(room_bytes):
+    def read():
         readings.append(f"reading {len(readings)}")
         go_on.wait()
         return Settings(problems=readings[-1:])
@@ -45,55 +44,44 @@ async def test_requests_during_a_reading_share_the_next_one(nursery):
 
 async def test_a_fault_in_the_reader_costs_only_that_reload(nursery):
     outcomes = iter([lambda: 1 / 0, Settings])
-    running = await start_reloads(nursery, lambda room_bytes: next(outcomes)())
+    running = await start_reloads(nursery, lambda: next(outcomes)())
     with pytest.raises(ControlError, match="ZeroDivisionError"):
         await running.reload()
     assert await running.reload() == []
 
 
-def test_blocked_readers_are_given_up_and_bounded(monkeypatch):
-    monkeypatch.setattr(reloads, "BLOCKED_S", 0.01)
+async def test_blocked_readers_are_given_up_and_bounded(autojump_clock):
+    autojump_clock.autojump_threshold = 0.01  # for each thread to begin its reading
     go_on = threading.Event()
-    before = set(threading.enumerate())
+    blocked = []
+
+    def block():
+        blocked.append(threading.current_thread())
+        go_on.wait()
+
+    reader = SettingsReader(block)
     try:
-        for _ in range(reloads.MAX_BLOCKED_READERS):
-            with pytest.raises(Unreadable, match="gave nothing"):
-                read_unless_blocked(lambda room_bytes: go_on.wait())
-        with pytest.raises(Unreadable, match="still blocked"):
-            read_unless_blocked(lambda room_bytes: Settings())
+        (problem,) = (await reader.read_what_it_can()).problems
+        assert problem.startswith("the defaults apply until a reload: reading a file took over 5 s")
+        with trio.fail_after(1000):
+            while "still blocked" not in problem:
+                (problem,) = (await reader.read_what_it_can()).problems
+        assert len(blocked) == reloads.MAX_BLOCKED_READERS
     finally:
         go_on.set()
-        for thread in set(threading.enumerate()) - before:
-            thread.join()
 
 
-V2 = {
-    "proc/self/cgroup": "0::/system.slice/acmd.service",
-    "sys/fs/cgroup/system.slice/memory.max": "1000",
-    "sys/fs/cgroup/system.slice/memory.current": "900",
-    "sys/fs/cgroup/system.slice/memory.stat": "anon 500\ninactive_file 30\nactive_file 20",
-    "sys/fs/cgroup/system.slice/acmd.service/memory.max": "max",
-    "sys/fs/cgroup/system.slice/acmd.service/memory.current": "400",
-    "sys/fs/cgroup/system.slice/acmd.service/memory.stat": "inactive_file 0\nactive_file 0",
-}
-V1 = {
-    "proc/self/cgroup": "4:memory:/job\n3:cpu,cpuacct:/\n0::/",
-    "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000",
-    "sys/fs/cgroup/memory/job/memory.usage_in_bytes": "700",
-    "sys/fs/cgroup/memory/job/memory.stat": "total_inactive_file 1\ntotal_active_file 2",
-}
-
-
-@pytest.mark.parametrize(
-    ("files", "free"),
-    [(V2, 150), (V2 | {"sys/fs/cgroup/system.slice/acmd.service/memory.high": "300"}, 0), (V1, 303), ({}, math.inf)],
-    ids=["a parent's limit", "over its own", "version 1", "no /proc"],
-)
-def test_free_memory_is_that_of_the_tightest_cgroup(tmp_path, files, free):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert free_bytes(tmp_path) == free
+async def test_a_hosts_file_over_its_limit_fails_a_reload_and_is_left_out_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(hosts, "MAX_HOSTS", 2)
+    (tmp_path / "ibacm_opts.cfg").write_text(f"retries 7\naddr_preload acm_hosts\naddr_data_file {tmp_path}/hosts")
+    reader = SettingsReader(Files(directory=tmp_path).read_without_hosts)
+    (tmp_path / "hosts").write_text("a fe80::1\nb fe80::2\n")
+    assert len((await reader.read()).hosts) == 2
+    (tmp_path / "hosts").write_text("a fe80::1\nb fe80::2\nc fe80::3\n")
+    with pytest.raises(Unreadable, match="hosts:3: over the limit of 2 addresses"):
+        await reader.read()
+    first = await reader.read_what_it_can()
+    assert (first.options.retries, len(first.hosts)) == (7, 0) and "hosts is not used" in first.problems[0]
 
 
 async def test_systemd_that_does_not_read_stalls_nobody_and_misses_nothing(short_dir, monkeypatch, start, nursery):

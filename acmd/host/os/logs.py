@@ -1,4 +1,7 @@
-"""The log: no text can forge a line, there are no more lines than a disk can bear, and the caller never waits."""
+"""The log. No text can forge a line, each kind of message is limited in rate, and the caller never waits.
+
+Lines are written from a thread, so a pipe that nobody reads, or a hung file system, costs only lines.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,120 @@ import logging
 import os
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
 from functools import cache, partial
+from types import TracebackType
+from typing import NamedTuple
 
 from acmd.base.containers import TokenBucket
-from acmd.host.os.log_writer import LONGEST_LINE, Entry, LogWriter
-from acmd.host.os.log_writer import NOTICE as NOTICE
+from acmd.host.os.threads import Worker
+from acmd.wire.text import printable
 
 log = logging.getLogger(__name__)
 
+NOTICE = 25
 LEVELS = (NOTICE, logging.INFO, logging.DEBUG)  # by log_level
 DEFAULT_FILE = "/var/log/ibacm.log"
+MOST_WAITING = 4096  # entries, for each destination
 MOST_WRITERS = 16  # each reopening of a file that hangs leaves a thread behind
+LONGEST_LINE = 2048  # characters, before escaping
+_LONGEST_TRACE = 100  # lines
+_BURST = 20  # lines of one kind of message, after which its rate is limited
+_LINES_PER_S = 1 / 30
+_FLUSH_S = 1.0
+_HANDOVER_S = 0.5  # a file's new writer lets the last one finish, so that lines stay in order
+_FILE_THREAD = "log"
 _CANNOT_OPEN = "cannot open the log %s: %s"
 _CONSOLES = {"stdout": 1, "stderr": 2}
-# Of each kind of message.
-_BURST = 20
-_LINES_PER_S = 1 / 30
-_HANDOVER_S = 0.5  # a file's new writer lets the last one finish, so that lines stay in order
+_JOURNAL_PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, NOTICE: 5, logging.WARNING: 4}
+_JOURNAL_ERROR = 3
+
+
+class Entry(NamedTuple):
+    created: float
+    level: int
+    text: str
+    journal: bool
+    error: BaseException | None = None
+    trace: TracebackType | None = None
+
+    def _prefix(self) -> str:
+        if self.journal:
+            return f"<{_JOURNAL_PRIORITIES.get(self.level, _JOURNAL_ERROR)}>"
+        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(self.created))
+        return f"{moment}.{int(self.created % 1 * 1000):03}: {logging.getLevelName(self.level).lower()}: "
+
+    def encode(self) -> bytes:
+        """This may block, since a traceback reads source files. A mark keeps its lines from posing as entries."""
+        lines = [self.text]
+        if self.error:
+            trace = "".join(traceback.format_exception(type(self.error), self.error, self.trace))
+            lines += [f"| {line}" for line in trace.rstrip("\n").split("\n")[-_LONGEST_TRACE:]]
+        prefix = self._prefix()
+        return "".join(f"{prefix}{printable(line[:LONGEST_LINE])}\n" for line in lines).encode()
+
+
+class LogWriter:
+    """Owns a bounded queue of entries for one descriptor, and the worker that writes them."""
+
+    dropped_by_all = 0
+
+    def __init__(self, fd: int | None, thread_name: str) -> None:
+        self._fd = fd
+        self._worker = Worker(thread_name)
+        self._changed = threading.Condition()
+        self._waiting: list[Entry] = []
+        self._unwritten = 0  # the entries that wait, and those that are being written
+        self._unreported_drops = 0
+
+    def put(self, entry: Entry) -> None:
+        with self._changed:
+            if self._unwritten >= MOST_WAITING:
+                self._count_drops(1)
+                return
+            self._waiting.append(entry)
+            self._unwritten += 1
+            if len(self._waiting) == 1 or not self._worker.busy:
+                self._worker.submit(self._write_waiting)
+
+    def flush(self, timeout_s: float = _FLUSH_S) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unwritten, timeout_s)
+
+    def _count_drops(self, count: int) -> None:
+        with self._changed:
+            self._unreported_drops += count
+            LogWriter.dropped_by_all += count
+
+    def _write_waiting(self) -> None:
+        with self._changed:
+            batch = self._waiting
+            self._waiting = []
+        if batch:
+            self._deliver(batch)
+        with self._changed:
+            self._unwritten -= len(batch)
+            self._changed.notify_all()
+
+    def _deliver(self, batch: list[Entry]) -> None:
+        if not self._write(batch):
+            self._count_drops(len(batch))
+        elif drops := self._unreported_drops:
+            text = f"{drops} lines were lost while the log could not be written"
+            if self._write([Entry(time.time(), logging.WARNING, text, batch[-1].journal)]):
+                with self._changed:
+                    self._unreported_drops -= drops
+
+    def _write(self, batch: list[Entry]) -> bool:
+        assert self._fd is not None
+        data = b"".join(entry.encode() for entry in batch)
+        try:
+            while data:
+                data = data[os.write(self._fd, data) :]
+        except OSError:  # a full disk, or a reader that has left
+            return False
+        return True
 
 
 class _Output(logging.Handler):
@@ -60,41 +159,51 @@ class _Output(logging.Handler):
             self.writer.flush()
 
 
-class _FileOutput(_Output):
-    """Its writer's thread opens the file. If it cannot, the console gets what it would have missed."""
+class _FileWriter(LogWriter):
+    """Opens its file in the worker's thread too. If that fails, the console gets the lines that it would not have."""
 
-    def __init__(self, path: str, console: _Output, previous: _FileOutput | None) -> None:
-        previous_thread = previous.writer.thread if previous else None
-        super().__init__(LogWriter(partial(_serve_file, path, console, previous_thread)))
+    def __init__(self, path: str, console: _Output, previous: LogWriter | None) -> None:
+        super().__init__(None, _FILE_THREAD)
+        self._console = console
+        self._worker.submit(partial(self._open, path, previous))
+
+    def _open(self, path: str, previous: LogWriter | None) -> None:
+        if previous:
+            previous.flush(_HANDOVER_S)
+        try:
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)  # the log names users' processes
+        except OSError as error:
+            self._console.warn(_CANNOT_OPEN % (path, error.strerror))
+
+    def _deliver(self, batch: list[Entry]) -> None:
+        if self._fd is not None:
+            super()._deliver(batch)
+            return
+        for entry in batch:
+            if entry.level < self._console.level:
+                self._console.writer.put(entry)
 
     def close(self) -> None:
-        self.writer.retire()
+        """Close the file once all that is waiting has been written."""
+        self._worker.submit(self._close_file)
+
+    def _close_file(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+
+class _FileOutput(_Output):
+    writer: _FileWriter
+
+    def close(self) -> None:
+        self.writer.close()
         super().close()
-
-
-def _serve_file(path: str, console: _Output, previous: threading.Thread | None, writer: LogWriter) -> None:
-    def pass_on(batch: list[Entry]) -> None:
-        for entry in batch:
-            if entry.level < console.level:
-                console.writer.put(entry)
-
-    if previous:
-        previous.join(_HANDOVER_S)
-    try:
-        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)  # it names users' processes
-    except OSError as error:
-        console.warn(_CANNOT_OPEN % (path, error.strerror))
-        writer.drain(pass_on)
-        return
-    try:
-        writer.drain_to(fd)
-    finally:
-        os.close(fd)
 
 
 @cache
 def _console_writer(fd: int) -> LogWriter:
-    return LogWriter(lambda writer: writer.drain_to(fd))
+    return LogWriter(fd, "console")
 
 
 def set_level(level: int) -> None:
@@ -106,12 +215,12 @@ def current_level() -> int:
 
 
 def lost_lines() -> int:
-    """Since the start, because the log could not be written or did not keep up."""
+    """How many lines have been dropped since the start, because the log failed or did not keep up."""
     return LogWriter.dropped_by_all
 
 
 def flush() -> None:
-    """Wait until all is written, for at most a second a destination. Not for the serving thread while it serves."""
+    """Block until all is written, for at most a second for each destination. Never call it while serving clients."""
     for handler in logging.root.handlers:
         handler.flush()
 
@@ -126,9 +235,9 @@ def configure(target: str | None, level: int, *, journal: bool) -> None:
     if target not in _CONSOLES:
         if not journal:
             console.setLevel(logging.WARNING)
-        if sum(thread.name == "log" for thread in threading.enumerate()) >= MOST_WRITERS:
+        if sum(thread.name == _FILE_THREAD for thread in threading.enumerate()) >= MOST_WRITERS:
             log.warning(_CANNOT_OPEN, target, "too many earlier attempts still hang")
             return
-        previous = next((each for each in logging.root.handlers if isinstance(each, _FileOutput)), None)
-        outputs.insert(0, _FileOutput(target, console, previous))
+        previous = next((each.writer for each in logging.root.handlers if isinstance(each, _FileOutput)), None)
+        outputs.insert(0, _FileOutput(_FileWriter(target, console, previous)))
     logging.basicConfig(handlers=outputs, force=True)

@@ -40,7 +40,10 @@ def single_instance(path: Path) -> Iterator[None]:
 
 
 def detach() -> Callable[[], None]:
-    """Go on in the background. The command returns only once the result is called, or with the failure's status."""
+    """Go on in a background process, and return the function that it calls once it has started.
+
+    The foreground process exits with 0 at that call, or with the background one's status if that ends first.
+    """
     ours, theirs = os.pipe()
     if child := os.fork():
         os.close(theirs)

@@ -43,7 +43,10 @@ _OURS = _our_namespace()  # now, while descriptors are plentiful
 
 
 def shares_our_network(accepted: socket.socket) -> bool:
-    """The kernel makes the accepted end of a unix connection in the client's namespace. An older kernel says yes."""
+    """Whether a unix client is in our network namespace. Before Linux 5.14 every client seems to be.
+
+    The kernel creates the accepted end of the connection in the client's namespace, so that end tells us.
+    """
     return _namespace_of(accepted) == _OURS
 
 

@@ -16,28 +16,26 @@ import trio
 
 from acmd.host.interfaces import DeviceError
 
-
-def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    # A thread inherits the mask. While the daemon holds signals back, none may end it by way of this thread.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGTERM))
-    try:
-        thread.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return thread
-
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-class Worker:
-    """Runs jobs one at a time and in order, so nothing is freed under a call that uses it.
+def _start_thread(name: str, work: Callable[[], None]) -> None:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    # The thread inherits this mask. Without it, a signal that the main thread has blocked could end the process here.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGTERM))
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    It has a thread only while it has jobs. While one hangs, the queue holds only the jobs that a task still waits for,
-    and the closing of what was open.
+
+class Worker:
+    """The bridge from trio to a thread. Jobs run one at a time and in order, so nothing is freed while in use.
+
+    It has a thread only while it has jobs. A cancelled `run` withdraws its job, so jobs do not pile up behind one
+    that hangs.
     """
 
     def __init__(self, name: str, patience_s: float = math.inf) -> None:
@@ -48,12 +46,12 @@ class Worker:
         self.busy = False
 
     def submit(self, job: Callable[[], object]) -> None:
-        """Have it done, without waiting."""
+        """Queue the job, and return at once."""
         with self._lock:
             self._jobs.append(job)
             if not self.busy:
-                with suppress(RuntimeError):  # no thread is to be had: the next job tries again
-                    start_thread(self._name, self._work)
+                with suppress(RuntimeError):  # no thread can be started now; the next job tries again
+                    _start_thread(self._name, self._work)
                     self.busy = True
 
     def _next_job(self) -> Callable[[], object] | None:
