@@ -12,19 +12,31 @@ ABORT_S = 5
 KEEPER = "acmd-keeper.service"
 
 
+def route_and_look_up(program, peer) -> Route:
+    """The kernel finds the route, and then librdmacm asks for it, which a daemon that serves it now has at hand."""
+    program.use_source(FIRST.ipv4)
+    assert program.route(peer.ipv4).dlid == peer.lid
+    return program.getaddrinfo(peer.ipv4)
+
+
+def is_served(program, peer=PEER) -> bool:
+    return route_and_look_up(program, peer).leads(FIRST, peer)
+
+
 def is_unharmed(program) -> bool:
-    """As with no daemon: rdma_getaddrinfo gives no path, and the kernel then finds it."""
-    no_paths = [program.getaddrinfo(PEER.ipv4).dlid for _ in range(3)] == [0] * 3
-    return no_paths and program.route(PEER.ipv4).dlid == PEER.lid
+    """As with no daemon: the kernel finds each route, and rdma_getaddrinfo gives no path."""
+    return [route_and_look_up(program, PEER).dlid for _ in range(3)] == [0] * 3
 
 
-def test_a_program_resolves_in_a_loop_through_ten_restarts(guest, running, program):
+def test_a_program_resolves_in_a_loop_through_ten_restarts(guest, service, program):
+    service.configure("getaddrinfo_paths yes")  # so that a lookup waits for its path, and only a stop refuses it
+    service.start()
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     program.ask(f"loop {PEER.ipv4}")
     pids = set()
     for _ in range(10):
         guest.run("systemctl restart acmd")
-        pids.add(running.pid)
+        pids.add(service.pid)
     counts = program.ask("stop")
     assert len(pids) == 10
     assert counts["answered"] > 10 and counts["different"] == 0
@@ -63,26 +75,27 @@ def test_a_request_that_is_pending_at_a_restart_gets_one_refusal(guest, subnet, 
 
 
 def test_a_plain_sigterm_keeps_connections_too(guest, running, program):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     pid = running.pid
     guest.run(f"kill {pid}")
     running.wait_for_successor(pid)
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    running.wait_for_ports()
+    assert is_served(program)
 
 
 def test_connections_wait_through_a_stop_and_the_next_client_starts_the_service(guest, running, program, make_crowd):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     guest.run("systemctl stop acmd")
     guest.sleep(6)
     newcomer = make_crowd()
     newcomer.send(path_request(PEER))
     assert [dlid_in(reply) for reply in newcomer.receive()] == [PEER.lid]
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
 
 
 def test_with_the_sockets_stopped_too_programs_use_the_kernel(guest, running, program):
     with closing(RdmaProgram(guest)) as connected:
-        assert connected.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+        assert is_served(connected)
         guest.run("systemctl stop acmd.socket")
         assert running.show("ActiveState") == "inactive"
         route = program.route_ib(PEER)
@@ -95,7 +108,7 @@ def test_with_the_sockets_stopped_too_programs_use_the_kernel(guest, running, pr
 
 
 def test_programs_outlive_a_kill_of_the_whole_service(guest, running, program, make_crowd):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     waiting = make_crowd(100)
     waiting.send(path_request(PEER))
     assert [dlid_in(reply) for reply in waiting.receive()] == [PEER.lid]
@@ -108,11 +121,11 @@ def test_programs_outlive_a_kill_of_the_whole_service(guest, running, program, m
     running.wait_for_successor(pid)
     assert is_unharmed(program)
     with closing(RdmaProgram(guest)) as newcomer:
-        assert newcomer.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+        assert is_served(newcomer)
 
 
 def test_a_looping_program_outlives_the_keepers_death_and_then_a_crash(guest, running, program):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     keeper = running.show("MainPID", KEEPER)
     guest.run(f"kill -KILL {keeper}")
     guest.wait_until(lambda: running.show("MainPID", KEEPER) not in ("0", keeper))
@@ -132,24 +145,45 @@ def test_a_hung_keeper_is_replaced_and_a_healthy_one_is_not(guest, running, prog
     guest.wait_until(lambda: running.show("WatchdogTimestampMonotonic", KEEPER) != fed_at)
     assert running.show("MainPID", KEEPER) == keeper
     guest.run(f"kill -STOP {keeper}")
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     guest.sleep(WATCHDOG_S)
     guest.wait_until(lambda: running.show("MainPID", KEEPER) not in ("0", keeper))
     guest.sleep(1)  # for the new one to get its copies
 
 
-def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest, running, program, kernel):
+def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest, running, program, kernel, make_crowd):
     with closing(RdmaProgram(guest)) as connected:
-        assert connected.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+        assert is_served(connected)
         pid = running.pid
         guest.run(f"kill -STOP {pid}")
         connected.tell(f"info {PEER.ipv4}")
         program.tell(f"info {PEER.ipv4}")
+        patient = make_crowd()
+        patient.send(path_request(PEER))
         assert kernel.route_ib(PEER).leads(FIRST, PEER, SL_FROM_KERNEL_QUERY)
-        assert Route(**program.hear(WATCHDOG_S + ABORT_S + 5)).leads(FIRST, PEER)
+        # librdmacm is never kept waiting for a path, so the new daemon may refuse its first lookup.
+        program.hear(WATCHDOG_S + ABORT_S + 5)
         assert running.pid != pid
+        assert [dlid_in(reply) for reply in patient.receive()] == [PEER.lid]
+        assert is_served(program)
         assert not connected.hear()["dlid"]
         assert is_unharmed(connected)
+
+
+def test_a_kill_while_the_kernels_requests_are_held_leaves_its_timeout_as_it_was(guest, subnet, service, kernel):
+    service.override("ExecStart=", "ExecStart=/bin/sh -c 'test -e /tmp/killed || exec acmd --systemd; sleep infinity'")
+    service.start()
+    subnet.set_sa(delay_s=1.9)
+    kernel.tell(f"route-ib {FIRST.gid} {PEER.gid} 65535 7471")
+    guest.sleep(1.5)
+    guest.run(f"touch /tmp/killed; kill -KILL {service.pid}")
+    subnet.set_sa(delay_s=0)
+    try:
+        kernel.hear()
+        route = kernel.route_ib(OTHER_PEER)  # acmd.socket still listens, and no daemon replies
+        assert route.leads(FIRST, OTHER_PEER, SL_FROM_KERNEL_QUERY) and route.seconds < 2.5
+    finally:
+        guest.run("rm /tmp/killed")
 
 
 def test_a_healthy_daemon_keeps_the_watchdog_fed(guest, service):

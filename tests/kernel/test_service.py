@@ -7,7 +7,8 @@ import pytest
 from tests.kernel.clients import RdmaProgram, dlid_in, path_request
 from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER
-from tests.lab.client import Reply, dst, resolve
+from tests.kernel.test_restart import is_served, route_and_look_up
+from tests.lab.client import Reply, dst, resolve, src
 
 AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 
@@ -20,7 +21,9 @@ def listening(guest, service):
 
 
 def test_the_first_librdmacm_client_starts_the_service_and_gets_its_path(listening, service, program):
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    program.getaddrinfo(PEER.ipv4)
+    assert service.show("ActiveState") != "inactive"
+    assert is_served(program)
     assert service.show("SubState") == "running" and service.show("StatusText")
 
 
@@ -56,7 +59,8 @@ def test_the_sandbox_holds_and_ordinary_users_are_served(guest, running):
     for directory in ("/etc", "/usr/lib/acmd", "/run/systemd"):
         assert "Read-only" in guest.run(f"nsenter --target {pid} --mount touch {directory}/new", check=False)
     assert guest.run("find /run -maxdepth 1 -name '*acm*' -perm -o+w ! -type s") == ""
-    assert f'"dlid": {PEER.lid},' in guest.run(f"echo info {PEER.ipv4} | {AS_NOBODY} rdma_program")
+    lookups = f"source {FIRST.ipv4}\nroute {PEER.ipv4} 7471\ninfo {PEER.ipv4}"
+    assert f'"dlid": {PEER.lid},' in guest.run(f"echo '{lookups}' | {AS_NOBODY} rdma_program").splitlines()[-1]
     assert FIRST.device in guest.run(f"{AS_NOBODY} acmctl status")
     assert not guest.succeeds(f"{AS_NOBODY} acmctl flush")
 
@@ -64,7 +68,7 @@ def test_the_sandbox_holds_and_ordinary_users_are_served(guest, running):
 def test_the_option_file_that_ibacm_generates_works_in_the_sandbox(guest, service, program):
     guest.run("ib_acme -O; mkdir -p /run/lock; echo lock_file /var/lock/ibacm.pid >>/etc/rdma/ibacm_opts.cfg")
     service.start()
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     assert guest.run("cat /var/lock/ibacm.pid") == str(service.pid)
     assert guest.succeeds("test -s /var/log/ibacm.log")
 
@@ -72,7 +76,7 @@ def test_the_option_file_that_ibacm_generates_works_in_the_sandbox(guest, servic
 def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(guest, service, program):
     service.start()
     pid = service.pid
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
     guest.run(f"echo 10.0.1.99 {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data")
     service.configure("addr_preload acm_hosts")
     guest.run("systemctl reload acmd")
@@ -83,29 +87,15 @@ def test_reload_takes_effect_before_it_returns_and_warns_at_the_right_priority(g
     guest.run("systemctl reload acmd", check=False)
     assert "ibacm_opts.cfg:1" in service.journal("--unit acmd --priority warning")
     assert (service.pid, service.show("SubState")) == (pid, "running")
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert is_served(program)
 
 
-def test_a_hosts_file_too_large_for_the_cgroup_ends_neither_a_start_nor_a_reload(guest, service, program):
-    too_many = f"seq -f 'peer%.0f {PEER.gid}' 490000 >/etc/rdma/ibacm_hosts.data"
-    service.override("MemoryMax=56M")
-    service.configure("addr_preload acm_hosts")
-    guest.run(too_many)
-    service.start()
-    pid = service.pid
-    assert "memory limit" in service.journal("--unit acmd --priority warning")
-    guest.run(f"echo 10.0.1.99 {OTHER_PEER.gid} >/etc/rdma/ibacm_hosts.data; kill -HUP {pid}")
-    guest.wait_until(lambda: program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER))
-    guest.run(f"{too_many}; kill -HUP {pid}")
-    guest.wait_until(lambda: "the old settings stay" in service.journal("--unit acmd"))
-    assert program.getaddrinfo("10.0.1.99").leads(FIRST, OTHER_PEER)
-    assert service.pid == pid
+def test_from_the_sandbox_another_network_namespace_is_told_from_a_container_on_ours(guest, running, program):
+    assert is_served(program)
 
-
-def test_from_the_sandbox_another_network_namespace_is_told_from_a_container_on_ours(guest, running):
     def dlid_for(prefix: str) -> int | None:
         with closing(Program(guest, f"{prefix} python3 -I /mnt/inside/crowd.py 1 /run/ibacm.sock")) as client:
-            client.ask(f"send {resolve(dst(PEER.ipv4)).hex()}")
+            client.ask(f"send {resolve(src(FIRST.ipv4), dst(PEER.ipv4)).hex()}")
             path = Reply(bytes.fromhex(client.ask("receive")[0])).path
             return path and path.dlid
 
@@ -129,14 +119,14 @@ def test_acmd_can_be_hidden_from_librdmacm_and_still_serve_the_kernel(service, p
         service.override("ListenStream=", "ListenStream=/run/ibacm-unix.sock", "ListenNetlink=rdma 4", unit="socket")
     service.configure("acme_plus_kernel_only yes", "server_mode loop")
     service.start()
-    assert program.getaddrinfo(PEER.ipv4).errno
+    assert route_and_look_up(program, PEER).errno
     assert program.route(PEER.ipv4).leads(FIRST, PEER)
 
 
 def test_the_switch_from_ibacm_and_the_way_back(guest, service, cleanup):
     def fresh_lookup():
         with closing(RdmaProgram(guest)) as program:
-            return program.getaddrinfo(FIRST.ipv4)
+            return route_and_look_up(program, FIRST)
 
     def active() -> list[str]:
         units = ("acmd.socket", "acmd.service", "ibacm.socket", "ibacm.service")

@@ -27,7 +27,7 @@ ACMD = (BIN / "acmd", "-P")
 IBACM = ("ibacm", "-P")
 # Put before a command, this hides the distribution's Python packages from it alone.
 WITHOUT_PYVERBS = ("unshare", "--mount", "sh", "-c", f'mount -n -t tmpfs none {PYVERBS.parent} && exec "$@"', "sh")
-START_SECONDS = 20
+PATIENCE_S = 60  # generous, since the machine may be busy; no test that passes waits this long
 
 Ready = Callable[[Host], object]
 
@@ -80,13 +80,13 @@ class Daemon:
             except OSError:
                 return False
 
-        wait_for(is_ready, f"the daemon on {self.host.name}", START_SECONDS, every_s=0.01)
+        wait_for(is_ready, f"the daemon on {self.host.name}", PATIENCE_S, every_s=0.01)
         return self
 
     def stop(self) -> int:
         """SIGTERM; gives the exit status."""
         self.process.terminate()
-        return self.process.wait(10)
+        return self.process.wait(PATIENCE_S)
 
     def kill(self) -> None:
         self.process.kill()

@@ -18,18 +18,19 @@ from tests.lab.conformance.cases import BLUE, BLUE_NODES, HOST, NODES, PEERS, bl
 from tests.lab.daemons import ACMD, IBACM, WITHOUT_PYVERBS, Daemon, address_lines, write_files
 from tests.lab.fabric.nodes import hosts_file, partition
 
-OPTIONS = "support_ips_in_addr_cfg 1\ntimeout 400\nretries 0\n"
-SETUPS = (cases.plain, cases.partitioned, cases.preloaded)
+PATIENT = "timeout 50000\nretries 0"  # so that a slow SA or peer changes no answer
+IMPATIENT = "timeout 400\nretries 2"
+SETUPS = (cases.plain, cases.unanswered, cases.partitioned, cases.preloaded)
 CASES = [pytest.param(setup, case.name, id=case.name) for setup in SETUPS for case in setup(defaultdict(int))]
 
 
-def start(host, command, *, blue: bool, hosts: str = "") -> Daemon:
+def start(host, command, *, blue: bool, hosts: str = "", timeouts: str = PATIENT) -> Daemon:
     names = [host.name]
     addresses = address_lines(host.name, host.ip, host.ip6)
     if blue:
         names.append(blue_name(host.number))
         addresses += address_lines(names[-1], blue_ip(host.number), pkey=f"{BLUE:#x}")
-    write_files(host, OPTIONS, addresses, hosts)
+    write_files(host, f"support_ips_in_addr_cfg 1\n{timeouts}", addresses, hosts)
     return Daemon(host, command).wait_until(lambda host: all(lookup(host, src(name), dst(name)) for name in names))
 
 
@@ -49,11 +50,12 @@ def answers(make_module_fabric):
     def answers(command, setup):
         host = fabric.host(HOST)
         hosts = hosts_file([5, 6]) if setup is cases.preloaded else ""
+        timeouts = IMPATIENT if setup is cases.unanswered else PATIENT
         with ExitStack() as daemons:
             # Fresh peers each time: a stock peer that overheard the daemon's predecessor answers to its queue pair.
-            for node in PEERS:
+            for node in () if setup is cases.unanswered else PEERS:
                 daemons.enter_context(start(fabric.host(node), IBACM, blue=node in BLUE_NODES))
-            daemons.enter_context(start(host, command, blue=setup is cases.partitioned, hosts=hosts))
+            daemons.enter_context(start(host, command, blue=setup is cases.partitioned, hosts=hosts, timeouts=timeouts))
             return {case.name: run(case, host) for case in setup(fabric.lids())}
 
     return answers

@@ -68,7 +68,7 @@ class Units:
         self.listeners = [self._listen(ACME_SOCKET, 0o666), self._listen(RDMACM_SOCKET, 0o666), host.open_socket()]
         self.listeners[-1].bind(("127.0.0.1", TCP_PORT))
         self.listeners[-1].listen(BACKLOG)
-        self._keeper_door: socket.socket | None = None
+        self._keeper_listener: socket.socket | None = None
         self.keeper = Service(host, "acmd.keeper.main")
         self.daemon = Service(host, "acmd.main", "--systemd")
 
@@ -80,8 +80,8 @@ class Units:
         return listener
 
     def start_keeper(self) -> None:
-        self._keeper_door = self._keeper_door or self._listen("acmd-keeper.sock", 0o600, socket.SOCK_SEQPACKET)
-        self.keeper.start([("acmd-keeper.socket", self._keeper_door.fileno())])
+        self._keeper_listener = self._keeper_listener or self._listen("acmd-keeper.sock", 0o600, socket.SOCK_SEQPACKET)
+        self.keeper.start([("acmd-keeper.socket", self._keeper_listener.fileno())])
 
     def launch_daemon(self, stored: Sequence[tuple[str, int]] = ()) -> None:
         self.daemon.start([*(("acmd.socket", listener.fileno()) for listener in self.listeners), *stored])
@@ -103,5 +103,5 @@ class Units:
     def close(self) -> None:
         self.daemon.close()
         self.keeper.close()
-        for listener in filter(None, [*self.listeners, self._keeper_door]):
+        for listener in filter(None, [*self.listeners, self._keeper_listener]):
             listener.close()

@@ -95,8 +95,6 @@ def plain(lid: Lids) -> Cases:
         Raw("unknown-source-gid", resolve(path(dgid=5, sgid=2)), ESRCADDR),
         Raw("unknown-source-lid", resolve(path(dlid=lid[5], slid=lid[2])), ESRCADDR),
         Raw("unknown-source-by-routing", resolve(dst("127.0.0.1")), ESRCADDR),
-        Raw("unknown-ipv4", resolve(src(MY_IP), dst(node_ip(ABSENT))), ETIMEDOUT),
-        Raw("unknown-name", resolve(src(MY_NAME), dst("nobody")), ETIMEDOUT),
         # ibacm hands on the SA's status byte as if it were an ACM status.
         Raw("unknown-gid", resolve(path(dgid=ABSENT)), None, views.refusal),
         Raw("unknown-lid", resolve(path(dlid=ABSENT)), None, views.refusal),
@@ -145,6 +143,14 @@ def plain(lid: Lids) -> Cases:
         rdmacm("ipv6", ROUTE, node_ip6(2)),
         rdmacm("af-ib", ROUTE, node_gid(16), **AS_AF_IB),
         rdmacm("loopback-numeric", ROUTE, MY_IP, flags=RAI_NUMERICHOST),
+    ]
+
+
+def unanswered(lid: Lids) -> Cases:
+    """These end by the daemon's timeout, so they have a short one. No other case waits for a timeout."""
+    return [
+        Raw("unknown-ipv4", resolve(src(MY_IP), dst(node_ip(ABSENT))), ETIMEDOUT),
+        Raw("unknown-name", resolve(src(MY_NAME), dst("nobody")), ETIMEDOUT),
         rdmacm("unknown-no-route", NO_ROUTE, node_ip(ABSENT + 1), flags=RAI_NOROUTE),
     ]
 

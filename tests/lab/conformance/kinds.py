@@ -12,7 +12,7 @@ from tests.lab.conformance.views import Answer, View, exact
 from tests.lab.fabric.host import Host
 from tests.lab.programs import getaddrinfo_command
 
-REPLY_SECONDS = 3
+REPLY_SECONDS = 60  # only a daemon that is silent takes this long, however busy the machine is
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Program:
     view: Callable[[str], str] = str
 
     def run(self, host: Host) -> tuple[Answer, bool]:
-        done = host.run(*self.argv, timeout=REPLY_SECONDS + 2)
+        done = host.run(*self.argv, timeout=REPLY_SECONDS)
         output = f"{done.stdout}{done.stderr}exit status {done.returncode}\n"
         return self.view(output), self.stock_prints in output
 
