@@ -13,12 +13,12 @@ import trio
 
 from acmd.config.options import Options
 from acmd.fabric.sa import SaClient
-from acmd.fabric.standing import ask_until_agreed
+from acmd.fabric.standing import ask_until_agreed, group_address
 from acmd.fabric.transactions import random_bits
 from acmd.host.interfaces import DeviceError, PortInfo, QueuePair, Remote
 from acmd.wire.address import Address
 from acmd.wire.format import Malformed
-from acmd.wire.ib import CODE_BITS, MULTICAST_QPN, NO_GID, UNICAST_LIDS, Gid, gid_text
+from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid, gid_text
 from acmd.wire.peer import IHave, WhoHas, decode_peer_message
 from acmd.wire.sa_records import Group, acm_mgid, join_request
 from acmd.wire.text import Trouble
@@ -146,16 +146,7 @@ class Peers:
 
     def _everyone(self) -> Remote | None:
         group = self._groups[self._base]
-        return group and Remote(
-            group.mlid,
-            MULTICAST_QPN,
-            group.sl,
-            group.mgid,
-            rate_code=group.rate & CODE_BITS,
-            traffic_class=group.traffic_class,
-            flow_label=group.flow_label,
-            hop_limit=group.hop_limit,
-        )
+        return group and group_address(group)
 
     async def _ask(self, source: Address, dest: Address, to: Remote, waits_s: Sequence[float]) -> PeerReply | None:
         tid = random_bits(64)

@@ -150,7 +150,7 @@ async def _warm(port: ActivePort, endpoint: Endpoint, asker: Process, show_life:
     """Fetch the endpoint's table, and return its number of paths, or 0 if the SA gave none."""
     await show_life()
     with suppress(ResolveError):
-        table = port.paths.tables.fetch(port.table_key(endpoint), asker)
+        table = port.paths.tables.warm(port.table_key(endpoint), asker)
         while True:
             with trio.move_on_after(_SIGN_OF_LIFE_S):
                 return await table.outcome()

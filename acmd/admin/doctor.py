@@ -22,8 +22,8 @@ from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Terms
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import Node
+from acmd.paths.fetcher import paths_in
 from acmd.paths.keys import PathKey, TableKey, same_route
-from acmd.paths.tables import paths_in
 from acmd.paths.trials import TRANSPORT_TIMEOUT_S
 from acmd.wire.address import IPV4, IPV6
 from acmd.wire.control.diagnosis import NODE, Finding, Outcome, PingReport

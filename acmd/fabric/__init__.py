@@ -1,1 +1,1 @@
-"""Conversations with the SA and with peers, over the channels that a host provides."""
+"""Requests to the SA and echoes to peers, over the channels that a host provides."""

@@ -1,6 +1,6 @@
 """One port's echoes. A reply proves that the peer is alive, at that LID, with that GID, in that partition.
 
-A launch echoes thousands of peers, so an echo is no task: one timer serves them all.
+A launch echoes thousands of peers, so an echo has no task of its own: one timer serves them all.
 """
 
 from __future__ import annotations
@@ -8,44 +8,52 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Awaitable, Callable, Hashable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 
 from acmd.base.containers import FairQueue
+from acmd.base.tasks import Signal
 from acmd.host.interfaces import Channel, DeviceError, Remote
-from acmd.wire.control.status import EchoCounts
+from acmd.lookup.context import PortContext
 from acmd.wire.echo import TID_SIZE, echo_request, echoed_tid
 from acmd.wire.ib import GSI_QPN, partition
 from acmd.wire.path import DGID, DLID, PKEY, SL, dlid_of, grh_of, pkey_of
 
 log = logging.getLogger(__name__)
 
-MAX_IN_FLIGHT = 64  # the kernel's MAD layer takes twice as many from one agent
-TRIES = 4  # at a loss of 30%, one peer in 120 is then left to the SA
-# Try N waits N times this, or N times four round trips if that is longer. A busy peer's kernel needs the time.
-_FIRST_WAIT_S = 0.01
-_LONGEST_FIRST_WAIT_S = 0.1
+MAX_IN_FLIGHT = 64  # The kernel's MAD layer takes twice as many from one agent.
+TRIES = 4  # at most
+# Try N waits N times twice the usual round trip, within these bounds. A busy peer's kernel needs a few milliseconds.
+_SHORTEST_WAIT_S = 0.015
+_LONGEST_WAIT_S = 0.3
+_LATE_REPLY_S = 0.5  # A reply still counts for this long after its try.
 _WAIT_FOR_CHANNEL_S = 0.25  # for each try, while the adapter is still making the queue pair
+_REOPEN_AFTER_S = 2.0
 _TICK_S = 0.005
-_REPLY_WITHIN_S = 0.25  # for the kernel's MAD layer, which holds each try that long
 
 
 def peer_of(path: bytes) -> bytes:
-    """What an echo confirms: the same for all paths that differ only by service or source."""
+    """What an echo confirms. It is the same for all paths that differ only by service or source."""
     return path[DGID] + path[DLID] + path[PKEY]
 
 
 class Echo:
-    __slots__ = ("callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "share", "tids")
+    """`done` is set at the first reply, or when the last try has waited long enough."""
 
-    def __init__(self, path: bytes, peer: bytes, share: Hashable) -> None:
+    __slots__ = (
+        "callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "tids", "tries", "uid"
+    )  # fmt: skip
+
+    def __init__(self, path: bytes, peer: bytes, uid: int, tries: int) -> None:
         self.path = path
         self.peer = peer
-        self.share = share  # in whose turn it is sent
+        self.uid = uid  # the user in whose turn it is sent
+        self.tries = tries
         self.done = trio.Event()
-        self.callbacks: list[Callable[[], None]] = []  # called along with that
+        self.callbacks: list[Callable[[], None]] = []  # They are called when `done` is set.
         self.confirmed_at: float | None = None  # when the try that was answered was sent
         self.round_trip_s = 0.0
         self.tids: list[bytes] = []
@@ -58,56 +66,57 @@ class Echo:
 
 
 class Echoes:
-    """It owns the echoes that are queued or in flight, and a channel for each partition in which one was sent.
+    """Owns the echoes that are queued or in flight, and a channel for each partition in which one was sent.
 
-    `open_channel` takes a partition, and gives None where there is no way to send. `on_end` hears of each outcome.
+    `open_channel` takes a partition, and gives None if there is no way to send. `on_outcome` hears of each echo that
+    is answered or given up, and once more if the reply to one that was given up comes late.
     """
 
     def __init__(
         self,
+        context: PortContext,
         open_channel: Callable[[int], Awaitable[Channel | None]],
-        spawn: Callable[[Callable[[], Awaitable[object]]], None],
-        counters: EchoCounts,
-        on_end: Callable[[Echo], None],
+        on_outcome: Callable[[Echo], None],
     ) -> None:
         self._open_channel = open_channel
-        self._spawn = spawn
-        self._counters = counters
-        self._on_end = on_end
-        self.running: dict[bytes, Echo] = {}  # by peer
+        self._lifetime = context.lifetime
+        self._counters = context.counters.echoes
+        self._on_outcome = on_outcome
+        self._running: dict[bytes, Echo] = {}  # by peer
         self._queued: FairQueue[Echo] = FairQueue()
         self._in_flight: set[Echo] = set()
+        self._given_up: deque[Echo] = deque()  # Their replies may still come.
         self._sent: dict[bytes, tuple[Echo, float]] = {}  # by transaction ID
-        self._channels: dict[int, Channel | None] = {}  # by partition; None while there is none
-        self._opening: set[int] = set()
-        self._round_trip_s = 0.0  # smoothed
-        self._work = trio.Event()
-        self._is_timed = False
+        self._channels: dict[int, Channel | None] = {}  # by partition; None while it is being opened
+        self._round_trip_s = 0.0  # It follows a slower reply at once, and faster ones gradually.
+        self._started = Signal()
+        self.unavailable_until = -math.inf  # after a channel has failed to open
+        self._lifetime.spawn(self._keep_time)
 
-    def start(self, path: bytes, share: Hashable) -> Echo:
-        """Or join the echo to that peer, which then goes in this share's turn if it has not gone yet."""
+    def start(self, path: bytes, uid: int, tries: int = TRIES) -> Echo:
+        """Start an echo to the path's peer, or join the one that is under way."""
         peer = peer_of(path)
-        echo = self.running.get(peer)
+        echo = self._running.get(peer)
         if echo is None:
-            echo = self.running[peer] = Echo(path, peer, share)
-        elif echo in self._in_flight:
+            echo = self._running[peer] = Echo(path, peer, uid, tries)
+        elif echo in self._in_flight or echo.uid == uid:
             return echo
-        elif echo.share != share:
-            self._queued.discard(echo.share, echo)
-            echo.share = share
-        self._queued.put(share, echo)
+        else:  # It must not wait behind another user's flood.
+            self._queued.discard(echo.uid, echo)
+            echo.uid = uid
+        self._queued.put(uid, echo)
         self._fill()
         return echo
 
     def ends_soon(self, echo: Echo) -> bool:
-        """Within its tries, which take a second at most."""
-        return self._is_timed and echo in self._in_flight
+        """Whether it is sure to end within its tries, which take about a second at most."""
+        return echo in self._in_flight and not self._lifetime.ended
 
     def _fill(self) -> None:
         while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
             echo = self._queued.take()
             self._in_flight.add(echo)
-            self._work.set()
+            self._started.notify()
             self._try(echo)
 
     def _try(self, echo: Echo) -> None:
@@ -116,54 +125,60 @@ class Echoes:
         number = partition(pkey_of(path))
         if number not in self._channels:
             self._channels[number] = None
-            self._opening.add(number)
-            self._spawn(partial(self._serve, number))
-        tid = os.urandom(TID_SIZE)  # unguessable, since any port may send to our queue pair
+            self._lifetime.spawn(partial(self._serve, number))
+        tid = os.urandom(TID_SIZE)  # It is unguessable, since any port may send to our queue pair.
         echo.tids.append(tid)
-        self._sent[tid] = echo, now
-        first_wait_s = min(_LONGEST_FIRST_WAIT_S, max(_FIRST_WAIT_S, 4 * self._round_trip_s))
-        echo.next_try_at = now + first_wait_s * len(echo.tids)
-        if number in self._opening:
+        channel = self._channels[number]
+        if channel is None:
             echo.next_try_at = now + _WAIT_FOR_CHANNEL_S
-        elif channel := self._channels[number]:
-            traffic_class, flow_label, hop_limit = grh_of(path)
-            peer = Remote(
-                dlid_of(path),
-                GSI_QPN,
-                path[SL] & 0xF,
-                path[DGID],
-                traffic_class=traffic_class,
-                flow_label=flow_label,
-                hop_limit=hop_limit or 1,
-            )
-            self._counters.sent += 1
-            self._send(channel, echo_request(tid), peer)
-
-    def _send(self, channel: Channel, mad: bytes, peer: Remote) -> None:
+            return
+        self._sent[tid] = echo, now
+        self._counters.sent += 1
+        echo.next_try_at = now + min(_LONGEST_WAIT_S, max(_SHORTEST_WAIT_S, 2 * self._round_trip_s)) * len(echo.tids)
+        traffic_class, flow_label, hop_limit = grh_of(path)
+        peer = Remote(
+            dlid_of(path),
+            GSI_QPN,
+            path[SL] & 0xF,
+            path[DGID],
+            traffic_class=traffic_class,
+            flow_label=flow_label,
+            hop_limit=hop_limit or 1,
+        )
         try:
-            channel.send(mad, peer, _REPLY_WITHIN_S)
-        except DeviceError as error:  # the caller may be serving a client; the echo goes unanswered
+            channel.send(echo_request(tid), peer, _LATE_REPLY_S)
+        except DeviceError as error:  # The caller may be serving a client, so the echo just goes unanswered.
             log.info("cannot send an echo: %s", error)
 
     async def _serve(self, number: int) -> None:
         channel = self._channels[number] = await self._open_channel(number)
-        self._opening.remove(number)
-        for echo in self._in_flight:
-            if partition(pkey_of(echo.path)) == number:
-                self._forget_tries(echo)  # none of them was sent
+        if channel is None:
+            self.unavailable_until = trio.current_time() + _REOPEN_AFTER_S
+        for echo in [each for each in self._in_flight if partition(pkey_of(each.path)) == number]:
+            echo.tids.clear()  # None of its tries was sent.
+            if channel:
                 self._try(echo)
-        while channel:
+            else:
+                self._end(echo)
+        if channel is None:
+            del self._channels[number]
+            return
+        while True:
             mad, sender = await channel.receive()
-            echo_and_time = self._sent.get(echoed_tid(mad) or b"")
-            if echo_and_time:
-                self._check_reply(*echo_and_time, sender)
+            if echo_and_time := self._sent.get(echoed_tid(mad) or b""):
+                self._take_reply(*echo_and_time, sender)
 
-    def _check_reply(self, echo: Echo, sent_at: float, sender: Remote) -> None:
-        if sender.lid == dlid_of(echo.path) and sender.gid == echo.path[DGID]:
-            echo.confirmed_at = sent_at
-            echo.round_trip_s = trio.current_time() - sent_at
-            self._round_trip_s += (min(_LONGEST_FIRST_WAIT_S, echo.round_trip_s) - self._round_trip_s) / 8
-            self._counters.answered += 1
+    def _take_reply(self, echo: Echo, sent_at: float, sender: Remote) -> None:
+        if sender.lid != dlid_of(echo.path) or sender.gid != echo.path[DGID]:
+            return
+        echo.confirmed_at = sent_at
+        echo.round_trip_s = trio.current_time() - sent_at
+        sample_s = min(_LONGEST_WAIT_S, echo.round_trip_s)
+        self._round_trip_s = max(sample_s, self._round_trip_s + (sample_s - self._round_trip_s) / 16)
+        self._counters.answered += 1
+        self._forget_tries(echo)
+        self._on_outcome(echo)
+        if echo in self._in_flight:
             self._end(echo)
 
     def _forget_tries(self, echo: Echo) -> None:
@@ -171,32 +186,30 @@ class Echoes:
             self._sent.pop(echo.tids.pop(), None)
 
     def _end(self, echo: Echo) -> None:
-        self._forget_tries(echo)
         self._in_flight.remove(echo)
-        del self.running[echo.peer]
-        self._on_end(echo)
+        del self._running[echo.peer]
         echo.wake_waiters()
         self._fill()
 
-    async def run(self) -> None:
-        self._is_timed = True
+    async def _keep_time(self) -> None:
         try:
             while True:
-                await self._work.wait()
+                await self._started.wait_for(lambda: self._in_flight)
                 await trio.sleep(_TICK_S)
-                self._retry_overdue()
-                if not self._in_flight:
-                    self._work = trio.Event()
+                now = trio.current_time()
+                for echo in [each for each in self._in_flight if each.next_try_at <= now]:
+                    self._try_again_or_give_up(echo)
+                while self._given_up and self._given_up[0].next_try_at < now - _LATE_REPLY_S:
+                    self._forget_tries(self._given_up.popleft())
         finally:
-            self._is_timed = False
-            for echo in self.running.values():  # the port has changed, and those who wait will find that out
+            for echo in self._running.values():  # The port has changed, and those who wait will find that out.
                 echo.wake_waiters()
 
-    def _retry_overdue(self) -> None:
-        now = trio.current_time()
-        for echo in [each for each in self._in_flight if each.next_try_at <= now]:
-            if len(echo.tids) < TRIES:
-                self._try(echo)
-            else:
-                self._counters.unanswered += 1
-                self._end(echo)
+    def _try_again_or_give_up(self, echo: Echo) -> None:
+        if len(echo.tids) < echo.tries:
+            self._try(echo)
+            return
+        self._counters.unanswered += 1
+        self._given_up.append(echo)
+        self._on_outcome(echo)
+        self._end(echo)

@@ -1,87 +1,125 @@
-"""What one port has seen of the SA's pace, and the waits that follow from it.
+"""How many requests a port may have at the SA, and how long it waits for them. Nothing here does I/O or reads a clock.
 
-A slow SA is nearly always a queue, and from outside a long queue looks just like a dead SA. So a port waits longer
-than its options say only with evidence of a queue, and only for as long as a launch on its subnet could explain.
+A slow SA is nearly always one with a queue, and a further request or a resend only lengthens that queue. From outside,
+a queue looks just like a dead SA, so every wait here grows with the queue that the subnet could make.
 """
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from acmd.lookup.size import SubnetSize
-from acmd.lookup.timing import LONGEST_TABLE_WAIT_S, QUERY_COST_S, launch_s, table_wait_s
 from acmd.wire.ib import UNICAST_LIDS
 
-_QUEUE_LATENCY_S = 0.05  # an SA with no queue answers in a millisecond
-_EVIDENCE_S = 10.0  # a latency measured longer ago says nothing about now
+# OpenSM's time for one query. When every port has a request at the SA, the queue is this long for each port.
+_QUERY_S = 38e-6
+# A port takes more room at the SA only while replies come this soon.
+_SHORT_QUEUE_S = 0.2
+# An SA with no queue answers in about a millisecond. One that takes this long is serving hundreds of ports.
+_CROWDED_S = 0.02
+# The kernel's own query to a dead SA starts this much later than with no daemon, on all but large subnets.
+_SHORTEST_PATIENCE_S = 0.4
+_LONGEST_PATIENCE_S = 3.0
+# A latency from longer ago says nothing about the present queue.
+_LATENCY_HOLDS_S = 6.0
+_MOST_LIDS_SEEN = 2048
+# A port that has seen only low LIDs may be in a far larger subnet. With this margin, few ports give up too early.
+_UNSEEN_MARGIN = 16
+
+
+class SubnetSize:
+    """How many ports the subnet has. The SA has no cheap way to tell.
+
+    The ports are counted when a table comes. Until then they are estimated from the LIDs seen, which an SM hands out
+    from 1. LMC multiplies LIDs, and a few may lie far from the rest, so both are allowed for.
+    """
+
+    def __init__(self) -> None:
+        self.ports = 1
+        self.counted = False
+        self._highest_counted = 0
+        self._least = 1
+        self._seen: list[int] = []
+
+    @property
+    def at_most(self) -> int:
+        return self.ports if self.counted else min(len(UNICAST_LIDS), _UNSEEN_MARGIN * self.ports)
+
+    def note_own_lid(self, lid: int, lmc: int) -> None:
+        """The own LID is never taken for an outlier, since all ranks of a job may begin with the lowest peers."""
+        self.note_lid(lid, lmc)
+        if not self.counted:
+            self._least = lid >> lmc
+            self.ports = max(self.ports, self._least)
+
+    def note_lid(self, lid: int, lmc: int) -> None:
+        """A LID above all that the last table had shows that the subnet has grown since."""
+        number = lid >> lmc
+        at = bisect.bisect_left(self._seen, number)
+        if lid <= self._highest_counted or number in self._seen[at : at + 1] or len(self._seen) >= _MOST_LIDS_SEEN:
+            return
+        self._seen.insert(at, number)
+        median = self._seen[(len(self._seen) - 1) // 2]
+        self.ports = max(self._least, self._seen[bisect.bisect_right(self._seen, 4 * median) - 1])
+        self.counted = False
+
+    def note_count(self, ports: int, highest_lid: int) -> None:
+        self.ports = self._least = ports
+        self.counted = True
+        self._highest_counted = highest_lid
+        self._seen.clear()
 
 
 class Pace:
-    """The latest latency, and when the SA was last heard."""
+    """What one port has seen of the SA's latency, and the window and the waits that follow from it."""
 
-    def __init__(self, size: SubnetSize, patience_s: float) -> None:
+    def __init__(self, size: SubnetSize, largest_window: int) -> None:
         self._size = size
-        self._patience_s = patience_s
-        self.heard_at = -math.inf
-        self.smoothed_s: float | None = None
-        self._tables_asked = 0
+        self._largest_window = largest_window
+        self._window = 1
         self._latest_s = 0.0
-        self._measured_at = -math.inf
-        self._crowd = 0.0  # how many ports like this one would explain the latest latency
+        self.heard_at = -math.inf  # when the SA last gave a reply that was neither BUSY nor a redirect
+        self.smoothed_s: float | None = None
 
-    def measured(self, latency_s: float, in_flight: int, now: float) -> None:
+    def latency_s(self, now: float) -> float:
+        """How long the latest reply took, or 0 if that was long ago."""
+        return self._latest_s if now - self.heard_at < _LATENCY_HOLDS_S else 0.0
+
+    def window(self, now: float) -> int:
+        """How many requests may be in flight. After a pause, a port starts again with one."""
+        return self._window if now - self.heard_at < _LATENCY_HOLDS_S else 1
+
+    def answered(self, latency_s: float, in_flight: int, now: float) -> None:
+        """`in_flight` includes the request that was answered. A window that is not full does not grow."""
+        window = self.window(now)
+        if latency_s > _SHORT_QUEUE_S:
+            window = max(1, window // 2)
+        elif in_flight >= window:
+            window = min(self._largest_window, window + 1)
+        self._window = window
+        self._latest_s = latency_s
+        self.heard_at = now
         smoothed_s = latency_s if self.smoothed_s is None else self.smoothed_s
         self.smoothed_s = smoothed_s + (latency_s - smoothed_s) / 8
-        self._latest_s = latency_s
-        self._measured_at = now
-        self._crowd = latency_s / in_flight / QUERY_COST_S
 
-    def expected_s(self, asked_at: float) -> float:
-        """How long the SA will take over a request made then; 0 if nothing is known."""
-        return self._latest_s if asked_at - self._measured_at < _EVIDENCE_S else 0.0
+    def congested(self) -> None:
+        """A request was lost, or the SA said BUSY."""
+        self._window = max(1, self._window // 2)
 
-    def is_queueing(self, asked_at: float) -> bool:
-        return self.expected_s(asked_at) >= _QUEUE_LATENCY_S
+    def _queue_bound_s(self) -> float:
+        """A generous bound on the queue of a launch, which has a request from each port and some tables."""
+        return min(_LONGEST_PATIENCE_S, max(_SHORTEST_PATIENCE_S, 4 * self._size.at_most * _QUERY_S))
 
-    @contextmanager
-    def table_asked(self) -> Iterator[None]:
-        """If this port wants its table, so may every other."""
-        self._tables_asked += 1
-        try:
-            yield
-        finally:
-            self._tables_asked -= 1
+    def patience_s(self, now: float) -> float:
+        """How long the SA may say nothing before those who have another way out stop waiting for it.
 
-    def suspected_sizes(self, now: float) -> list[int]:
-        """Subnet sizes, far above the one that the port has seen, at which a crowd would explain the SA's latency.
-
-        Only those at which it would have to wait longer than usual for its table.
+        In a crowd there is no such limit, since all ranks of all nodes would then turn to the SA together.
         """
-        sizes = []
-        size = min(self._crowd, len(UNICAST_LIDS)) if self.is_queueing(now) and not self._size.counted else 0
-        while size > 2 * self._size.ports and 3 * launch_s(size) > self._patience_s:
-            sizes.append(int(size))
-            size /= 2
-        return sizes
+        return math.inf if self.latency_s(now) > _CROWDED_S else self._queue_bound_s()
 
-    def _queued_ports(self) -> float:
-        """Before its first table a port has seen only some of the LIDs, but it feels the whole crowd."""
-        ports = self._size.ports
-        return ports if self._size.counted else max(ports, min(self._crowd, 2 * ports))
+    def resend_after_s(self, now: float) -> float:
+        return max(self._queue_bound_s() / 2, 3 * self.latency_s(now))
 
-    def longest_wait_s(self, asked_at: float) -> float:
-        """How long a miss from then may take in all, if the SA has a queue; 0 if there is no sign of one."""
-        return table_wait_s(self._queued_ports()) if self.is_queueing(asked_at) else 0.0
-
-    def patience_s(self, asked_at: float) -> float:
-        """How long a request made then may go unanswered."""
-        if not self.is_queueing(asked_at):
-            return self._patience_s
-        # Behind its own table, or behind those of the other ports.
-        queue_s = 3 * launch_s(self._queued_ports()) if self._tables_asked else 1.5 * launch_s(self._size.ports)
-        # Time for a witness to be answered and, if the SA is there, for a resend too.
-        round_trips = 5 if self.heard_at > asked_at else 2.5
-        slow_s = round_trips * self.expected_s(asked_at) + 1
-        return max(self._patience_s, min(LONGEST_TABLE_WAIT_S, max(queue_s, slow_s)))
+    def resend_table_after_s(self, now: float) -> float:
+        """A table also takes time to compute and to send, and later queries overtake it meanwhile."""
+        return max(0.25, 4 * self.latency_s(now)) + self._size.ports * _QUERY_S / 2

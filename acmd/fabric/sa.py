@@ -1,6 +1,7 @@
-"""One port's client of the Subnet Administrator.
+"""One port's client of the Subnet Administrator (SA).
 
-Every request ends in bounded time. While the SA is silent, requests fail at once and only probes go out.
+Every request ends in bounded time. While the SA is silent, or only says BUSY, requests fail at once and only probes
+go out. A probe is a Get of the SA's ClassPortInfo, which also says whether QoS is on.
 """
 
 from __future__ import annotations
@@ -8,40 +9,43 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from enum import Enum
-from functools import partial
+from itertools import cycle, repeat
 
 import trio
 
-from acmd.config.options import Options
-from acmd.fabric.conversation import Conversations, Errand
-from acmd.fabric.pace import Pace
-from acmd.fabric.transactions import Reply
-from acmd.fabric.window import Window
-from acmd.host.interfaces import Channel, PortInfo, Remote
+from acmd.base.tasks import Signal
+from acmd.fabric.pace import Pace, SubnetSize
+from acmd.fabric.transactions import Reply, Transactions, Window
+from acmd.host.interfaces import Channel, Remote
 from acmd.host.os.askers import DAEMON, Process
 from acmd.host.os.logs import NOTICE
-from acmd.lookup.context import Observer
+from acmd.lookup.context import PortContext
 from acmd.lookup.errors import no_answer
-from acmd.lookup.size import SubnetSize
-from acmd.lookup.timing import LONGEST_TABLE_WAIT_S
-from acmd.wire.control.status import SaCounts
 from acmd.wire.ib import GSI_QPN, NO_GID, Gid
-from acmd.wire.sa import PROBE, ClassPortInfo, SaMad
+from acmd.wire.sa import BUSY, PROBE, REDIRECT, ClassPortInfo, Method, SaMad
 from acmd.wire.sa_records import changed_port
 from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
 _WELL_KNOWN_GUID = bytes.fromhex("0200000000000002")
-_SEARCH_GAPS_S = (0.25, 0.25, 0.5, 0.5, 0.5)
-_SHORTEST_SILENT_PROBE_GAP_S = 3.0
-_LONGEST_SILENT_PROBE_GAP_S = 6.0
-# After a failover all ports look for the SA: at this rate between them, and within this time.
+_DEFAULT_DEPTH = 16
+# After BUSY a request pauses for about half as long as the SA has been unhelpful, which is exponential back-off.
+_SHORTEST_BUSY_S = 0.005
+_BUSY_AFTER_IDLING_S = 0.2
+_MOST_REDIRECTS = 2
+_TABLE_TRIES = 3
+_SILENT_PROBE_GAP_S = 3.0, 6.0
+# After a failover all ports look for the SA, at this rate between them and within this time.
 _PROBES_PER_S = 2000
 _LONGEST_STAGGER_S = 5.0
+# A daemon that wakes this late was stopped or starved, and the reply may be lying unread.
+_STALL_S = 1.0
+# `acmctl check` gives up on the SA a little later than this, and `status` must then agree with it.
+_REPORTED_SILENCE_S = 1.4
 
 
 class SaState(Enum):
@@ -51,55 +55,69 @@ class SaState(Enum):
 
 
 class SaClient:
-    """It owns the port's window and conversations, and knows whether the SA is there and has QoS on.
+    """Owns the port's window and transactions, and knows whether the SA is there and has QoS on.
 
-    `channels` are those that may carry single requests, by name, best first; `umad` also carries tables.
+    `channels` are those that may carry single requests, by name, best first. Only `umad` can carry tables.
     """
 
     def __init__(
-        self,
-        port: PortInfo,
-        options: Options,
-        channels: dict[str, Channel],
-        umad: Channel | None,
-        size: SubnetSize,
-        counters: SaCounts,
-        observer: Observer,
+        self, context: PortContext, channels: dict[str, Channel], umad: Channel | None, size: SubnetSize
     ) -> None:
+        port = context.info
+        options = context.options
         gid = port.gids[0][:8] + _WELL_KNOWN_GUID if port.grh_required else NO_GID
         self._sm = Remote(port.sm_lid, GSI_QPN, port.sm_sl, gid)
-        self._label = port.label
-        self._options = options
+        self._target = self._sm  # A redirect changes it.
+        self._context = context
+        self._counters = context.counters.sa
         self._size = size
-        self._observer = observer
+        self._transactions = Transactions(port.sm_lid, self._on_report)
+        self._waiting_since: dict[object, float] = {}  # for each single request, oldest first
+        self._busy_at = -math.inf
+        self._wanted = trio.Event()
+        self._state_changed = Signal()
         self.channels = channels
         self.umad = umad
-        self.counters = counters
         self.transport = next(iter(channels))
-        self.window = Window(options.sa_depth)
-        self.pace = Pace(size, options.sa_patience_s)
-        self._talk = Conversations(self._sm, umad, options, self.pace, self.window, counters, observer, self._report)
+        # A depth of 1 is ibacm's default, which its generator writes into every file, and no operator's choice.
+        self.pace = Pace(size, _DEFAULT_DEPTH if options.sa_depth == 1 else options.sa_depth)
+        self.window = Window(self.pace)
         self.state = SaState.UNKNOWN
         self.qos = False
         self.probed_at = -math.inf
-        self._wanted = trio.Event()
-        self._state_changed = trio.Event()  # replaced each time that it is set
+        self.receive = self._transactions.receive
         self.on_port_change: Callable[[Gid], None] = lambda gid: None
         self.on_qos_change: Callable[[], None] = lambda: None
-        self.on_silence: Callable[[], None] = lambda: None  # again and again, for as long as it lasts
+        self.on_silence: Callable[[], None] = lambda: None  # It is called before each probe of a silent SA.
+
+    # ---- Whether the SA answers ----
 
     @property
     def silence(self) -> Trouble:
+        if trio.current_time() - self._busy_at < 2 * _SILENT_PROBE_GAP_S[1]:
+            return self._overload
         return Trouble(f"no reply from the SA at LID {self._sm.lid}", "check the subnet manager with sminfo")
 
     @property
     def _overload(self) -> Trouble:
         return Trouble(f"the SA at LID {self._sm.lid} is busy or losing requests", "check the subnet manager's load")
 
-    # ---- Whether the SA is there ----
+    @property
+    def _unheard_since(self) -> float:
+        """Since when a request has been waiting without any reply from the SA. It is infinite if none waits."""
+        return max(next(iter(self._waiting_since.values()), math.inf), self.pace.heard_at)
 
-    async def receive(self, channel: Channel) -> None:
-        await self._talk.transactions.receive(channel, self._sm.lid)
+    @property
+    def trouble(self) -> Trouble | None:
+        is_late = trio.current_time() - self._unheard_since > _REPORTED_SILENCE_S
+        return self.silence if self.state is SaState.SILENT or is_late else None
+
+    def overdue_at(self, now: float) -> float:
+        """When those who have another way out should stop waiting for the SA, unless it is heard before then."""
+        if self.state is SaState.SILENT:
+            return -math.inf
+        since = min(now, self._unheard_since)
+        return since + self.pace.patience_s(since)
 
     async def watch(self) -> None:
         """Find the SA, soon or as soon as a client needs it, and find it again whenever it is lost."""
@@ -107,35 +125,31 @@ class SaClient:
             await self._wanted.wait()
         await self.probe()
         while True:
-            while self.state is not SaState.SILENT:
-                await self._state_changed.wait()
+            await self._state_changed.wait_for(lambda: self.state is SaState.SILENT)
             self.on_silence()
-            gap_s = random.uniform(_SHORTEST_SILENT_PROBE_GAP_S, _LONGEST_SILENT_PROBE_GAP_S)
-            next_probe_at = trio.current_time() + gap_s
+            next_probe_at = trio.current_time() + random.uniform(*_SILENT_PROBE_GAP_S)
             if not await self.probe():
                 await trio.sleep_until(next_probe_at)
 
     async def known(self) -> None:
         """Wait until the first probe has ended, one way or the other."""
         self._wanted.set()
-        while self.state is SaState.UNKNOWN:
-            await self._state_changed.wait()
+        await self._state_changed.wait_for(lambda: self.state is not SaState.UNKNOWN)
 
     async def up(self) -> None:
-        while self.state is not SaState.UP:
-            await self._state_changed.wait()
+        await self._state_changed.wait_for(lambda: self.state is SaState.UP)
 
     async def probe(self, asker: Process = DAEMON) -> bool:
-        """Ask for the ClassPortInfo, outside the window."""
-        begun = trio.current_time()
+        """Return whether the SA answers. Until it is known to, each transport is tried in turn."""
+        channels: Iterable[Channel] = self.channels.values()
         if self.state is SaState.UP:
-            reply = await self._single(Errand(PROBE, asker, self.pace.patience_s), None)
+            channels = repeat(self.channels[self.transport])
+        elif self.state is SaState.UNKNOWN:
+            channels = cycle(channels)
         else:
-            reply = await self._search(asker)
+            channels = [*channels, self.channels[self.transport]]  # The last one may follow a redirect.
+        reply = await self._single(PROBE, asker, channels)
         if reply is None:
-            self._talk.target = self._sm  # it may have sent us to an address that no longer answers
-            if self.pace.heard_at <= begun or self.state is SaState.UNKNOWN:
-                self._become(SaState.SILENT)
             return False
         self.transport = next(name for name, channel in self.channels.items() if channel is reply.channel)
         self.probed_at = trio.current_time()
@@ -145,104 +159,126 @@ class SaClient:
         self._become(SaState.UP)
         return True
 
-    async def _search(self, asker: Process) -> Reply | None:
-        """Try each transport in turn."""
-        channels = list(self.channels.values())
-        patience_s = self._options.sa_patience_s
-        gaps = [min(gap, patience_s / 3) for gap in _SEARCH_GAPS_S]
-        if self.state is SaState.SILENT:
-            gaps = gaps[: len(channels) - 1]
-            patience_s = min(patience_s, _LONGEST_SILENT_PROBE_GAP_S)
-        sends = [(channels[n % len(channels)], gap) for n, gap in enumerate([*gaps, math.inf])]
-        errand = Errand(PROBE, asker, lambda begun: patience_s)
-        return await self._talk.converse(errand, partial(self._talk.search, errand, sends))
-
     async def answers_over(self, transport: str, timeout_s: float, asker: Process) -> bool:
-        """Try that transport twice, and draw no conclusion from it."""
-        channel = self.channels[transport]
-        errand = Errand(PROBE, asker, lambda begun: timeout_s)
-        sends = [(channel, timeout_s / 3), (channel, math.inf)]
-        return await self._talk.converse(errand, partial(self._talk.search, errand, sends)) is not None
+        """Probe over that transport, and draw no conclusion from the outcome."""
+        channels = repeat(self.channels[transport])
+        return await self._transact(PROBE, asker, channels, timeout_s / 3, timeout_s) is not None
 
     def _become(self, state: SaState) -> None:
-        if state is self.state:
+        old = self.state
+        if state is old:
             return
-        text = self.silence if state is SaState.SILENT else f"the SA answers, over {self.transport}"
         if state is SaState.SILENT:
-            log.warning("%s: %s", self._label, text)
-            self._talk.target = self._sm
+            self._context.report(self.silence, logging.WARNING)
+        elif old is SaState.SILENT:
+            self._context.report(f"the SA answers, over {self.transport}", NOTICE)
         else:
-            level = NOTICE if self.state is SaState.SILENT else logging.INFO
-            log.log(level, "%s: the SA answers, over %s", self._label, self.transport)
-        if SaState.SILENT in (state, self.state):
-            self._observer.port_event(self._label, str(text))
+            log.info("%s: the SA answers, over %s", self._context.info.label, self.transport)
         self.state = state
-        self._state_changed.set()
-        self._state_changed = trio.Event()
+        self._state_changed.notify()
 
-    def _report(self, report: SaMad) -> None:
-        self.counters.reports += 1
+    def _on_report(self, report: SaMad) -> None:
+        self._counters.reports += 1
         if gid := changed_port(report):
             self.on_port_change(gid)
 
     # ---- Requests ----
 
     async def ask(self, request: SaMad, asker: Process = DAEMON, channel: Channel | None = None) -> SaMad:
-        """The SA's reply, of any status but BUSY or redirect."""
-        async with self.turn(asker.uid):
+        """Return the SA's reply, of any status but BUSY or redirect, or raise SaUnavailable."""
+        async with self.turn(asker):
             return await self.ask_now(request, asker, channel)
 
     @asynccontextmanager
-    async def turn(self, share: Hashable) -> AsyncIterator[None]:
-        """Hold a slot of the window. Those who wait get theirs share by share."""
-        if self.state is SaState.UNKNOWN:
-            await self.known()
-        with trio.move_on_after(LONGEST_TABLE_WAIT_S) as queued:
-            await self.window.acquire(share)
-        if queued.cancelled_caught:
-            raise no_answer(self._overload)
+    async def turn(self, asker: Process, *, urgent: bool = False) -> AsyncIterator[None]:
+        """Hold a place in the window, or raise SaUnavailable if the SA is silent."""
+        await self.known()
+        await self.window.acquire(asker.uid, urgent=urgent)
         try:
+            if self.state is SaState.SILENT:
+                raise no_answer(self.silence)
             yield
         finally:
             self.window.release()
 
     async def ask_now(self, request: SaMad, asker: Process, channel: Channel | None = None) -> SaMad:
-        """As `ask`, within a `turn`."""
-        if self.state is SaState.SILENT:
-            raise no_answer(self.silence)
-        errand = Errand(request, asker, self.pace.patience_s)
-        if reply := await self._single(errand, channel):
+        """As `ask`, for a caller that holds a `turn`."""
+        if reply := await self._single(request, asker, repeat(channel or self.channels[self.transport])):
             return reply.mad
-        self.counters.timeouts += 1
-        if self.pace.heard_at <= errand.begun:
-            self._become(SaState.SILENT)
-            raise no_answer(self.silence)
-        raise no_answer(self._overload)
+        self._counters.timeouts += 1
+        raise no_answer(self.silence if self.state is SaState.SILENT else self._overload)
 
-    async def _single(self, errand: Errand, channel: Channel | None) -> Reply | None:
-        usual = self.channels[self.transport]
-        return await self._talk.converse(errand, partial(self._talk.single, errand, channel or usual, usual))
-
-    async def ask_table(self, request: SaMad, asker: Process, on_passed_over: Callable[[], None]) -> SaMad | None:
-        """None if the SA refuses or ignores it, as some do with every such request."""
+    async def ask_table(self, request: SaMad, asker: Process) -> SaMad | None:
+        """Return None if the SA refuses or ignores the GetTable, as some do with every one."""
         if self.umad is None or self.state is not SaState.UP:
             return None
-        errand = Errand(request, asker, self.pace.patience_s)
-        usual = self.channels[self.transport]
-        reply = await self._talk.table(errand, self.umad, usual, self._size.ports, on_passed_over)
-        if reply is None and self.pace.heard_at <= errand.begun:
-            self._become(SaState.SILENT)
+        resend_after_s = self.pace.resend_table_after_s(trio.current_time())
+        patience_s = self._context.options.sa_patience_s + 8 * resend_after_s
+        reply = await self._transact(request, asker, repeat(self.umad, _TABLE_TRIES), resend_after_s, patience_s)
         return reply.mad if reply and not reply.mad.status else None
 
-    # ---- For a client that cannot wait, and asks the SA itself when it is refused ----
+    async def _single(self, request: SaMad, asker: Process, channels: Iterable[Channel]) -> Reply | None:
+        """A single request shows the SA's latency, or else that the SA is silent."""
+        begun = trio.current_time()
+        options = self._context.options
+        resend_after_s = max(min(options.timeout_s, self.pace.resend_after_s(begun)), 3 * self.pace.latency_s(begun))
+        token = object()
+        self._waiting_since[token] = begun
+        try:
+            patience_s = max(options.sa_patience_s, resend_after_s)
+            reply = await self._transact(request, asker, channels, resend_after_s, patience_s)
+        finally:
+            del self._waiting_since[token]
+        if reply:
+            self.pace.answered(reply.latency_s, self.window.in_flight, trio.current_time())
+            return reply
+        self._target = self._sm  # It may have redirected us to an address that no longer answers.
+        if self.pace.heard_at <= begun or self.state is SaState.UNKNOWN:
+            self._become(SaState.SILENT)
+        return None
 
-    def would_answer_by(self, deadline: float) -> bool:
-        now = trio.current_time()
-        return now + 1.5 * self.pace.expected_s(now) < deadline
+    async def _transact(
+        self, request: SaMad, asker: Process, channels: Iterable[Channel], wait_s: float, patience_s: float
+    ) -> Reply | None:
+        """Send on each channel in turn, with exponential back-off, until a reply is neither BUSY nor a redirect."""
+        begun = trio.current_time()
+        deadline = begun + patience_s
+        is_table = request.method == Method.GET_TABLE
+        redirects = 0
+        with self._transactions.open(request) as transaction:
+            for channel in channels:
+                now = trio.current_time()
+                if now >= deadline or redirects > _MOST_REDIRECTS:
+                    return None
+                self._counters.requests += 1
+                self._counters.tables += is_table
+                self._counters.resends += bool(transaction.tids)
+                self._context.observer.sa_request(asker)
+                # The kernel's MAD layer holds at most 16 requests, so a lost one must not be held for long.
+                self._transactions.send(transaction, channel, self._target, deadline - now if is_table else 2 * wait_s)
+                until = min(deadline, now + wait_s * random.uniform(1, 1.5))
+                reply = await transaction.reply_by(until)
+                if (late_s := trio.current_time() - until) > _STALL_S:
+                    deadline += late_s + wait_s
+                if reply is None:
+                    self.pace.congested()
+                    wait_s = max(wait_s, min(2 * wait_s, self._context.options.timeout_s))
+                elif reply.mad.status & BUSY:
+                    self._counters.busy += 1
+                    self._busy_at = trio.current_time()
+                    self.pace.congested()
+                    busy_s = _SHORTEST_BUSY_S + self._busy_at - max(begun - _BUSY_AFTER_IDLING_S, self.pace.heard_at)
+                    await trio.sleep_until(min(deadline, self._busy_at + busy_s * random.uniform(0.4, 0.7)))
+                elif reply.mad.status & REDIRECT:
+                    redirects += 1
+                    self._redirect(ClassPortInfo.decode(reply.mad.data))
+                else:
+                    return reply
+            # The last try of a table may be long in coming. A probe is repeated by its caller instead.
+            reply = await transaction.reply_by(deadline if is_table else min(deadline, trio.current_time() + wait_s))
+            return reply if reply and not reply.mad.status & (BUSY | REDIRECT) else None
 
-    def is_in_doubt_since(self, moment: float) -> bool:
-        """Whether requests are at the SA, of which none has come back since then to show its pace."""
-        return bool(self._talk.transactions.open) and self.pace.heard_at < moment
-
-    async def next_reply(self) -> None:
-        await self._talk.next_reply.wait()
+    def _redirect(self, to: ClassPortInfo) -> None:
+        self._counters.redirects += 1
+        old = self._target
+        self._target = old._replace(lid=to.lid or old.lid, sl=to.sl, qpn=to.qpn or old.qpn, qkey=to.qkey or old.qkey)

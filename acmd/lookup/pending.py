@@ -78,7 +78,7 @@ class PendingLookups(Generic[K, R]):
         self._lifetime = lifetime
         self._step = step
         self._counters = counters
-        self._by_share: Counter[Hashable] = Counter()
+        self._by_user: Counter[int] = Counter()
         self.running: dict[K, PendingLookup[R]] = {}
         self.failures: Bounded[K, tuple[float, ResolveError]] = Bounded(MAX_FAILURES)
 
@@ -90,7 +90,7 @@ class PendingLookups(Generic[K, R]):
         limit = MAX_PENDING if terms.may_wait else MAX_UNAWAITED
         if len(self.running) >= MAX_PENDING_OF_ALL:
             limit = _ASSURED_PENDING
-        return not self._lifetime.ended and self._by_share[terms.share] < limit
+        return not self._lifetime.ended and self._by_user[terms.asker.uid] < limit
 
     def join(self, key: K, work: Callable[[], Awaitable[R]], terms: Terms = _OWN_TERMS) -> PendingLookup[R]:
         """`work` is called only if no lookup for that key is under way."""
@@ -103,9 +103,9 @@ class PendingLookups(Generic[K, R]):
             cause = "too many lookups are under way"
             raise ResolveError(Status.ENODATA, self._step, cause, "see who asks with acmctl top")
         lookup = self.running[key] = PendingLookup()
-        self._by_share[terms.share] += 1
+        self._by_user[terms.asker.uid] += 1
         self._counters.pending += 1
-        self._lifetime.spawn(partial(self._run, key, work, lookup, terms.share))
+        self._lifetime.spawn(partial(self._run, key, work, lookup, terms.asker.uid))
         return lookup
 
     def miss(self, key: K, work: Callable[[], Awaitable[R]], terms: Terms) -> Wait:
@@ -118,7 +118,7 @@ class PendingLookups(Generic[K, R]):
     def _port_changed(self) -> ResolveError:
         return ResolveError(Status.ENODATA, self._step, "the port changed during the lookup", "try again")
 
-    async def _run(self, key: K, work: Callable[[], Awaitable[R]], lookup: PendingLookup[R], share: Hashable) -> None:
+    async def _run(self, key: K, work: Callable[[], Awaitable[R]], lookup: PendingLookup[R], uid: int) -> None:
         try:
             lookup.result = await work()
         except ResolveError as error:
@@ -129,6 +129,6 @@ class PendingLookups(Generic[K, R]):
             raise
         finally:
             del self.running[key]
-            self._by_share[share] -= 1
+            self._by_user[uid] -= 1
             self._counters.pending -= 1
             lookup.done.set()

@@ -41,8 +41,3 @@ class Terms:
     @property
     def falls_back_on_sa(self) -> bool:
         return self.deadline < math.inf
-
-    @property
-    def share(self) -> tuple[int, bool]:
-        """Each user takes turns with the others, and so do a user's lookups that nobody waits for with the rest."""
-        return self.asker.uid, self.may_wait

@@ -20,6 +20,7 @@ from acmd.node.channels import Channels, PortMemory
 from acmd.paths.confirmations import Confirmations
 from acmd.paths.finder import PathFinder
 from acmd.paths.keys import TableKey
+from acmd.paths.sharing import Sharing
 from acmd.paths.trials import Trials
 from acmd.wire.address import Address
 from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
@@ -96,31 +97,14 @@ class ActivePort:
         options = context.options
         counters = context.counters
         lifetime = context.lifetime
-        observer = context.observer
         self.info = info
         self.channels = channels
-        self.sa = sa = SaClient(info, options, channels.for_sa, channels.umad, memory.size, counters.sa, observer)
+        self.sa = sa = SaClient(context, channels.for_sa, channels.umad, memory.size)
         confirmations = Confirmations(
-            info.label,
-            lambda number: channels.open_for_echoes(number, sa.transport),
-            memory.echo_trust,
-            counters.echoes,
-            lifetime,
-            observer,
-            enabled=options.echo_peers,
+            context, lambda number: channels.open_for_echoes(number, sa.transport), memory.echo_trust
         )
-        self.paths = PathFinder(
-            info,
-            options,
-            sa,
-            confirmations,
-            memory.size,
-            memory.policy,
-            counters,
-            lifetime,
-            observer,
-            context.invalidate,
-        )
+        sharing = Sharing(context, sa, channels.open_for_sharing)
+        self.paths = PathFinder(context, sa, memory.size, confirmations, sharing)
         self.trials = Trials(sa, self.paths, lifetime, counters.lookups)
         self.size = memory.size
         sa.on_qos_change = self.paths.qos_changed
@@ -143,6 +127,8 @@ class ActivePort:
             if channel:
                 lifetime.spawn(partial(sa.receive, channel))
         lifetime.spawn(sa.watch)
+        if options.share_tables and confirmations.enabled:  # Joining in a launch would lengthen the SA's queue.
+            sharing.join(self.default_endpoint.pkey)
         if channels.hears_reports:
             lifetime.spawn(partial(subscribe_to_traps, sa, partial(channels.note_trouble, "traps")))
         if options.route_preload and not memory.preloaded:

@@ -10,7 +10,6 @@ from acmd.fabric.sa import SaState
 from acmd.lookup.errors import ResolveError, passed_on
 from acmd.lookup.pending import Wait
 from acmd.lookup.terms import CONFIRMED_FOR_S
-from acmd.lookup.timing import WAKE_WAIT_S
 from acmd.node.directory import Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
 from acmd.node.node import Node
@@ -21,6 +20,9 @@ from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import PathRecord, dlid_of, with_grh
 from acmd.wire.question import NO_QOS, Origin
+
+# A port's path to itself waits this long for the SA to be found, and is then built here.
+OWN_PATH_WAIT_S = 0.5
 
 
 def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
@@ -87,11 +89,10 @@ def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source
 def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
     question = inquiry.question
     paths = source.port.paths
-    qos_is_on = paths.uses_qos(now)
+    qos_is_on = paths.uses_qos(inquiry, now)
     if isinstance(qos_is_on, Wait):
         return qos_is_on
-    exact = qos_is_on and (options.qos_refuse_librdmacm or paths.policy.contradiction is not None)
-    if exact and inquiry.librdmacm:
+    if qos_is_on and inquiry.librdmacm and (options.qos_refuse_librdmacm or paths.contradiction):
         raise passed_on("under QoS, librdmacm's requests are left to the kernel")
 
     if question.dest and not inquiry.owner:
@@ -106,8 +107,8 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
 
     qos = question.qos if qos_is_on else NO_QOS
     slid = question.slid or source.port.info.lid
-    key = PathKey(source.gid, slid, source.pkey, dgid, question.dlid, qos if exact else NO_QOS)
-    return paths.get(key, qos, inquiry, now)
+    key = PathKey(source.gid, slid, source.pkey, dgid, question.dlid, qos)
+    return paths.get(key, inquiry, now)
 
 
 def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
@@ -120,12 +121,12 @@ def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now
     port = source.port
     if (dest and not dest.is_ip) or port.sa.state is SaState.SILENT:
         return _loopback(inquiry, source, dgid, now)
-    qos_is_on = port.paths.uses_qos(now)
+    qos_is_on = port.paths.uses_qos(inquiry, now)
     if isinstance(qos_is_on, Wait):
-        until = (qos_is_on.lookup.started_at if qos_is_on.lookup else now) + WAKE_WAIT_S
+        until = (qos_is_on.lookup.started_at if qos_is_on.lookup else now) + OWN_PATH_WAIT_S
         return Wait(qos_is_on.step, qos_is_on.done, until) if now < until else _loopback(inquiry, source, dgid, now)
     if dest and not qos_is_on and source.pkey & FULL_MEMBER:
-        return port.paths.samples.waking(inquiry, now) or _loopback(inquiry, source, dgid, now)
+        return _loopback(inquiry, source, dgid, now)
     found = _find_at_sa(options, inquiry, source, dgid, now)
     return found.whatever_the_outcome() if isinstance(found, Wait) else found  # the SA may turn out to be silent
 

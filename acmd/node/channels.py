@@ -11,11 +11,11 @@ import trio
 
 from acmd.addresses.owners import AddressCache
 from acmd.fabric.echoes import MAX_IN_FLIGHT, TRIES
+from acmd.fabric.pace import SubnetSize
 from acmd.host.interfaces import Channel, Device, DeviceError, QueuePair
 from acmd.lookup.context import PortContext
-from acmd.lookup.size import SubnetSize
 from acmd.paths.confirmations import EchoTrust
-from acmd.paths.policy import PolicyFindings
+from acmd.wire.sharing import LARGEST_PACKET
 
 
 class PortMemory:
@@ -31,7 +31,6 @@ class PortMemory:
         """Forget what other options may make untrue."""
         self.learned: defaultdict[int, AddressCache] = defaultdict(AddressCache)  # an event changes no peer's GID
         self.echo_trust = EchoTrust()
-        self.policy = PolicyFindings()
         self.preloaded = False  # an event outdates the file too, so it is read only once
         self.close_queue_pairs()
 
@@ -43,6 +42,7 @@ class PortMemory:
 log = logging.getLogger(__name__)
 
 _SA_RECEIVE_DEPTH = 128
+_SHARING_RECEIVE_DEPTH = 512  # It holds two tables of a full subnet.
 
 
 class Channels:
@@ -69,6 +69,7 @@ class Channels:
         except DeviceError as error:
             self.note_trouble(purpose, error)
             return None
+        self.troubles.pop(purpose, None)
         self._lifetime.at_end(channel.close)
         await trio.lowlevel.checkpoint_if_cancelled()
         return channel
@@ -99,6 +100,11 @@ class Channels:
         if transport == "verbs":
             return await self._open("echoes", partial(self._device.open_queue_pair, port, index, MAX_IN_FLIGHT * TRIES))
         return await self._open("echoes", partial(self._device.open_echo_umad, port, index))
+
+    async def open_for_sharing(self, pkey: int) -> QueuePair:
+        """The caller closes it."""
+        index = self._port.pkeys.index(pkey)
+        return await self._device.open_queue_pair(self._port, index, _SHARING_RECEIVE_DEPTH, LARGEST_PACKET)
 
     async def open_for_peers(self, pkey: int) -> QueuePair:
         kept = self._memory.peer_queue_pairs

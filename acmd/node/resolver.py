@@ -110,8 +110,6 @@ class Resolver:
     def _deadline(self, inquiry: Inquiry, step: Step, begun: float) -> float:
         """It may grow, as the port learns how long the SA's queue is."""
         longest_s = 2 * self._node.settings.options.sa_patience_s + SLACK_S
-        if inquiry.source and step is Step.PATH:
-            longest_s = max(longest_s, inquiry.source.port.sa.pace.longest_wait_s(begun))
         return min(inquiry.deadline, begun + longest_s)
 
     async def _wait(self, inquiry: Inquiry, wait: Wait, deadline: float) -> None:

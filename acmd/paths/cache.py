@@ -6,17 +6,18 @@ from array import array
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
+from acmd.paths.burst import CHECKS_LAST_S
 from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
 from acmd.wire.ib import UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, dlid_of
-from acmd.wire.question import Origin
+from acmd.wire.question import Origin, Qos
 
 MAX_SINGLE_PATHS = 65536
 
 
 class Singles:
-    """It keeps the newest. A change to one peer costs only that peer's entries, however many there are in all."""
+    """The newest answers to single queries. They are indexed by peer, so that forgetting one peer is cheap."""
 
     def __init__(self) -> None:
         self.entries: dict[PathKey, CachedPath] = {}  # oldest first
@@ -58,15 +59,20 @@ def _ends(entry: CachedPath) -> tuple[Gid | int, ...]:
 MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
 MAX_TABLES = 256
 _REMEMBERED_ENDS = 4096
+# rdma_cm's service ID is a port space (IPoIB, TCP, UDP or IB) and then a port. Linux draws ports from 32768 up.
+_PORT_SPACES = (0x0002, 0x0106, 0x0111, 0x013F)
+_EPHEMERAL = 32768
 
 
 class PathCache:
-    """It knows what it has forgotten, so that an answer that a change has overtaken is not stored.
+    """A single answer is preferred to a table's entry, and a new table replaces the single answers that it outdates.
 
-    Whoever asks the SA takes `mark` first, and shows it to `overtaken` with the answer.
+    The cache knows what it has forgotten, so that an answer that a change has overtaken is not stored. Whoever asks
+    the SA takes `mark` first, and shows it to `overtaken` with the answer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, joins_ephemeral_ports: bool) -> None:
+        self.joins_ephemeral_ports = joins_ephemeral_ports
         self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
         self.table_evictions = 0
@@ -78,41 +84,52 @@ class PathCache:
     def __len__(self) -> int:
         return len(self.singles.entries) + sum(map(len, self.tables.values()))
 
-    def get(self, key: PathKey, now: float | None = None) -> CachedPath | None:
-        """With `now`, this counts as a use of the table."""
-        single = self.singles.entries.get(key)
-        table = self.tables.get(key.table)
+    def is_for_ephemeral_ports(self, key: PathKey | TableKey) -> bool:
+        """A QoS policy cannot mean a port that the peer's kernel drew at random, so all such ports share one table."""
+        service_id = key.qos.service_id or 0
+        return self.joins_ephemeral_ports and service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF >= _EPHEMERAL
+
+    def table_name(self, key: PathKey) -> TableKey:
+        """The name of the table that would hold this path."""
+        qos = key.qos
+        if qos.service_id and self.is_for_ephemeral_ports(key):
+            qos = Qos(qos.service_id & ~0xFFFF | _EPHEMERAL, qos.qos_class, qos.traffic_class)
+        return TableKey(key.sgid, key.slid, key.pkey, qos)
+
+    def listed(self, key: PathKey, now: float | None = None) -> CachedPath | None:
+        """The path's entry in its table. With `now`, this counts as a use of the table."""
+        table = self.tables.get(self.table_name(key))
         if table is None:
-            return single
+            return None
         if now is not None:
             table.used_at = now
-        listed = table.find(key, use=now is not None)
-        if single and listed and _replaces(listed, single):
-            return listed
-        return single or listed
+        return table.find(key)
 
-    def put(self, key: PathKey, path: bytes, now: float) -> None:
-        self.singles.put(key, CachedPath(path, now, Origin.SA))
+    def get(self, key: PathKey, now: float | None = None) -> CachedPath | None:
+        return self.singles.entries.get(key) or self.listed(key, now)
 
-    def table_to_fill(self, name: TableKey, now: float) -> Table:
-        if name not in self.tables:
-            self.tables[name] = Table()
-        table = self.tables[name]
-        table.used_at = table.filled_at = now
-        return table
+    def put(self, key: PathKey, path: bytes, asked_at: float) -> None:
+        self.singles.put(key, CachedPath(path, asked_at, Origin.SA))
 
-    def tidy(self, name: TableKey) -> None:
-        """After a table was filled: drop the singles that it replaces, and the tables that there is no room for."""
-        if table := self.tables.get(name):
-            for key, single in list(self.singles.entries.items()):
-                if key.table == name and (listed := table.find(key)) and _replaces(listed, single):
-                    self.singles.remove(key)
+    def put_table(self, name: TableKey, table: Table) -> list[tuple[PathKey, CachedPath]]:
+        """Returns the single answers that the table replaces. Tables that there is no room for are dropped."""
+        self.tables[name] = table
         size = sum(each.size_bytes for each in self.tables.values())
         for other in sorted(self.tables.keys() - {name}, key=lambda each: self.tables[each].used_at):
             if size <= MAX_TABLE_BYTES and len(self.tables) <= MAX_TABLES:
                 break
             size -= self.tables.pop(other).size_bytes
             self.table_evictions += 1
+        # The answers of the present burst are better than a table that needs them as checks.
+        outdated_at = table.given_at - (CHECKS_LAST_S if table.needs_checks else 0)
+        replaced = [
+            (key, single)
+            for key, single in self.singles.entries.items()
+            if single.given_at <= outdated_at and self.table_name(key) == name and table.find(key)
+        ]
+        for key, _ in replaced:
+            self.singles.remove(key)
+        return replaced
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         """Drop whatever leads to one of these GIDs or LIDs."""
@@ -146,9 +163,5 @@ class PathCache:
         for name, table in list(self.tables.items()):
             for path in table:
                 key = name.path_to(path[DGID])
-                if key not in self.singles.entries and (entry := self.get(key)):
+                if key not in self.singles.entries and (entry := table.find(key)):
                     yield key, entry
-
-
-def _replaces(listed: CachedPath, single: CachedPath) -> bool:
-    return listed.given_at >= single.given_at and listed.origin is not Origin.PRELOAD

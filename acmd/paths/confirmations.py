@@ -1,6 +1,6 @@
-"""When each peer of a port was last confirmed, and the echoes that keep that recent.
+"""When each peer of a port was last confirmed, and the echoes that confirm it again.
 
-Nothing is sent to a peer that nobody asked for: every echo begins with a hit.
+Nothing is sent to a peer that nobody asked for: every echo begins with a lookup.
 """
 
 from __future__ import annotations
@@ -8,70 +8,62 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from itertools import islice
 from typing import NamedTuple
 
 import trio
 
 from acmd.base.containers import Bounded
-from acmd.base.tasks import Lifetime
-from acmd.fabric.echoes import Echo, Echoes, peer_of
+from acmd.fabric.echoes import TRIES, Echo, Echoes, peer_of
 from acmd.host.interfaces import Channel
 from acmd.host.os.logs import NOTICE
-from acmd.lookup.context import Observer
+from acmd.lookup.context import PortContext
 from acmd.lookup.pending import FAILURE_MEMORY_S, Wait
-from acmd.lookup.terms import CONFIRM_AHEAD_S, Terms
-from acmd.lookup.timing import (
-    AHEAD_DELAY_S,
-    BLAME_WITHIN_S,
-    FIRST_ECHO_RETRY_S,
-    LONGEST_ECHO_RETRY_S,
-    UNANSWERED_ECHOES,
-)
+from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.paths.keys import CachedPath
-from acmd.wire.control.status import EchoCounts
 from acmd.wire.question import Origin, Step
+from acmd.wire.text import Trouble
+
+MAX_PEERS = 65536
+UNANSWERED = Trouble("echoes go unanswered, so the SA confirms every path, at a cost to it", "see acmctl doctor")
+_TRIES_BEFORE_SA = 2
+# A port stops relying on echoes when so many peers have not answered one, although the SA says that they are there.
+_MUTE_PEERS_IN_A_ROW = 8
+# It then tries an echo now and again, with exponential back-off.
+_FIRST_RETRY_S = 60.0
+_LONGEST_RETRY_S = 3600.0
 
 
 class EchoTrust:
-    """Lost when echoes go unanswered on paths that the SA then confirms, and regained by any answer."""
+    """Whether echoes work on a port. They have never run on a physical adapter, so they must fail safe."""
 
     def __init__(self) -> None:
         self.trusted = True
-        self._ever_answered = False
-        self._mute_peers: list[bytes] = []  # since the last answer
+        self._answered_at = -math.inf
+        self._mute_peers: list[bytes] = []  # since the last reply
         self._retry_at = math.inf
-        self._retry_after_s = FIRST_ECHO_RETRY_S
+        self._retry_after_s = _FIRST_RETRY_S
 
-    def answered(self) -> None:
+    def answered(self, now: float) -> None:
         self.trusted = True
-        self._ever_answered = True
+        self._answered_at = now
         self._mute_peers.clear()
-        self._retry_after_s = FIRST_ECHO_RETRY_S
+        self._retry_after_s = _FIRST_RETRY_S
 
-    def unanswered(self, peer: bytes, now: float) -> None:
-        """Where other peers have answered, one that never does, such as a switch, counts only once."""
-        if self._ever_answered and peer in self._mute_peers:
+    def found_mute(self, peer: bytes, now: float) -> None:
+        """Where other peers have answered, one that never does, such as a switch, says little about this port."""
+        if now - self._answered_at < 1 or (self._answered_at > -math.inf and peer in self._mute_peers):
             return
         self._mute_peers.append(peer)
-        if len(self._mute_peers) >= UNANSWERED_ECHOES:
+        if len(self._mute_peers) >= _MUTE_PEERS_IN_A_ROW:
             self.trusted = False
             self._retry_at = now + self._retry_after_s
 
     def take_retry(self, now: float) -> bool:
-        if now < self._retry_at:
+        if self.trusted or now < self._retry_at:
             return False
-        self._retry_after_s = min(LONGEST_ECHO_RETRY_S, 2 * self._retry_after_s)
+        self._retry_after_s = min(_LONGEST_RETRY_S, 2 * self._retry_after_s)
         self._retry_at = now + self._retry_after_s
         return True
-
-
-log = logging.getLogger(__name__)
-
-MAX_PEERS = 65536
-UNANSWERED = "echoes go unanswered, so the SA confirms every path, at a cost to it; see acmctl doctor"
-_AHEAD = "ahead"  # the share of the echoes that nobody waits for
-_STARTS_PER_TURN = 128
 
 
 class Confirmation(NamedTuple):
@@ -80,104 +72,78 @@ class Confirmation(NamedTuple):
 
 
 class Confirmations:
-    """It owns the port's echoes, and the time of each peer's latest answer."""
+    """Owns the port's echoes, and remembers for each peer when it last answered one and whether it does at all."""
 
     def __init__(
-        self,
-        label: str,
-        open_channel: Callable[[int], Awaitable[Channel | None]],
-        trust: EchoTrust,
-        counters: EchoCounts,
-        lifetime: Lifetime,
-        observer: Observer,
-        *,
-        enabled: bool,
+        self, context: PortContext, open_channel: Callable[[int], Awaitable[Channel | None]], trust: EchoTrust
     ) -> None:
-        self._label = label
+        self._context = context
         self._trust = trust
-        self._observer = observer
-        self.enabled = enabled
-        self.echoes = Echoes(open_channel, lifetime.spawn, counters, self._ended)
+        # On Omni-Path, the reply to an echo can count as a P_Key violation.
+        self.enabled = context.options.echo_peers and not context.info.omni_path
+        self.echoes = Echoes(context, open_channel, self._note_outcome)
         self._answered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)
-        self._unanswered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)
-        self._ahead: dict[bytes, bytes] = {}  # a path for each peer
-        self._some_ahead = trio.Event()
-        lifetime.spawn(self.echoes.run)
-        lifetime.spawn(self._echo_ahead)
+        self._unanswered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)  # until the SA has confirmed the peer
+        self._mute: Bounded[bytes, None] = Bounded(MAX_PEERS)  # the peers that it has then confirmed
+        self._peer_gone_at = -math.inf
 
     @property
     def by_echo(self) -> bool:
-        """Otherwise only the SA confirms."""
+        """Whether echoes are in use. Otherwise only the SA confirms."""
         return self.enabled and self._trust.trusted
 
     def latest(self, entry: CachedPath) -> Confirmation:
-        """A preloaded entry that no echo has confirmed is as old as can be."""
         echoed_at = self._answered_at.get(peer_of(entry.path), -math.inf)
-        given_at = -math.inf if entry.origin is Origin.PRELOAD else entry.given_at
+        given_at = -math.inf if entry.needs_echo else entry.given_at
         return Confirmation(echoed_at, Origin.ECHO) if echoed_at > given_at else Confirmation(given_at, entry.origin)
 
-    def echo_first(self, path: bytes, terms: Terms, now: float) -> Wait | None:
-        """For a hit whose confirmation is too old. None: it is up to the SA."""
-        if not self.by_echo or self._just_unanswered(peer_of(path), now):
+    def echo_first(self, path: bytes, uid: int, now: float, *, last_resort: bool) -> Wait | None:
+        """Start an echo for a path whose confirmation is too old. None means that the SA should be asked now.
+
+        With `last_resort` the SA is silent, so the echo gets all its tries, however unlikely a reply is.
+        """
+        peer = peer_of(path)
+        if not self.enabled or now < self.echoes.unavailable_until:
             return None
-        echo = self.echoes.start(path, terms.share)
-        return Wait(Step.PATH, echo.done, callbacks=echo.callbacks if self.echoes.ends_soon(echo) else None)
+        if now - self._unanswered_at.get(peer, -math.inf) < FAILURE_MEMORY_S:
+            return None
+        is_likely = peer not in self._mute and now - self._peer_gone_at > FAILURE_MEMORY_S
+        if self._trust.trusted and (is_likely or last_resort):
+            echo = self.echoes.start(path, uid, TRIES if last_resort else _TRIES_BEFORE_SA)
+            return Wait(Step.PATH, echo.done, callbacks=echo.callbacks if self.echoes.ends_soon(echo) else None)
+        if peer in self._mute and not self._answered_at:  # No echo has ever been answered on this port.
+            self._note_mute(peer, now)
+        if self._trust.trusted or self._trust.take_retry(now):
+            self.echoes.start(path, uid, 1)  # Nobody waits for it, but a reply is remembered.
+        return None
 
-    def serving(self, path: bytes, confirmation: Confirmation, now: float) -> None:
-        """For a hit that is confirmed."""
-        if self._unanswered_at:
-            self._blame_echoes(peer_of(path), confirmation, now)
-        if not self.by_echo:
-            self.retry(path, now)
-        elif now - confirmation.at >= CONFIRM_AHEAD_S:
-            self._ahead[peer_of(path)] = path
-            self._some_ahead.set()
+    def note_peer_gone(self, now: float) -> None:
+        """Peers leave by the rack. Until an echo is answered again, the SA is asked without waiting for one."""
+        self._peer_gone_at = now
 
-    def retry(self, path: bytes, now: float) -> None:
-        """A port whose echoes went unanswered tries one now and again."""
-        if self.enabled and self._trust.take_retry(now):
-            self.echoes.start(path, _AHEAD)
-
-    def _just_unanswered(self, peer: bytes, now: float) -> bool:
-        return now - self._unanswered_at.get(peer, -math.inf) < FAILURE_MEMORY_S
-
-    def _blame_echoes(self, peer: bytes, confirmation: Confirmation, now: float) -> None:
-        """If the SA has given the very path on which an echo went unanswered."""
-        if confirmation.at < self._unanswered_at.get(peer, math.inf):
+    def note_served(self, path: bytes, confirmation: Confirmation, now: float) -> None:
+        """If the SA has just given the very path on which an echo went unanswered, that peer does not answer echoes."""
+        if not self._unanswered_at or confirmation.at < self._unanswered_at.get(peer := peer_of(path), math.inf):
             return
-        if confirmation.at - self._unanswered_at.pop(peer) < BLAME_WITHIN_S and self._trust.trusted:
-            self._trust.unanswered(peer, now)
-            if not self._trust.trusted:
-                log.warning("%s: %s", self._label, UNANSWERED)
-                self._observer.port_event(self._label, UNANSWERED)
+        if confirmation.at - self._unanswered_at.pop(peer) < CONFIRMED_FOR_S:
+            self._note_mute(peer, now)
 
-    def _ended(self, echo: Echo) -> None:
+    def _note_mute(self, peer: bytes, now: float) -> None:
+        if self._trust.trusted:
+            self._mute.put(peer, None)
+            self._trust.found_mute(peer, now)
+            if not self._trust.trusted:
+                self._context.report(UNANSWERED, logging.WARNING)
+
+    def _note_outcome(self, echo: Echo) -> None:
+        now = trio.current_time()
         if echo.confirmed_at is None:
-            self._unanswered_at.put(echo.peer, trio.current_time())
+            self._unanswered_at.put(echo.peer, now)
             return
         self._answered_at.put(echo.peer, echo.confirmed_at)
         self._unanswered_at.pop(echo.peer, None)
+        self._mute.pop(echo.peer, None)
+        self._peer_gone_at = -math.inf
         if not self._trust.trusted:
-            log.log(NOTICE, "%s: echoes are answered again", self._label)
-            self._observer.port_event(self._label, "echoes are answered again")
-        self._trust.answered()
-
-    async def _echo_ahead(self) -> None:
-        while True:
-            await self._some_ahead.wait()
-            await trio.sleep(AHEAD_DELAY_S)
-            due = iter(self._ahead.items())
-            self._ahead = {}
-            self._some_ahead = trio.Event()
-            while batch := list(islice(due, _STARTS_PER_TURN)):
-                now = trio.current_time()
-                for peer, path in batch:
-                    old = now - self._answered_at.get(peer, -math.inf) >= CONFIRM_AHEAD_S
-                    if (
-                        old
-                        and self.by_echo
-                        and peer not in self.echoes.running
-                        and not self._just_unanswered(peer, now)
-                    ):
-                        self.echoes.start(path, _AHEAD)
-                await trio.lowlevel.checkpoint()
+            self._context.report("echoes are answered again", NOTICE)
+        self._trust.answered(now)

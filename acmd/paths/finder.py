@@ -1,47 +1,52 @@
-"""One port's way from a GID or LID to a path. No answer rests on a confirmation that is over 10 s old."""
+"""One port's way from a GID or LID to a path. Every answer keeps to two ages.
+
+That the peer is at that LID was confirmed within 10 s, by an echo or by the SA. The SL, MTU and rate, which no echo
+shows, were given by the SA within 15 minutes, unless the SA does not answer.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from acmd.base.tasks import Lifetime
-from acmd.config.options import Options
+import trio
+
+from acmd.base.containers import Bounded
+from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient, SaState
-from acmd.host.interfaces import PortInfo
 from acmd.host.os.askers import Process
-from acmd.lookup.context import Observer, PortCounters
-from acmd.lookup.errors import SaUnavailable
+from acmd.lookup.context import PortContext
+from acmd.lookup.errors import ResolveError, no_answer, passed_on
 from acmd.lookup.pending import PendingLookups, Wait
-from acmd.lookup.size import SubnetSize
 from acmd.lookup.terms import CONFIRMED_FOR_S, Terms, life_s
-from acmd.lookup.timing import PRELOAD_WAIT_S, UNCONFIRMED_FOR_S
 from acmd.paths.answers import Answers
-from acmd.paths.confirmations import Confirmation, Confirmations
-from acmd.paths.keys import CachedPath, PathKey, TableKey
-from acmd.paths.misses import Misses
-from acmd.paths.policy import PolicyFindings
+from acmd.paths.confirmations import UNANSWERED, Confirmation, Confirmations
+from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey, same_route
 from acmd.paths.preload import preload
-from acmd.paths.samples import Samples
-from acmd.paths.tables import Tables
+from acmd.paths.sharing import Sharing
+from acmd.paths.tables import BurstState, Tables
+from acmd.wire.acm import Status
 from acmd.wire.ib import Gid
-from acmd.wire.path import DGID
-from acmd.wire.question import Origin, Qos, Step, port_text
+from acmd.wire.path import DGID, DLID
+from acmd.wire.question import NO_QOS, Origin, Step, port_text
 from acmd.wire.sa import SaMad
 from acmd.wire.text import Trouble
 
-log = logging.getLogger(__name__)
+_PRELOAD_WAIT_S = 0.2  # A miss waits this long for the route preload, which takes minutes on a large subnet.
+# When we refuse, the kernel asks the SA itself. So for this long it is left to ask for a peer that had no path.
+_GONE_FOR_S = 300.0
+_MOST_GONE = 4096
 
 
 class Found(NamedTuple):
     path: bytes
     origin: Origin
     confirmation: Confirmation
-    repeat_until: float  # until then the same question may get this answer without coming here, unless invalidated
+    repeat_until: float  # Until then the same question may get this answer without coming here, unless invalidated.
 
 
 class Verdict(NamedTuple):
@@ -50,147 +55,196 @@ class Verdict(NamedTuple):
 
 
 class PathFinder:
-    """It decides what a question needs: nothing, an echo, or the SA. It owns the port's answers, tables and samples."""
+    """Decides what a question needs: nothing, an echo, or the SA. It owns the port's path lookups."""
 
     def __init__(
-        self,
-        port: PortInfo,
-        options: Options,
-        sa: SaClient,
-        confirmations: Confirmations,
-        size: SubnetSize,
-        policy: PolicyFindings,
-        counters: PortCounters,
-        lifetime: Lifetime,
-        observer: Observer,
-        invalidate: Callable[[], None],
+        self, context: PortContext, sa: SaClient, size: SubnetSize, confirmations: Confirmations, sharing: Sharing
     ) -> None:
-        self._port = port
-        self._life_s = life_s(options.route_timeout_s)
+        self._context = context
+        self._life_s = life_s(context.options.route_timeout_s)
         self._sa = sa
-        self._observer = observer
-        self.policy = policy
         self.confirmations = confirmations
-        self.answers = Answers(port, sa, size, policy, counters, lifetime, invalidate)
+        self.sharing = sharing
+        self.answers = Answers(context, sa, size)
         self.cache = self.answers.cache
-        self.tables = Tables(port, sa, self.answers, size, counters, lifetime, observer, lambda: confirmations.by_echo)
-        self.samples = Samples(sa, self.answers, size, counters, lifetime, self._contradicted)
-        self._misses = Misses(sa, self.answers, self.tables, counters.lookups, lifetime)
-        self._start_up: PendingLookups[str, None] = PendingLookups(lifetime, Step.PATH, counters.lookups)
-        self._requests: PendingLookups[SaMad, SaMad] = PendingLookups(lifetime, Step.PATH, counters.lookups)
-        self._probes: PendingLookups[None, bool] = PendingLookups(lifetime, Step.PATH, counters.lookups)
-        self._verdicts: PendingLookups[PathKey, Verdict] = PendingLookups(lifetime, Step.PATH, counters.lookups)
+        self.tables = Tables(context, sa, self.answers, size, sharing, lambda: confirmations.by_echo)
+        self.contradiction: Trouble | None = None  # of `qos_refuse_librdmacm no`
+        self._gone_at: Bounded[tuple[Gid, int], float] = Bounded(_MOST_GONE)  # by GID and P_Key
+        pending = context.lifetime, Step.PATH, context.counters.lookups
+        self._misses: PendingLookups[PathKey, None] = PendingLookups(*pending)
+        self._own_work: PendingLookups[str, object] = PendingLookups(*pending)
+        self._requests: PendingLookups[SaMad, SaMad] = PendingLookups(*pending)
+        self._verdicts: PendingLookups[PathKey, Verdict] = PendingLookups(*pending)
 
-    def uses_qos(self, now: float) -> bool | Wait:
-        """No path can be looked up, even in the cache, before it is known what its key is."""
-        if self._sa.state is SaState.UNKNOWN:
-            probe = self._start_up.join("probe", self._sa.known)
-            return Wait(Step.PATH, probe.done, lookup=probe)
-        self.samples.in_use(now)
-        return self._sa.qos
+    def uses_qos(self, terms: Terms, now: float) -> bool | Wait:
+        """Whether the service is part of a path's key. QoS can be switched on without an event, so this ages too."""
+        sa = self._sa
+        if sa.state is SaState.SILENT or now - sa.probed_at < SA_AGE_S - CONFIRMED_FOR_S:
+            return sa.qos
+        is_known = sa.state is SaState.UP
+        if is_known and now >= sa.overdue_at(now):
+            return sa.qos
+        probe = self._own_work.join("probe", sa.probe if is_known else sa.known)
+        self._begin_wait_for_sa(terms, now)
+        until = sa.overdue_at(now) if is_known or terms.falls_back_on_sa else math.inf
+        return Wait(Step.PATH, probe.done, until, probe)
 
-    def get(self, key: PathKey, qos: Qos, terms: Terms, now: float) -> Found | Wait:
-        """`qos` is what the client gave, which the key may leave out."""
+    def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
         entry = self.cache.get(key, now)
         if entry is None or entry.given_at < max(terms.not_before, now - self._life_s):
-            return self._preloading(now) or self._misses.look_up(key, terms)
-        holds_until = self.answers.holds_until(entry)
-        if now >= holds_until and self._sa.state is not SaState.SILENT:
-            return self._ask_again(key, terms)
-        if self.confirmations.by_echo or qos != key.qos:  # otherwise the SA gives every entry in use anyway
-            self.samples.hit(key, qos, entry, now)
-        if wait := self.samples.waking(terms, now):
-            return wait
-
+            return self._preloading(now) or self._look_up(key, terms, now)
+        good_until = entry.given_at + SA_AGE_S
+        if entry.needs_checks:
+            good_until = min(good_until, self.tables.checked_until(key, now))
+        if now >= good_until:
+            if entry.needs_checks and not self.cache.tables[self.cache.table_name(key)].has_passed_checks:
+                return self._look_up(key, terms, now)
+            if now < (overdue_at := self._sa.overdue_at(now)):
+                return self._look_up(key, terms, now)._replace(until=overdue_at, lookup=None)
         confirmation = self.confirmation(entry, now)
         if now - confirmation.at >= CONFIRMED_FOR_S:
-            return self.confirmations.echo_first(entry.path, terms, now) or self._unconfirmed(key, entry, terms, now)
-        self.confirmations.serving(entry.path, confirmation, now)
-        repeat_until = min(confirmation.at + CONFIRMED_FOR_S, holds_until, entry.given_at + self._life_s)
+            return self._confirm(key, entry, confirmation, terms, now)
+        self.confirmations.note_served(entry.path, confirmation, now)
+        repeat_until = min(confirmation.at + CONFIRMED_FOR_S, good_until, entry.given_at + self._life_s)
         return Found(entry.path, entry.origin, confirmation, repeat_until)
 
     def confirmation(self, entry: CachedPath, now: float) -> Confirmation:
         # Any change to the own port is an event. An alias that shares its LID may leave without one.
-        if entry.path[DGID] in self._port.gids:
+        if entry.path[DGID] in self._context.info.gids:
             return Confirmation(now, Origin.OWN)
         return self.confirmations.latest(entry)
 
-    def _ask_again(self, key: PathKey, terms: Terms) -> Wait:
-        """If the SA turns out to be silent, the entry may still be served; so its failure is not the request's."""
-        return self._misses.look_up(key, terms).whatever_the_outcome()
+    def _confirm(self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float) -> Found | Wait:
+        if terms.cached_only:
+            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
+        is_silent = self._sa.state is SaState.SILENT
+        if wait := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=is_silent):
+            return wait
+        # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
+        is_sas = not entry.needs_echo or entry.origin is Origin.PRELOAD
+        if is_silent and is_sas and not self.confirmations.by_echo and now - max(last.at, entry.given_at) < SA_AGE_S:
+            return Found(entry.path, entry.origin, Confirmation(max(last.at, entry.given_at), last.by), -math.inf)
+        return self._look_up(key, terms, now).whatever_the_outcome()
 
-    def _unconfirmed(self, key: PathKey, entry: CachedPath, terms: Terms, now: float) -> Found | Wait:
-        if self._sa.state is SaState.SILENT and not self.confirmations.by_echo:
-            confirmation = max(self.confirmations.latest(entry), Confirmation(entry.given_at, entry.origin), key=_time)
-            if now - confirmation.at < UNCONFIRMED_FOR_S:
-                self.confirmations.retry(entry.path, now)
-                return Found(entry.path, entry.origin, confirmation, -math.inf)
-        return self._ask_again(key, terms)
+    # ---- Misses ----
+
+    def _begin_wait_for_sa(self, terms: Terms, now: float) -> None:
+        """The kernel's requests are held only while the SA answers ours. librdmacm's are not held at all."""
+        if terms.cached_only:
+            raise passed_on("the path is not at hand, so the request is left to the kernel")
+        if terms.falls_back_on_sa and now >= self._sa.overdue_at(now):
+            terms.deadline = now  # If its query has not been sent yet, it no longer will be.
+            raise passed_on("the SA is not answering, so the kernel asks it instead")
+        terms.waited_for_sa = True
+
+    def _look_up(self, key: PathKey, terms: Terms, now: float) -> Wait:
+        if self._sa.state is SaState.SILENT:
+            raise no_answer(self._sa.silence)
+        is_gone = now - self._gone_at.get((key.dgid, key.pkey), -math.inf) < _GONE_FOR_S
+        if terms.falls_back_on_sa and is_gone and not terms.waited_for_sa:
+            raise passed_on("the SA had no path to this peer a moment ago, so the kernel asks it instead")
+        self._begin_wait_for_sa(terms, now)
+        wait = self._misses.miss(key, partial(self._miss, key, terms), terms)
+        return wait._replace(until=self._sa.overdue_at(now)) if terms.falls_back_on_sa else wait
+
+    async def _miss(self, key: PathKey, terms: Terms) -> None:
+        """It may also end without a query. Whoever still waits then attempts again, on their own terms."""
+        begun = trio.current_time()
+        with self.tables.missing(key) as burst:
+            if terms.not_before > -math.inf:
+                burst = None  # A client that insists on a fresh answer says nothing about the need for a table.
+            while not (burst and self.tables.has_come_since(burst, key, begun)):
+                async with self._sa.turn(terms.asker, urgent=terms.urgent):
+                    if trio.current_time() >= terms.deadline:
+                        return
+                    if burst and self.tables.has_come_since(burst, key, begun):
+                        return
+                    work = self.tables.before_query(burst, key, terms.asker) if burst else None
+                    if work is None:
+                        await self._query(key, terms, burst)
+                        return
+                await work.wait()
+
+    async def _query(self, key: PathKey, terms: Terms, burst: BurstState | None) -> None:
+        terms.own_query = True
+        counters = self._context.counters.sa
+        was_cached = self.cache.get(key) is not None
+        counters.rechecks += was_cached
+        resends = counters.resends
+        path = await self.answers.refresh(key, terms.asker)
+        now = trio.current_time()
+        if path is None:
+            self._gone_at.put((key.dgid, key.pkey), now)
+            if was_cached:
+                self.confirmations.note_peer_gone(now)
+            where = f"in partition {key.pkey:#06x}" if key.pkey else "in any partition"
+            cause = f"the SA has no path to {port_text(key.dgid, key.dlid)} {where}"
+            raise ResolveError(Status.ENODATA, Step.PATH, cause, "check that the port is up and in that partition")
+        self._gone_at.pop((key.dgid, key.pkey), None)
+        if burst:
+            self.tables.note_answer(burst, key, path, self._sa.pace.latency_s(now), resent=counters.resends > resends)
+        else:
+            self.tables.check(key, path)
+        if not self._context.options.qos_refuse_librdmacm and key.qos != NO_QOS:
+            self._check_declaration(key, path)
+
+    def _check_declaration(self, key: PathKey, path: bytes) -> None:
+        """`qos_refuse_librdmacm no` declares that a question without a service gets the same path as any with one."""
+        bare = self.cache.get(key._replace(qos=NO_QOS))
+        if bare and not self.contradiction and not same_route(bare.path, path) and bare.path[DLID] == path[DLID]:
+            fields = ", ".join(f"{name} {value:#x}" for name, value in key.qos._asdict().items() if value is not None)
+            cause = f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}"
+            self.contradiction = Trouble(f"{cause}, so qos_refuse_librdmacm no is ignored", "remove it")
+            self._context.report(self.contradiction, logging.WARNING)
+            self._context.invalidate()
+
+    def preload(self, file: Path, name: TableKey) -> None:
+        self._own_work.join("preload", partial(preload, file, self._context.info, name, self.answers))
+
+    def _preloading(self, now: float) -> Wait | None:
+        reading = self._own_work.running.get("preload")
+        if reading and now < reading.started_at + _PRELOAD_WAIT_S:
+            return Wait(Step.PATH, reading.done, reading.started_at + _PRELOAD_WAIT_S)
+        return None
+
+    # ---- For operators. Each request is one of the port's own tasks, so that a port event ends it. ----
 
     def troubles(self) -> Iterator[Trouble]:
         """What is wrong just now with the SA, its tables, its QoS policy or the echoes."""
-        if self._sa.state is SaState.SILENT:
-            yield self._sa.silence
+        yield from filter(None, (self._sa.trouble, self.tables.trouble, self.contradiction))
         if self.confirmations.enabled and not self.confirmations.by_echo:
-            yield Trouble("echoes go unanswered, so the SA confirms every path, at a cost to it", "see acmctl doctor")
-        if self.policy.contradiction:
-            yield Trouble(self.policy.contradiction)
-
-    def preload(self, file: Path, name: TableKey) -> None:
-        self._start_up.join("preload", partial(preload, file, self._port, name, self.answers))
-
-    def _preloading(self, now: float) -> Wait | None:
-        flight = self._start_up.running.get("preload")
-        if flight and now < flight.started_at + PRELOAD_WAIT_S:
-            return Wait(Step.PATH, flight.done, flight.started_at + PRELOAD_WAIT_S)
-        return None
-
-    # ---- Requests past the cache. They are the port's own tasks, so that its end ends them. ----
+            yield UNANSWERED
 
     async def ask(self, request: SaMad, terms: Terms) -> SaMad:
-        async def ask() -> SaMad:
-            try:
-                return await self._sa.ask(request, terms.asker)
-            except SaUnavailable as error:
-                raise error
-
-        return await self._requests.join(request, ask, terms).outcome()
+        """Put any request to the SA, without reading or updating the cache."""
+        return await self._requests.join(request, partial(self._sa.ask, request, terms.asker), terms).outcome()
 
     async def probe(self, asker: Process) -> bool:
-        return await self._probes.join(None, partial(self._sa.probe, asker)).outcome()
+        return bool(await self._own_work.join("check", partial(self._sa.probe, asker)).outcome())
 
     async def verify(self, key: PathKey, entry: CachedPath, asker: Process) -> Verdict:
-        """The cache is put right too."""
+        """Compare an entry with the SA's answer, and put the cache right."""
 
         async def verify() -> Verdict:
-            path = await self.answers.refresh(key, asker)
+            async with self._sa.turn(asker):
+                path = await self.answers.refresh(key, asker)
+            if path:
+                self.tables.check(key, path)
             return Verdict(not await self.answers.is_change(key, entry, path), path)
 
         return await self._verdicts.join(key, verify).outcome()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
-        self._misses.pending.failures.clear()
+        self._misses.failures.clear()
+        self._gone_at.clear()
         self.answers.forget(gids, lids)
 
     def flush(self) -> None:
-        self._misses.pending.failures.clear()
-        self.answers.flush()
+        self.cache.clear()
+        self.tables.flush()
+        self.forget(())
 
     def qos_changed(self) -> None:
-        if self._sa.state is not SaState.UNKNOWN:  # otherwise nothing has been served, and a preload may be under way
-            self._observer.port_event(self._port.label, f"QoS is now {'on' if self._sa.qos else 'off'}")
+        if self._sa.state is not SaState.UNKNOWN:  # Otherwise nothing has been served, and a preload may be under way.
+            self._context.report(f"QoS is now {'on' if self._sa.qos else 'off'}")
             self.flush()
-
-    def _contradicted(self, key: PathKey) -> None:
-        fields = ", ".join(f"{name} {value:#x}" for name, value in key.qos._asdict().items() if value is not None)
-        self.policy.contradiction = (
-            f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}, "
-            "so qos_refuse_librdmacm no is ignored; remove it"
-        )
-        log.warning("%s: %s", self._port.label, self.policy.contradiction)
-        self._observer.port_event(self._port.label, self.policy.contradiction)
-        self.flush()
-
-
-def _time(confirmation: Confirmation) -> float:
-    return confirmation.at

@@ -9,6 +9,9 @@ from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
 from acmd.wire.question import NO_QOS, Origin, Qos
 from acmd.wire.sa import Method, SaMad, path_query
 
+# The SA must give a path again after this long, since no echo shows a new SL, MTU or rate.
+SA_AGE_S = 15 * 60.0
+
 
 class TableKey(NamedTuple):
     """All that is put to the SA for a table."""
@@ -58,12 +61,14 @@ class PathKey(NamedTuple):
 
 class CachedPath(NamedTuple):
     path: bytes
-    given_at: float  # when its origin last gave it
+    given_at: float  # when its origin was asked for it
     origin: Origin
+    needs_checks: bool = False  # It is from a table that is not the SA's answer to this very question.
+    needs_echo: bool = False  # Its origin does not confirm that the peer is there.
 
 
 def same_route(old: bytes, new: bytes, *, any_sl: bool = False) -> bool:
-    """A preloaded path has no selector bits and only a guess at the lifetime, and is none the worse for that."""
+    """Selector bits and the packet lifetime are ignored, since a preloaded path lacks the one and guesses the other."""
     if old == new:
         return True
     one = PathRecord.decode(old)

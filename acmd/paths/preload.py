@@ -12,12 +12,15 @@ from acmd.config.routes import DumpedPath, read_routes
 from acmd.host.interfaces import PortInfo
 from acmd.paths.answers import Answers
 from acmd.paths.keys import TableKey
+from acmd.paths.table import Table
 from acmd.wire.path import PathRecord
+from acmd.wire.question import Origin
 
 log = logging.getLogger(__name__)
 
 
 async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) -> None:
+    begun = trio.current_time()
     mark = answers.cache.mark
     problems = Problems()
     own = int.from_bytes(name.sgid[8:], "big"), port.lid
@@ -26,8 +29,11 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
         log.warning("%s", message, extra={"bounded": True})
     # No echo would show that the SA denies the port a path to itself.
     paths = (_path(route, port, name) for route in routes if route.lid != port.lid)
-    taken = await answers.store_table(name, paths, len(routes), mark, preloaded=True)
-    log.info("%s: preloaded %d paths", port.label, taken)
+    table = Table(Origin.PRELOAD, begun, len(routes), needs_echo=True)
+    await answers.fill(table, paths, mark)
+    if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.
+        answers.install(name, table)
+    log.info("%s: preloaded %d paths", port.label, len(table))
 
 
 def _path(route: DumpedPath, port: PortInfo, name: TableKey) -> bytes:

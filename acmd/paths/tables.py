@@ -1,206 +1,336 @@
-"""Fetching a port's whole table of paths, once single queries have cost the SA as much, however slow it is."""
+"""Acting on the rules for a burst: fetching a table, sharing it, using those of others, and checking them.
+
+A miss waits only for what its own port is doing, and never for long. A table that fails a check is dropped.
+"""
 
 from __future__ import annotations
 
 import logging
-import random
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import suppress
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
 
-from acmd.base.tasks import Lifetime
-from acmd.fabric.sa import SaClient, SaState
-from acmd.host.interfaces import PortInfo
-from acmd.host.os.askers import KERNEL, Process
-from acmd.lookup.context import Observer, PortCounters
-from acmd.lookup.errors import ResolveError
+from acmd.base.containers import Bounded
+from acmd.fabric.pace import SubnetSize
+from acmd.fabric.sa import SaClient
+from acmd.host.os.askers import Process
+from acmd.host.os.logs import NOTICE
+from acmd.lookup.context import PortContext
+from acmd.lookup.errors import ResolveError, SaUnavailable
 from acmd.lookup.pending import PendingLookup, PendingLookups
-from acmd.lookup.size import SubnetSize
-from acmd.lookup.timing import FEWEST_MISSES, HEARD_LATELY_S, SA_WORD_S, table_price
-from acmd.paths.answers import Answers
-from acmd.paths.keys import PathKey, TableKey
-from acmd.paths.partitions import Partitions
-from acmd.paths.rent import Account, Rent
-from acmd.wire.ib import DEFAULT_PARTITION, NO_GID, UNICAST_LIDS, partition
-from acmd.wire.path import RECORD, pkey_of
-from acmd.wire.question import Step
-from acmd.wire.sa import SaMad
+from acmd.paths.answers import Answers, change_text
+from acmd.paths.burst import CHECKS_LAST_S, PAUSE_S, QUICK_S, Action, Burst, Checks
+from acmd.paths.fetcher import Fetcher
+from acmd.paths.keys import SA_AGE_S, PathKey, TableKey
+from acmd.paths.sharing import Listener, Sharing
+from acmd.paths.table import Table
+from acmd.paths.votes import is_at_full_speed, paths_like, sl_and_lifetime
+from acmd.wire.ib import NO_GID, Gid
+from acmd.wire.path import DGID, dlid_of, same_fields
+from acmd.wire.question import Origin, Step
+from acmd.wire.sa import PROBE
+from acmd.wire.sharing import Kind
+from acmd.wire.text import Trouble
 
-log = logging.getLogger(__name__)
+MAX_BURSTS = 1024  # Where ephemeral ports keep their own keys, each has a burst.
+_ANSWERS_KEPT = 64
+_DRAWS = 3  # A peer that is drawn for a check may have left.
 
 
-def paths_in(reply: SaMad) -> Iterator[bytes]:
-    """The whole records of a table."""
-    starts = (number * reply.stride for number in range(_count(reply)))
-    return (reply.data[at : at + RECORD.size] for at in starts)
+class BurstState:
+    """What a port keeps about one burst. Its rule is in `rule`."""
 
+    def __init__(self, name: TableKey, now: float) -> None:
+        self.name = name
+        self.rule = Burst()
+        self.begun_at = now
+        self.active_at = now
+        self.misses = 0  # that are under way
+        self.answers: Bounded[PathKey, tuple[bytes, float]] = Bounded(_ANSWERS_KEPT)  # with the time of each
+        self.peers: Bounded[Gid, None] = Bounded(_ANSWERS_KEPT)
+        self.checks = Checks()
+        self.table_ready_at = -math.inf
+        self.work: trio.Event | None = None  # Misses wait for it, while a table is being fetched or checked.
+        self.listener: Listener | None = None
+        self.may_listen_at = -math.inf
+        self.bars_tables = False  # Another port has found that ephemeral ports differ.
 
-def _count(reply: SaMad) -> int:
-    return len(reply.data) // reply.stride if reply.stride >= RECORD.size else 0
+    def ends_at(self, now: float) -> float:
+        return (now if self.misses else self.active_at) + PAUSE_S
 
 
 class Tables:
-    """It owns the port's rent, and the tables that are on their way."""
+    """Owns the port's bursts, and the tables that are on their way."""
 
     def __init__(
         self,
-        port: PortInfo,
+        context: PortContext,
         sa: SaClient,
         answers: Answers,
         size: SubnetSize,
-        counters: PortCounters,
-        lifetime: Lifetime,
-        observer: Observer,
+        sharing: Sharing,
         echoes_work: Callable[[], bool],
     ) -> None:
-        self._port = port
+        self._context = context
+        self._port = context.info
         self._sa = sa
         self._answers = answers
+        self._cache = answers.cache
         self._size = size
-        self._counters = counters.sa
-        self._observer = observer
+        self._sharing = sharing
         self._echoes_work = echoes_work
-        self._rent = Rent()
-        self._pending: PendingLookups[TableKey, int] = PendingLookups(lifetime, Step.PATH, counters.lookups)
-        self._arrivals: dict[TableKey, trio.Event] = {}  # of the tables that misses still wait for
-        self._partitions = Partitions(port)
+        self._fetcher = Fetcher(context, sa, answers, size)
+        self._bursts: Bounded[TableKey, BurstState] = Bounded(MAX_BURSTS)
+        self._fetches: PendingLookups[TableKey, int] = PendingLookups(
+            context.lifetime, Step.PATH, context.counters.lookups
+        )
 
-    def _is_listed(self, key: PathKey) -> bool:
-        """A table holds paths between base LIDs, and none through a router."""
-        if key.slid != self._port.lid or key.dlid % (1 << self._port.lmc):
-            return False
-        return key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
+    @property
+    def trouble(self) -> Trouble | None:
+        return self._fetcher.trouble
 
-    def account(self, key: PathKey) -> Account | None:
-        """Where this miss pays its rent, if a table could answer it."""
-        can_ask = self._sa.umad is not None and not self._partitions.is_barred(key.pkey)
-        return self._rent.account(key.table) if can_ask and self._is_listed(key) else None
+    def flush(self) -> None:
+        self._bursts.clear()
 
-    def count_kernel_miss(self, key: PathKey) -> None:
-        """Either we or the kernel will ask. A peer that a recent table lacked is likely gone, and does not count."""
+    # ---- Bursts ----
+
+    def _burst(self, name: TableKey, now: float) -> BurstState:
+        burst = self._bursts.get(name)
+        if burst is None or now >= burst.ends_at(now):
+            burst = BurstState(name, now)
+            self._bursts.put(name, burst)
+        burst.active_at = now
+        return burst
+
+    @contextmanager
+    def missing(self, key: PathKey) -> Iterator[BurstState | None]:
+        """Keep the burst of this miss going. It has none if no table would have its path.
+
+        A table holds the paths between base LIDs, and none through a router.
+        """
+        is_local = key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
+        if key.slid != self._port.lid or key.dlid % (1 << self._port.lmc) or not is_local:
+            yield None
+            return
+        burst = self._burst(self._cache.table_name(key), trio.current_time())
+        burst.misses += 1
+        try:
+            yield burst
+        finally:
+            burst.misses -= 1
+            burst.active_at = trio.current_time()
+
+    def checked_until(self, key: PathKey, now: float) -> float:
+        """For a hit on a table that needs checks: until when it may be served. The hit keeps the burst going."""
+        burst = self._burst(self._cache.table_name(key), now)
+        return min(burst.checks.valid_until, now + PAUSE_S)
+
+    def has_come_since(self, burst: BurstState, key: PathKey, moment: float) -> bool:
+        """Whether a table with this path has become ready for use since then."""
+        return burst.table_ready_at > moment and self._cache.listed(key) is not None
+
+    def before_query(self, burst: BurstState, key: PathKey, asker: Process) -> trio.Event | None:
+        """A miss has its turn at the SA. Return what it should wait for instead, if anything."""
         now = trio.current_time()
-        cache = self._answers.cache
-        table = cache.tables.get(key.table)
-        lacked = table is not None and now - table.filled_at < SA_WORD_S and cache.get(key) is None
-        if not lacked and (account := self.account(key)):
-            account.pay(key, now, answered=False)
+        if burst.work is not None or burst.bars_tables or burst.name != self._cache.table_name(key):
+            return burst.work
+        listed = self._cache.listed(key)
+        if listed and listed.needs_checks and now - listed.given_at < SA_AGE_S and now >= burst.checks.valid_until:
+            if burst.checks.lack_only_the_drawn_one(now):
+                self._start(burst, partial(self._check_at_random, burst, key, asker))
+        elif burst.name not in self._fetches.running:
+            action = burst.rule.next_action(self._size.ports, self._sa.pace.latency_s(now), now)
+            if action is Action.USE_SHARED:
+                self._start(burst, partial(self._use_shared, burst))
+            elif action is Action.FETCH and self._fetcher.may_fetch(burst.name, now):
+                fetch = self._fetches.join(burst.name, partial(self._fetch, burst, key.table, asker))
+                self._start(burst, fetch.done.wait, 2.5 * self._sa.pace.resend_table_after_s(now))
+        return burst.work
 
-    def arrival(self, key: PathKey, asker: Process) -> trio.Event | None:
-        """What this miss should wait for: a table that is on its way, or that the misses so far have paid for."""
+    def _start(self, burst: BurstState, work: Callable[[], Awaitable[object]], at_most_s: float = math.inf) -> None:
+        done = burst.work = trio.Event()
+
+        async def run() -> None:
+            with trio.move_on_after(at_most_s), suppress(ResolveError):
+                await work()
+            burst.work = None
+            done.set()
+
+        self._context.lifetime.spawn(run)
+
+    def note_answer(self, burst: BurstState, key: PathKey, path: bytes, latency_s: float, *, resent: bool) -> None:
         now = trio.current_time()
-        name = key.table
-        account = self.account(key)
-        idle = name not in self._pending.running and self._sa.state is SaState.UP
-        if account and idle and self._rent.may_buy(name, now) and account.reaches(self._price(name), now):
-            named = self._partitions.may_name(name.pkey)
-            self._start(name, partial(self._fetch, name, asker, account.answered, named=named))
-        return self._arrivals.get(name) if self._is_listed(key) else None
+        if path[DGID] in self._port.gids:
+            return
+        if resent:
+            burst.rule.lost()
+        if path[DGID] not in burst.peers:  # Each rank of one peer has a port of its own.
+            burst.peers.put(path[DGID], None)
+            burst.rule.answered(latency_s)
+        burst.answers.put(key, (path, now))
+        if burst.listener:
+            burst.listener.compare(sl_and_lifetime(path), "an answer of the SA")
+        elif latency_s > QUICK_S and len(burst.peers) > 1 and now >= burst.may_listen_at:
+            self._listen(burst, now)
+        self._check(burst, key, path, now)
 
-    def _price(self, name: TableKey) -> int:
-        """With no echoes every job is a cold one. If the last table was worth its price, the next is bought early."""
-        price = table_price(self._size.ports)
-        last = self._answers.cache.tables.get(name)
-        return FEWEST_MISSES if last and not self._echoes_work() and last.paths_used >= 2 * price else price
+    # ---- The port's own table ----
 
-    def fetch(self, name: TableKey, asker: Process) -> PendingLookup[int]:
-        """At an operator's word. The result is the number of paths loaded."""
-        return self._pending.running.get(name) or self._start(name, partial(self._warm, name, asker))
+    def warm(self, name: TableKey, asker: Process) -> PendingLookup[int]:
+        """Fetch the table at an operator's word, unless it is fresh. The result is the number of its paths."""
+        return self._fetches.join(name, partial(self._warm, name, asker))
 
     async def _warm(self, name: TableKey, asker: Process) -> int:
-        await self._sa.probe(asker)  # every node may be doing this, and no single query has shown the queue
-        return await self._fetch(name, asker, (), named=True)
+        """Every node may be doing this, so probes take the place of a launch's single queries."""
+        last = self._cache.tables.get(name)
+        if last and not last.needs_echo and trio.current_time() - last.given_at < SA_AGE_S:
+            return len(last)
+        rule = Burst()
+        while rule.next_action(self._size.ports, 0, trio.current_time()) is not Action.FETCH:
+            await self._sa.ask(PROBE, asker)
+            rule.answered(self._sa.pace.latency_s(trio.current_time()))
+        table = await self._fetcher.fetch(name, asker, (), named=True)
+        if table:
+            self._install(self._burst(name, trio.current_time()), table)
+        return len(table or ())
 
-    def _start(self, name: TableKey, work: Callable[[], Awaitable[int]]) -> PendingLookup[int]:
-        flight = self._pending.join(name, partial(self._while_misses_wait, name, work))
-        self._arrivals[name] = trio.Event()
-        return flight
+    async def _fetch(self, burst: BurstState, asked: TableKey, asker: Process) -> int:
+        if burst.listener:
+            burst.listener.announce()
+        if self._sa.qos and len({sl_and_lifetime(path) for path, _ in burst.answers.values()}) > 1:
+            await self._answers.draws_sl(next(iter(burst.answers)))  # If it does, no check can expect a certain SL.
+        table = await self._fetcher.fetch(asked, asker, list(burst.answers))
+        burst.rule.draw_again()
+        if table and self._install(burst, table) and burst.listener and not table.needs_echo:
+            self._context.lifetime.spawn(partial(burst.listener.share, table))
+        return len(table or ())
 
-    async def _while_misses_wait(self, name: TableKey, work: Callable[[], Awaitable[int]]) -> int:
-        try:
-            return await work()
-        finally:
-            self._rent.account(name).close()
-            self._release_misses(name)
+    def _install(self, burst: BurstState, table: Table) -> bool:
+        """Returns whether the table has survived the comparison with the burst's answers so far."""
+        self._answers.install(burst.name, table)
+        burst.checks = Checks()
+        if not table.needs_checks:
+            self._ready(burst)
+        for key, (path, at) in list(burst.answers.items()):
+            if trio.current_time() - at < CHECKS_LAST_S:
+                self._check(burst, key, path, at)
+        return self._cache.tables.get(burst.name) is table
 
-    def _release_misses(self, name: TableKey) -> None:
-        if name in self._arrivals:
-            self._arrivals.pop(name).set()
+    def _ready(self, burst: BurstState) -> None:
+        burst.table_ready_at = trio.current_time()
+        burst.rule.draw_again()
+        self._fetcher.note_good_table(burst.name)
 
-    async def _fetch(self, name: TableKey, asker: Process, expected: Collection[PathKey], *, named: bool) -> int:
-        begun = trio.current_time()
-        await self._prepare(name, asker)
-        mark = self._answers.cache.mark
-        reply = await (self._ask(name, name, asker) if named else self._ask_unnamed(name, asker))
-        count = _count(reply) if reply else 0
-        if not (reply and count):
-            if not self._partitions.is_barred(name.pkey):
-                self._failed(name, "no table")
-            return 0
-        paths = (path for path in paths_in(reply) if partition(name.pkey) in (0, partition(pkey_of(path))))
-        taken = await self._answers.store_table(name, paths, count, mark, preloaded=False)
-        if len(reply.data) % reply.stride or self._lacks(name, expected, mark):
-            self._failed(name, f"only {taken} paths of a table")
+    # ---- Other ports' tables ----
+
+    def _listen(self, burst: BurstState, now: float) -> None:
+        name = burst.name
+        if not (self._context.options.share_tables and self._echoes_work() and name.pkey):
+            return
+        burst.may_listen_at = now + CHECKS_LAST_S
+        listener = burst.listener = self._sharing.listener(name, burst.rule, partial(self._end_sharing, burst))
+        if listener is None:
+            return
+
+        async def until_the_end() -> None:
+            while (now := trio.current_time()) < (end := min(burst.may_listen_at, burst.ends_at(now))):
+                await trio.sleep_until(end)
+            burst.listener = None
+
+        self._context.lifetime.spawn(partial(listener.listen_while, until_the_end))
+        for path, _ in list(burst.answers.values()):
+            listener.compare(sl_and_lifetime(path), "an answer of the SA")
+
+    def _end_sharing(self, burst: BurstState, kind: Kind, why: str) -> None:
+        self._context.report(f"sharing ends for this launch: {why}")
+        burst.bars_tables |= kind is Kind.PORTS_DIFFER and self._cache.is_for_ephemeral_ports(burst.name)
+        table = self._cache.tables.get(burst.name)
+        if table and (burst.bars_tables or table.origin is Origin.SHARED_TABLE):
+            self._drop(burst)
+
+    async def _use_shared(self, burst: BurstState) -> None:
+        listener = burst.listener
+        if listener is None:
+            return
+        mark = self._cache.mark
+        votes = listener.take_votes()
+        model = next((path for path, _ in burst.answers.values() if is_at_full_speed(path, self._port)), None)
+        entries = [each for each in votes.entries(self._port.lmc) if each[0] != self._port.lid]
+        if not (model and entries):
+            self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
+            return
+        table = Table(Origin.SHARED_TABLE, listener.begun_at, len(entries), needs_checks=True, needs_echo=True)
+        await self._answers.fill(table, paths_like(model, entries), mark)
+        if not listener.has_objections:
+            self._install(burst, table)
+
+    # ---- Checks ----
+
+    def check(self, key: PathKey, path: bytes) -> None:
+        """Hold an answer that came outside any burst against the table that has the same path."""
+        now = trio.current_time()
+        self._check(BurstState(self._cache.table_name(key), now), key, path, now)
+
+    def _check(self, burst: BurstState, key: PathKey, path: bytes, at: float, *, drawn: bool = False) -> None:
+        table = self._cache.tables.get(burst.name)
+        listed = table.find(key) if table and table.needs_checks else None
+        if not (table and listed):
+            return
+        if not same_fields(listed.path, path, any_sl=bool(self._answers.sl_is_random) and not table.needs_echo):
+            self._rule_out(burst, table, listed.path, path)
+            return
+        now = trio.current_time()
+        was_valid = now < burst.checks.valid_until
+        burst.checks.agreed(path[DGID], at, drawn=drawn)
+        if not was_valid and now < burst.checks.valid_until:
+            table.has_passed_checks = True
+            self._ready(burst)
+            if table.origin is Origin.SHARED_TABLE:
+                self._context.counters.sa.shared_tables_used += 1
+                self._size.note_count(max(self._size.ports, len(table)), table.highest_lid)
+                self._context.report(f"using {len(table)} paths from other ports' tables")
+
+    async def _check_at_random(self, burst: BurstState, key: PathKey, asker: Process) -> None:
+        """It is asked with a client's real service ID, like the other checks."""
+        for _ in range(_DRAWS):
+            async with self._sa.turn(asker, urgent=True):
+                if not (table := self._cache.tables.get(burst.name)):
+                    return
+                drawn = key.table.path_to(table.draw())
+                self._context.counters.sa.rechecks += 1
+                try:
+                    path = await self._answers.refresh(drawn, asker)
+                except SaUnavailable:
+                    raise
+                except ResolveError:
+                    path = None
+            if path and path[DGID] not in self._port.gids:
+                self._check(burst, drawn, path, trio.current_time(), drawn=True)
+                return
+        self._drop(burst)
+        self._fetcher.back_off(burst.name, "the SA has no path to the peers that were drawn from a table")
+
+    def _rule_out(self, burst: BurstState, table: Table, listed: bytes, path: bytes) -> None:
+        self._drop(burst)
+        difference = change_text(listed, path)
+        if table.origin is Origin.SHARED_TABLE:
+            self._context.report(f"a shared table has failed a check, and is dropped: against it, {difference}")
+        elif table.given_at < burst.begun_at:
+            self._context.counters.sa.changes += 1
+            self._context.report(difference, NOTICE)
+        elif table.needs_echo or dlid_of(listed) != dlid_of(path):
+            self._fetcher.back_off(burst.name, f"a table has failed a check, and is dropped: against it, {difference}")
         else:
-            self._note_size(name, count)
-            self._succeeded(name, f"loaded {taken} paths in {trio.current_time() - begun:.2f} s")
-        return taken
+            self._cache.joins_ephemeral_ports = False
+            text = f"the SA gives ephemeral TCP ports different paths, so each is asked for: between two, {difference}"
+            self._context.report(text, logging.WARNING)
+            if burst.listener:
+                burst.listener.object(Kind.PORTS_DIFFER, "ephemeral ports differ")
 
-    async def _ask(self, name: TableKey, asked: TableKey, asker: Process) -> SaMad | None:
-        return await self._sa.ask_table(asked.query, asker, partial(self._release_misses, name))
-
-    async def _ask_unnamed(self, name: TableKey, asker: Process) -> SaMad | None:
-        reply = await self._ask(name, name._replace(pkey=0), asker)
-        if reply is None or not _count(reply):
-            return None
-        ask = partial(self._answers.ask, asker=asker)
-        if await self._partitions.judge(name, list(paths_in(reply)), ask, qos=self._sa.qos):
-            return reply
-        return await self._ask(name, name, asker) if self._partitions.may_name(name.pkey) else None
-
-    async def _prepare(self, name: TableKey, asker: Process) -> None:
-        """A table may be long in coming, so first make sure that the SA is there, and that the subnet explains a wait.
-
-        The kernel does not wait, so for it only the first matters.
-        """
-        if trio.current_time() - self._sa.pace.heard_at > HEARD_LATELY_S:
-            await self._sa.probe(asker)
-        if asker is not KERNEL:
-            async with trio.open_nursery() as nursery:
-                for size in self._sa.pace.suspected_sizes(trio.current_time()):
-                    nursery.start_soon(self._look_for_port, name, size // 2, asker)
-
-    async def _look_for_port(self, name: TableKey, number: int, asker: Process) -> None:
-        lid = number << self._port.lmc
-        with suppress(ResolveError):
-            if lid in UNICAST_LIDS and await self._answers.ask(PathKey(name.sgid, name.slid, 0, NO_GID, lid), asker):
-                self._size.note_at_least(number)
-
-    def _note_size(self, name: TableKey, count: int) -> None:
-        """The SA visits every port for any table, but only a full member's of the default partition lists them all."""
-        if self._partitions.sees_all and partition(name.pkey) == DEFAULT_PARTITION:
-            self._size.note_count(count)
-        else:
-            self._size.note_at_least(count)
-
-    def _lacks(self, name: TableKey, expected: Collection[PathKey], mark: int) -> bool:
-        """Whether it misses more of the peers that were there a moment ago than may have left since."""
-        cache = self._answers.cache
-        table = cache.tables.get(name)
-        kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
-        found = [key for key in kept if table and (entry := table.find(key)) and entry.given_at == table.filled_at]
-        return len(found) < len(kept) * 3 / 4
-
-    def _succeeded(self, name: TableKey, text: str) -> None:
-        self._report(text)
-        self._rent.bought(name)
-
-    def _failed(self, name: TableKey, what: str) -> None:
-        self._report(f"the SA gave {what}; paths are asked for singly")
-        self._counters.table_failures += 1
-        self._rent.failed(name, trio.current_time(), random.random())
-
-    def _report(self, text: str) -> None:
-        log.info("%s: %s", self._port.label, text)
-        self._observer.port_event(self._port.label, text)
+    def _drop(self, burst: BurstState) -> None:
+        self._cache.tables.pop(burst.name, None)
+        burst.checks = Checks()
+        self._context.invalidate()

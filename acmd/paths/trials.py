@@ -55,7 +55,7 @@ class Trials:
         return await self._fly(partial(self._paths.answers.draws_sl, key), asker)
 
     async def table(self, name: TableKey, asker: Process) -> SaMad | None:
-        return await self._fly(partial(self._sa.ask_table, name.query, asker, lambda: None), asker)
+        return await self._fly(partial(self._sa.ask_table, name.query, asker), asker)
 
     async def transport(self, name: str, asker: Process) -> float | None:
         """How long the SA takes to answer over it, or None if it does not."""
@@ -67,7 +67,7 @@ class Trials:
         """The round trip, or None if no reply comes."""
 
         async def echo() -> float | None:
-            sent = self._paths.confirmations.echoes.start(path, Terms(asker=asker).share)
+            sent = self._paths.confirmations.echoes.start(path, asker.uid)
             await sent.done.wait()
             return None if sent.confirmed_at is None else sent.round_trip_s
 

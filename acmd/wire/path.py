@@ -28,6 +28,7 @@ RECORD = Format(
     "preference" / Int8ub,
     "reserved" / Bytes(6),
 )
+_SERVICE_ID = RECORD.span("service_id")
 DGID = RECORD.span("dgid")
 SGID = RECORD.span("sgid")
 DLID = RECORD.span("dlid")
@@ -40,6 +41,7 @@ HOP_LIMIT: int = _FLOW_AND_HOPS.stop - 1
 SL: int = RECORD.span("class_and_sl").stop - 1
 MTU: int = RECORD.span("mtu").start
 RATE: int = RECORD.span("rate").start
+LIFETIME: int = RECORD.span("lifetime").start
 
 # The flags of an ibv_path_data. The kernel takes a connection's path only with exactly FOR_CONNECTION.
 FOR_CONNECTION = 0x2B
@@ -130,9 +132,15 @@ def pkey_of(path: bytes) -> int:
     return int.from_bytes(path[PKEY], "big")
 
 
-def treatment_of(path: bytes) -> bytes:
-    """What a QoS policy sets: the SL, and then the MTU, rate and lifetime."""
-    return bytes([path[SL] & 0xF]) + path[MTU : MTU + 3]
+def same_fields(one: bytes, other: bytes, *, any_sl: bool) -> bool:
+    """Whether two paths agree in all but the service ID, which only repeats the question."""
+    start = _SERVICE_ID.stop
+    return one[start:SL] == other[start:SL] and one[SL + 1 :] == other[SL + 1 :] and (any_sl or one[SL] == other[SL])
+
+
+def for_service(path: bytes, service_id: int | None) -> bytes:
+    """The path as the SA gives it for another service, if this SA repeats the service ID in its answers."""
+    return service_id.to_bytes(8, "big") + path[_SERVICE_ID.stop :] if service_id and any(path[_SERVICE_ID]) else path
 
 
 def grh_of(path: bytes) -> tuple[int, int, int]:

@@ -59,9 +59,10 @@ def acm_mgid(pkey: int, rate_code: int, mtu_code: int) -> Gid:
     return b"\xff\x15\x40\x01" + (pkey | FULL_MEMBER).to_bytes(2, "big") + bytes([0, rate_code, mtu_code]) + bytes(7)
 
 
-def join_request(port_gid: Gid, pkey: int, rate_code: int, mtu_code: int) -> SaMad:
+def join_request(port_gid: Gid, pkey: int, rate_code: int, mtu_code: int, mgid: Gid | None = None) -> SaMad:
+    """Join the ACM group for these values, or the group `mgid`."""
     record = MEMBER_RECORD.build(
-        mgid=acm_mgid(pkey, rate_code, mtu_code),
+        mgid=mgid or acm_mgid(pkey, rate_code, mtu_code),
         port_gid=port_gid,
         qkey=GSI_QKEY,
         mtu=EXACTLY | mtu_code,

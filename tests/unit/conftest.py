@@ -1,6 +1,7 @@
 import gc
 import itertools
 import logging
+import random
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,6 +28,7 @@ def short_dir():
 @pytest.fixture
 async def cleanup():
     logs.set_level(0)
+    random.seed(1)  # A port draws at random when to fetch its table.
     with ExitStack() as stack:
         yield stack
     logging.getLogger("acmd").setLevel(logging.NOTSET)

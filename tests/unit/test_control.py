@@ -60,7 +60,7 @@ async def test_no_depth_of_nesting_is_an_internal_error(rig, autojump_clock):
 async def test_slow_sa_is_no_fault_of_this_node(rig, autojump_clock):
     rig.sa.latency_s = 2
     probed = (await rig.control(command="probe"))[-1]["result"]
-    assert probed["unanswered"] and probed["status"]["problems"] == []
+    assert probed["unanswered"] and [each["severity"] for each in probed["status"]["problems"]] == ["warning"]
 
 
 @pytest.mark.parametrize("failover_after_s", [0, 0.5])

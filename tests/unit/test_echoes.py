@@ -1,6 +1,7 @@
 """No answer rests on a confirmation that is over 10 s old, and the SA is hardly asked."""
 
 from functools import partial
+from unittest.mock import AsyncMock
 
 import pytest
 import trio
@@ -9,7 +10,7 @@ from acmd.admin.explain import explain
 from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
 from acmd.lookup.errors import ResolveError
-from acmd.lookup.timing import SA_WORD_S, UNCONFIRMED_FOR_S, WAKE_WAIT_S, table_price
+from acmd.paths.keys import SA_AGE_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
@@ -32,14 +33,14 @@ def silence_echoes(subnet):
 
 
 @transports
-async def test_next_job_costs_the_sa_almost_nothing(start, transport, autojump_clock):
+async def test_next_job_within_15_minutes_costs_the_sa_nothing(start, transport, autojump_clock):
     rig = await after_a_job(start, f"sa_transport {transport}")
-    await trio.sleep(3600)
+    await trio.sleep(600)
     before = rig.sa_requests
     await launch_ranks(rig, PEERS, 16)
     await trio.sleep(1)
-    assert rig.sa_requests - before <= 4 and rig.tables == 1
-    assert rig.port_report.echo_counters.answered == rig.subnet.traffic["echo"] == len(PEERS) - 1
+    assert rig.sa_requests == before and rig.tables == 1
+    assert rig.port_report.echo_counters.answered == rig.subnet.traffic["echo"] == len(PEERS)
 
 
 @pytest.mark.parametrize("qos", [False, True])
@@ -52,7 +53,7 @@ async def test_job_is_served_with_the_sm_down(start, qos, autojump_clock):
     subnet.set_link(7, up=False)
     watch = Stopwatch()
     await launch_ranks(rig, PEERS[10:], 16)
-    assert watch.seconds < (6 if qos else WAKE_WAIT_S) + 0.1
+    assert watch.seconds < 0.5
     assert isinstance(await rig.attempt(by_gid(7)), ResolveError)
 
 
@@ -96,7 +97,7 @@ async def test_one_echo_confirms_all_of_a_peers_services(start, autojump_clock):
         await launch(rig, [5])
         subnet.set_lids({5: rig.lid(5) + 100})
         await trio.sleep(10)
-    assert subnet.traffic["echo"] == 1 + 4
+    assert subnet.traffic["echo"] == 1 + 2
 
 
 async def test_echoes_go_only_to_peers_that_were_asked_for_and_stop(start, autojump_clock):
@@ -128,11 +129,11 @@ async def test_port_whose_echoes_go_unanswered_falls_back_on_the_sa(start, ranks
     before = rig.path_queries
     silence_echoes(rig.subnet)
     rig.subnet.set_lids({number: 1000 + number for number in range(100, 200)})
-    await trio.sleep(3600)
+    await trio.sleep(600)
     watch = Stopwatch()
     await launch_ranks(rig, PEERS, ranks)
     assert watch.seconds < 2
-    assert rig.path_queries - before <= table_price(513) + 1 and rig.tables == 2  # as when cold, and one sample
+    assert rig.path_queries - before <= 16 and rig.tables == 2  # as when cold
     assert rig.port_report.echoes == "unanswered" and "echoes go unanswered" in rig.problems
 
 
@@ -180,7 +181,7 @@ async def test_option_turns_echoes_off_and_only_then_are_old_paths_served(start,
     await trio.sleep(10)
     await launch(rig, [5])
     rig.sa.silent = True
-    await trio.sleep(UNCONFIRMED_FOR_S - 10)
+    await trio.sleep(SA_AGE_S - 10)
     await launch(rig, [5])
     await trio.sleep(10)
     assert isinstance(await rig.attempt(by_gid(5)), ResolveError)
@@ -221,38 +222,6 @@ async def test_aliases_that_share_a_lid_are_all_dropped(rig, autojump_clock):
     assert {(await rig.resolve(Question(dgid=gid))).dlid for gid in (*aliases, node_gid(5))} == {100}
 
 
-async def test_mended_link_is_noticed_although_it_answers_echoes(start, autojump_clock):
-    subnet = Subnet(20_000)
-    subnet.ports[19_000].rate_code = 16
-    rig = await start(subnet=subnet)
-    peers = range(19_300, 18_999, -1)  # it is the last that would be sampled
-    await launch(rig, peers)
-    subnet.ports[19_000].rate_code = 17
-    for _ in range(int(SA_WORD_S // 60)):
-        await launch(rig, peers)
-        await trio.sleep(60)
-    assert (await rig.resolve(by_gid(19_000))).rate_gbps == 200
-
-
-@pytest.mark.parametrize("change", ["sl", "mtu"])
-async def test_first_lookup_after_a_long_pause_waits_for_a_sample(start, change, autojump_clock):
-    rig = await after_a_job(start)
-    rig.sa.latency_s = 0.3
-    if change == "sl":
-        rig.sa.default_sl = 2
-    for port in rig.subnet.ports if change == "mtu" else ():
-        port.mtu_code = 4
-    await trio.sleep(SA_WORD_S + 1)
-    paths = await gather(*(partial(rig.resolve, by_gid(number)) for number in range(100, 116)))
-    paths += [await rig.resolve(by_gid(number)) for number in PEERS]
-    assert {(path.sl, path.mtu_bytes) for path in paths} == {(2, 4096) if change == "sl" else (0, 2048)}
-
-    await trio.sleep(3600)
-    before = rig.tables
-    await launch(rig, PEERS)
-    assert rig.tables == before  # plain again
-
-
 async def test_drawn_sls_are_no_change(start, autojump_clock):
     subnet = Subnet(30)
     subnet.sa.sl_by_service = {}
@@ -263,13 +232,14 @@ async def test_drawn_sls_are_no_change(start, autojump_clock):
         await trio.sleep(1)
     assert (await rig.control(command="verify"))[-1]["result"]["different"] == 0
     counters = rig.port_report.sa_counters
-    assert counters.rechecks > 17 and (counters.changes, counters.tables) == (0, 1)
+    assert (counters.changes, counters.tables) == (0, 1)
 
 
 async def test_verify_reports_an_sl_that_has_changed(rig, autojump_clock):
     await rig.control(command="warm")
     rig.sa.default_sl = 2
-    assert (await rig.control(command="verify"))[-1]["result"] == {"checked": 65, "different": 65}
+    result = (await rig.control(command="verify"))[-1]["result"]
+    assert (result["checked"], result["different"]) == (65, 65)
     assert rig.path_queries < 65 + 25
 
 
@@ -277,19 +247,10 @@ async def test_explain_says_who_confirmed_and_when(rig, autojump_clock):
     await launch(rig, [5])
     await trio.sleep(2)
     path = (await explain(rig.daemon.resolver, by_gid(5))).path
-    assert (path.confirmed_by, path.age_s) == (Origin.SA, pytest.approx(2))
+    assert (path.confirmed_by, path.age_s) == (Origin.SA, pytest.approx(2, abs=0.01))
     await trio.sleep(60)
     path = (await explain(rig.daemon.resolver, by_gid(5))).path
     assert (path.origin, path.confirmed_by, path.age_s) == (Origin.SA, Origin.ECHO, pytest.approx(0, abs=0.001))
-
-
-async def test_without_echoes_a_small_job_after_a_large_one_buys_one_table_at_most(start, autojump_clock):
-    rig = await start("echo_peers no", subnet=Subnet(2048))
-    await launch(rig, range(2048, 1, -1))
-    for _ in range(5):
-        await trio.sleep(60)
-        await launch(rig, range(100, 120))
-    assert rig.tables == 2
 
 
 async def test_alias_that_shares_our_own_lid_is_confirmed_like_any_peer(rig, autojump_clock):
@@ -310,26 +271,6 @@ async def test_peers_that_reboot_leave_echoes_on(rig, autojump_clock):
     assert rig.port_report.echoes == "on"
 
 
-async def test_mended_link_that_most_paths_share_is_noticed(start, autojump_clock):
-    subnet = Subnet(512)
-    for port in subnet.ports:
-        port.rate_code = 16
-    rig = await after_a_job(start, subnet=subnet)
-    for port in subnet.ports:
-        port.rate_code = 17
-    await trio.sleep(SA_WORD_S + 1)
-    assert {(await rig.resolve(by_gid(number))).rate_gbps for number in PEERS} == {200}
-
-
-async def test_sample_of_a_peer_that_has_left_does_not_wake_the_port(start, autojump_clock):
-    rig = await after_a_job(start)
-    rig.sa.default_sl = 2
-    rig.subnet.set_link(2, up=False)
-    await trio.sleep(3600)
-    await rig.attempt(by_gid(2))
-    assert {(await rig.resolve(by_gid(number))).sl for number in PEERS[1:]} == {2}
-
-
 @pytest.mark.parametrize("attempt", range(6))  # trio runs the reader and the timer in either order
 async def test_reply_that_lay_unread_through_a_stall_confirms_nothing(rig, attempt, autojump_clock):
     async def stall():
@@ -342,3 +283,75 @@ async def test_reply_that_lay_unread_through_a_stall_confirms_nothing(rig, attem
     found, _ = await gather(partial(rig.attempt, by_gid(5)), stall)
     assert isinstance(found, ResolveError) or found.dlid == 100
     assert (await rig.resolve(by_gid(5))).dlid == 100
+
+
+@pytest.mark.parametrize("nodes", [512, 20_000])
+@pytest.mark.parametrize(("field", "old", "new"), [("mtu_code", 5, 4), ("rate_code", 17, 16), ("rate_code", 16, 17)])
+async def test_new_mtu_or_rate_is_served_after_15_minutes(start, nodes, field, old, new, autojump_clock):
+    subnet = Subnet(nodes)
+    setattr(subnet.ports[400], field, old)
+    rig = await after_a_job(start, subnet=subnet)
+    setattr(subnet.ports[400], field, new)
+    await trio.sleep(SA_AGE_S - 5)
+    await launch(rig, [400])  # An echo confirms it, and must not prolong it.
+    await trio.sleep(5)
+    assert getattr(await rig.resolve(by_gid(400)), field.removesuffix("_code")) & 0x3F == new
+
+
+@transports
+async def test_late_replies_count(start, transport, autojump_clock):
+    rig = await after_a_job(start, f"sa_transport {transport}")
+    rig.subnet.echo_delay_s = 0.15
+    for _ in range(2):
+        await trio.sleep(60)
+        before = rig.sa_requests
+        await launch_ranks(rig, PEERS, 16)
+    assert (rig.port_report.echoes, rig.sa_requests) == ("on", before)
+
+
+async def test_mute_peers_cost_one_try(start, autojump_clock):
+    rig = await after_a_job(start)
+    rig.sa.tables = "refuse"
+    for number in PEERS[1::4]:
+        rig.subnet.ports[number].answers_echoes = False
+    for _ in range(2):
+        await trio.sleep(60)
+        watch, before = Stopwatch(), rig.subnet.traffic["echo"]
+        await launch_ranks(rig, PEERS, 16)
+    await trio.sleep(0.2)
+    assert rig.subnet.traffic["echo"] - before == len(PEERS)
+    assert rig.port_report.echoes == "on" and watch.seconds < 0.3
+
+
+async def test_peers_that_have_gone_cost_one_wait_between_them(start, autojump_clock):
+    rig = await after_a_job(start)
+    for number in range(100, 125):
+        rig.subnet.set_link(number, up=False)
+    await trio.sleep(60)
+    watch = Stopwatch()
+    for number in range(100, 125):
+        assert "no path" in (await rig.attempt(by_gid(number))).reason
+    assert watch.seconds < 25 * rig.sa.latency_s + 0.06
+
+
+async def test_queue_pair_that_fails_to_open_is_opened_again(rig, autojump_clock):
+    await launch(rig, range(2, 30))
+    for works in (False, True):
+        rig.subnet.devices[1].has_queue_pairs = works
+        await trio.sleep(11)
+        await launch(rig, range(2, 30))
+        assert rig.subnet.traffic["echo"] == 28 * works
+    assert rig.problems == ""
+
+
+async def test_omni_path_sends_no_echoes(start, autojump_clock):
+    subnet = Subnet(8)
+    host = subnet.host(1)
+    device = subnet.devices[1]
+    info = (await device.ports())[0]._replace(omni_path=True)
+    device.ports = AsyncMock(return_value=[info])
+    rig = await start(subnet=subnet, host=host)
+    for _ in range(2):
+        await launch(rig, [5])
+        await trio.sleep(11)
+    assert (subnet.traffic["echo"], rig.path_queries, rig.port_report.echoes) == (0, 2, "off")

@@ -7,18 +7,17 @@ import pytest
 import trio
 
 from acmd.admin.explain import explain
-from acmd.host.os.askers import Process
-from acmd.lookup.errors import ResolveError
+from acmd.host.os.askers import KERNEL, Process
+from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import MAX_UNAWAITED
-from acmd.lookup.timing import WAKE_WAIT_S
+from acmd.node.attempt import OWN_PATH_WAIT_S
 from acmd.paths import preload
 from acmd.sim.model import node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question
-from acmd.wire.sa import Attribute, SaMad
-from tests.unit.rig import Stopwatch, by_gid, by_ip, gather, launch
+from tests.unit.rig import Stopwatch, by_gid, by_ip, gather, launch, launch_ranks
 
 
 async def test_identical_lookups_share_one_query(rig, autojump_clock):
@@ -73,17 +72,96 @@ async def test_lookups_get_through_a_troubled_sa(start, transport, fault, autoju
     assert all(good) and len(good) >= 36
 
 
-async def test_window_starts_small_and_bounds_the_requests_in_flight(rig, autojump_clock):
-    rig.sa.latency_s = 0.3
+@pytest.mark.parametrize(("latency_s", "expected"), [(0.1, [1, 2, 4, 8, 16, 16]), (0.3, [1] * 6)])
+async def test_window_grows_only_while_the_sa_is_quick(rig, latency_s, expected, autojump_clock):
+    rig.sa.latency_s = latency_s
     await trio.sleep(60)
     for number in range(1000, 1200):
         await rig.attempt(by_gid(number), may_wait=False)
-    await trio.sleep(0.15)
+    await trio.sleep(latency_s / 2)
     rounds = []
-    for _ in range(5):
-        rounds.append(rig.path_queries - sum(rounds))
-        await trio.sleep(0.3)
-    assert rounds == [4, 8, 16, 16, 16]
+    for _ in expected:
+        rounds.append(rig.path_queries - rig.port_report.sa_counters.resends - sum(rounds))
+        await trio.sleep(latency_s)
+    assert rounds == expected
+
+
+async def test_sa_that_dies_after_one_slow_reply_blocks_a_miss_for_6_s(start, autojump_clock):
+    subnet = Subnet(10_000)
+    rig = await start(subnet=subnet, host=subnet.host(9000), settle_s=10)
+    rig.sa.latency_s = 0.06
+    await launch(rig, [9999])
+    rig.sa.silent = True
+    watch = Stopwatch()
+    assert "no reply from the SA" in (await rig.attempt(by_gid(5))).reason
+    assert watch.seconds == pytest.approx(6)
+
+
+@pytest.mark.parametrize("idle_s", [400, 3600])
+async def test_hit_is_served_while_the_sa_says_only_busy(rig, idle_s, autojump_clock):
+    await launch(rig, [5])
+    await trio.sleep(idle_s)
+    rig.sa.busy = 1
+    watch, before = Stopwatch(), rig.sa_requests
+    await launch(rig, [5])
+    assert watch.seconds < 1
+    await trio.sleep(5)
+    assert rig.sa_requests - before < 12
+
+
+async def test_kernel_is_held_while_the_sa_answers(rig, autojump_clock):
+    rig.sa.latency_s = 0.3
+    rig.sa.tables = "refuse"
+    watch = Stopwatch()
+    paths = await gather(*(partial(rig.attempt, by_gid(number), **held(60)) for number in range(2, 34)))
+    assert [path.dlid for path in paths] == [rig.lid(number) for number in range(2, 34)]
+    assert watch.seconds > 9 and rig.path_queries - rig.port_report.sa_counters.resends == 32
+
+
+async def test_kernel_is_let_go_soon_when_the_sa_is_dead(rig, autojump_clock):
+    await trio.sleep(60)
+    rig.sa.silent = True
+    watch = Stopwatch()
+    errors = await gather(*(partial(rig.attempt, by_gid(number), **held(60)) for number in range(2, 34)))
+    assert all(isinstance(error, PassedOn) for error in errors) and watch.seconds < 0.5
+    rig.sa.silent = False
+    before = rig.path_queries
+    await trio.sleep(10)
+    assert rig.path_queries - before <= 1  # The kernel has asked for the others itself.
+
+
+async def test_ipoib_goes_first(rig, nursery, autojump_clock):
+    rig.sa.latency_s = 0.3
+    for number in range(2, 34):
+        nursery.start_soon(partial(rig.attempt, by_gid(number), **held(60)))
+    await trio.sleep(0.1)
+    assert (await rig.attempt(by_gid(50), urgent=True, **held(1))).dlid == rig.lid(50)
+
+
+async def test_only_a_dead_servers_first_try_costs_a_query_of_ours(rig, autojump_clock):
+    await launch(rig, [5])
+    rig.subnet.set_link(5, up=False)
+    await trio.sleep(10)
+    for _ in range(6):
+        assert isinstance(await rig.attempt(by_gid(5), **held(60)), ResolveError)
+        await trio.sleep(2)
+    assert rig.path_queries == 2
+
+
+def held(seconds):
+    return {"asker": KERNEL, "deadline": trio.current_time() + seconds}
+
+
+async def test_changed_path_is_reported_with_both_values(rig, caplog, autojump_clock):
+    await launch(rig, range(2, 65))
+    await trio.sleep(3600)
+    rig.subnet.ports[2].rate_code = rig.subnet.ports[60].rate_code = 16
+    rig.subnet.set_lids({60: 100})
+    await launch(rig, range(2, 65))
+    await trio.sleep(1)
+    assert "fe80::2:c903:0:5 has changed: rate 200 Gb/s to 100 Gb/s" in caplog.text
+    assert "fe80::2:c903:0:79 has changed: LID 61 to 100, rate 200 Gb/s to 100 Gb/s" in caplog.text
+    assert rig.port_report.sa_counters.changes == 2
 
 
 async def test_sa_that_answers_only_qp1_is_reached_through_umad(start, autojump_clock):
@@ -118,7 +196,7 @@ async def test_loopback_needs_no_sa(start, autojump_clock):
     watch = Stopwatch()
     for question in (by_ip(1), by_gid(1), Question(dlid=rig.lid(1))):
         assert (await rig.resolve(question)).dlid == rig.lid(1)
-    assert watch.seconds == pytest.approx(WAKE_WAIT_S)  # once, while it is not known that there is none
+    assert watch.seconds == pytest.approx(OWN_PATH_WAIT_S)  # once, while it is not known that there is none
 
 
 async def test_first_lookup_after_a_long_pause_is_confirmed(rig, autojump_clock):
@@ -134,20 +212,6 @@ async def test_first_lookup_after_a_long_pause_is_confirmed(rig, autojump_clock)
         (by_gid(6).dgid, five),
         (by_gid(6).dgid, five),
     ]
-
-
-@pytest.mark.parametrize(("nodes", "tables", "most"), [(64, "yes", 2), (64, "ignore", 2), (20_000, "ignore", 0.1)])
-async def test_samples_keep_to_their_rate(start, nodes, tables, most, autojump_clock):
-    rig = await start(subnet=Subnet(nodes))
-    rig.sa.tables, peers = tables, range(nodes - 32, nodes)
-    for number in peers:
-        await rig.resolve(by_gid(number))
-    before = rig.sa_requests
-    for _ in range(120):
-        await trio.sleep(0.5)
-        for number in peers:
-            await rig.resolve(by_gid(number))
-    assert 0 < rig.sa_requests - before <= most * 60
 
 
 async def test_route_timeout_shortens_the_life_of_a_path(start, autojump_clock):
@@ -193,13 +257,13 @@ async def test_next_job_finds_its_idle_entries_confirmed(rig, autojump_clock):
 async def test_redirect_to_a_dead_address_is_not_followed_for_ever(rig, autojump_clock):
     rig.sa.silent = True
     await rig.attempt(by_gid(5))
-    rig.sa.silent, rig.sa.redirect_to, rig.sa.latency_s = False, 999, 1
+    rig.sa.silent, rig.sa.redirect_to, rig.sa.latency_s = False, 999, 0.15
     before = rig.daemon.counters.of_port("sim0", 1).sa.redirects
     while rig.daemon.counters.of_port("sim0", 1).sa.redirects == before:
         rig.sa.redirect_to = 999
         asked = rig.sa_requests
         while rig.sa_requests == asked:
-            await trio.sleep(0.1)
+            await trio.sleep(0.01)
         rig.sa.redirect_to = 0  # while its redirect is on the way
         await trio.sleep(1.5)
     await trio.sleep(15)
@@ -224,7 +288,7 @@ async def test_resends_do_not_wait_behind_the_lost_originals(start, transport, a
     """From Linux 6.17, an agent that has 16 requests outstanding sends no more."""
     rig = await start(f"sa_transport {transport}")
     rig.sa.tables = "refuse"
-    await launch(rig, range(2, 30))  # the window is now full size
+    await launch_ranks(rig, range(2, 48), 46)  # the window is now full size
 
     async def lose_a_burst():
         rig.sa.loss = 1
@@ -233,21 +297,8 @@ async def test_resends_do_not_wait_behind_the_lost_originals(start, transport, a
 
     rig.sa.loss = 1
     watch = Stopwatch()
-    await gather(lose_a_burst, *(partial(launch, rig, [number]) for number in range(30, 60)))
+    await gather(lose_a_burst, *(partial(launch, rig, [number]) for number in range(48, 65)))
     assert watch.seconds < 1 and rig.port_report.sa_counters.resends == 16
-
-
-async def test_retries_bounds_the_resends_to_an_sa_with_no_queue(start, monkeypatch, autojump_clock):
-    rig = await start("retries 3")
-    take = rig.sa.take
-
-    def answer_all_but_paths(port, lid, data, **options):
-        taken = take(port, lid, data, **options)
-        return None if SaMad.decode(data).attribute == Attribute.PATH_RECORD else taken
-
-    monkeypatch.setattr(rig.sa, "take", answer_all_but_paths)
-    assert "losing requests" in (await rig.attempt(by_gid(5))).reason
-    assert rig.path_queries == 4 and rig.sa_requests <= 2 + 2 * 4
 
 
 @pytest.mark.parametrize("flood", [{"may_wait": False}, {}], ids=["nodelay", "waiting"])

@@ -67,7 +67,7 @@ async def test_port_down_at_the_start(start, autojump_clock):
 async def test_new_sm_is_found_and_the_group_joined_again(rig, autojump_clock):
     rig.subnet.move_sm(9)
     await trio.sleep(1)
-    assert [number for _, number in rig.sa.members] == [1]
+    assert [number for _, number in rig.sa.members] == [1, 1]  # ibacm's group, and the one for sharing tables
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
 
 
@@ -158,7 +158,7 @@ async def test_failed_multicast_attach_blocks_no_other_lookup(start, monkeypatch
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
     assert "no room" in rig.daemon.reporter.problems()[0].text
     await trio.sleep(60)
-    assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 3)
+    assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 4)
 
 
 async def test_port_without_umad_is_not_restarted_by_every_scan(start, monkeypatch, autojump_clock):
@@ -166,7 +166,7 @@ async def test_port_without_umad_is_not_restarted_by_every_scan(start, monkeypat
     rig = await start()
     rig.host.set_present("sim0", present=True)
     await trio.sleep(1)
-    assert rig.sa_requests == 2
+    assert rig.sa_requests == 3
     monkeypatch.undo()
     rig.host.set_present("sim0", present=True)
     await trio.sleep(1)
@@ -190,7 +190,7 @@ async def test_adapter_may_vanish_under_a_command(two_ports, command, after_s, a
 async def test_fault_of_ours_restarts_only_its_port(two_ports, monkeypatch, caplog, autojump_clock):
     await two_ports.resolve(by_gid(5, sgid=node_gid(2)))
     with monkeypatch.context() as broken:
-        broken.setattr(Answers, "refresh_now", Mock(side_effect=ZeroDivisionError))
+        broken.setattr(Answers, "refresh", Mock(side_effect=ZeroDivisionError))
         assert isinstance(await two_ports.attempt(by_gid(5, sgid=node_gid(1))), ResolveError)
     assert "internal error" in two_ports.problems and "ZeroDivisionError" in caplog.text and "Traceback" in caplog.text
     assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
@@ -219,7 +219,7 @@ async def test_sm_that_moves_without_an_event_is_found(rig, autojump_clock):
     await rig.attempt(by_gid(5))
     await trio.sleep(0.1)
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
-    assert [number for _, number in rig.sa.members] == [1]
+    assert [number for _, number in rig.sa.members] == [1, 1]  # ibacm's group, and the one for sharing tables
 
 
 async def test_port_is_read_again_when_a_retry_is_due(rig, autojump_clock):

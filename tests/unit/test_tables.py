@@ -1,16 +1,20 @@
 """One table in place of many queries."""
 
+import random
 from functools import partial
 
 import pytest
 import trio
 
-from acmd.lookup.timing import RENT_MEMORY_S, SA_WORD_S
+from acmd.host.os.askers import DAEMON
+from acmd.paths.burst import PAUSE_S, Action, Burst
 from acmd.paths.cache import MAX_TABLE_BYTES
+from acmd.paths.keys import SA_AGE_S
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
 from acmd.wire.question import Qos, Question
+from acmd.wire.sa import Method
 from tests.unit.rig import Stopwatch, by_gid, gather, launch
 
 
@@ -24,7 +28,7 @@ async def test_few_peers_fetch_no_table(rig, autojump_clock):
 async def test_misses_far_apart_fetch_no_table(rig, autojump_clock):
     for number in range(2, 30):
         await launch(rig, [number])
-        await trio.sleep(RENT_MEMORY_S / 7)
+        await trio.sleep(PAUSE_S + 0.1)
     assert rig.tables == 0
 
 
@@ -36,21 +40,7 @@ async def test_failed_misses_fetch_no_table(rig, autojump_clock):
 @pytest.mark.parametrize("ranks", [1, 16, 63])
 async def test_refill_takes_few_requests(rig, ranks, autojump_clock):
     await gather(*(partial(launch, rig, range(2 + rank, 65, ranks)) for rank in range(ranks)))
-    assert rig.tables == 1 and rig.sa_requests <= 16
-
-
-async def test_threshold_grows_with_the_subnet(start, autojump_clock):
-    rig = await start(subnet=Subnet(2599))
-    await launch(rig, range(2599, 1, -1))
-    assert (rig.path_queries, rig.tables) == (82, 1)
-
-
-@pytest.mark.parametrize("fault", ["refuse", "ignore", "cut"])
-async def test_lookups_go_on_singly_without_a_table(rig, fault, autojump_clock):
-    rig.sa.tables = fault
-    watch = Stopwatch()
-    await launch(rig, range(2, 65))
-    assert rig.tables == 1 and watch.seconds < 0.3
+    assert rig.tables == 1 and rig.path_queries <= 16
 
 
 async def test_attempts_back_off(start, autojump_clock):
@@ -67,14 +57,15 @@ async def test_slow_sa_is_asked_for_a_table_too(start, autojump_clock):
     rig.sa.latency_s = 0.15
     watch = Stopwatch()
     await launch(rig, range(256, 56, -1))
-    assert rig.tables == 1 and watch.seconds < 3
+    assert rig.tables == 1 and watch.seconds < (4 + 256 // 8 + 1) * 0.15
 
 
 async def test_change_that_overtakes_a_table_costs_only_its_own_entries(rig, autojump_clock):
     rig.sa.latency_s = 0.04
 
     async def flush():
-        await trio.sleep(0.06)  # after the probe
+        while not rig.tables:
+            await trio.sleep(0.01)
         await rig.control(command="flush", dest="lid:6")
 
     warmed, _ = await gather(partial(rig.control, command="warm"), flush)
@@ -115,26 +106,6 @@ async def test_lookups_past_the_cache_fetch_no_further_table(rig, autojump_clock
     assert rig.tables == 1
 
 
-async def test_sm_at_a_far_lid_changes_nothing(start, autojump_clock):
-    loads = []
-    for sm_lid in (1, 0xA000):
-        subnet = Subnet(582)
-        subnet.set_lids({0: sm_lid})
-        subnet.sa.lid = sm_lid
-        rig = await start(subnet=subnet)
-        await launch(rig, [0, *range(582, 1, -1)])
-        loads.append((rig.path_queries, rig.tables))
-    assert loads == [(18, 1)] * 2
-
-
-async def test_lmc_and_a_few_far_lids_do_not_raise_the_price(start, autojump_clock):
-    subnet = Subnet(582, lmc=3)
-    subnet.set_lids({580: 0xA000, 577: 0xB000})
-    rig = await start(subnet=subnet)
-    await launch(rig, range(582, 1, -1))
-    assert (rig.path_queries, rig.tables) == (18, 1)
-
-
 def tenant_subnet(members):
     subnet = Subnet(582)
     for number in range(members + 1):
@@ -145,42 +116,14 @@ def tenant_subnet(members):
 async def test_small_partition_gets_its_table_without_filling_the_sms_log(start, autojump_clock):
     rig = await start(subnet=tenant_subnet(64))
     await launch(rig, range(2, 65), pkey=0x8123)
-    assert (rig.path_queries, rig.tables, rig.sa.errors) == (8, 1, 0)
+    assert (rig.tables, rig.sa.errors) == (1, 0) and rig.path_queries <= 8
     assert "no path" in (await rig.attempt(by_gid(65, pkey=0x8123))).reason
-
-
-@pytest.mark.parametrize(("members", "queries", "tables"), [(64, 63, 1), (582, 8, 2)])
-async def test_under_qos_only_a_partition_of_all_ports_is_named(start, members, queries, tables, autojump_clock):
-    subnet = tenant_subnet(members)
-    subnet.sa.sl_by_service = {}
-    rig = await start(subnet=subnet)
-    await launch(rig, range(2, 65), pkey=0x8123)
-    assert (rig.path_queries, rig.tables, rig.sa.errors) == (queries, tables, 0)
-    assert rig.port_report.sa_counters.table_failures == 0
 
 
 async def test_warm_names_the_partition_as_the_operator_has_asked(start, autojump_clock):
     rig = await start(subnet=tenant_subnet(64), files={"ibacm_addr.cfg": "blue sim0 1 0x8123"})
     assert [table["paths"] for table in (await rig.control(command="warm"))[-1]["result"]] == [583, 65]
     assert rig.sa.errors == 583 - 65
-
-
-@pytest.mark.parametrize("size", [200, 64 * 20], ids=["inside a record", "between records"])
-async def test_table_that_is_cut_short_removes_nothing(rig, size, autojump_clock):
-    await rig.control(command="warm")
-    rig.sa.tables = "cut"
-    rig.sa.cut_to = size
-    await rig.control(command="warm")
-    await launch(rig, range(2, 65))
-    assert rig.path_queries == 0
-
-
-async def test_back_off_holds_for_tables_that_are_cut_between_records(start, autojump_clock):
-    rig = await start(subnet=Subnet(600))
-    rig.sa.tables = "cut"
-    rig.sa.cut_to = 64 * 40
-    await launch(rig, range(2, 600))
-    assert rig.tables == 2 and rig.path_queries < 598
 
 
 async def test_peer_that_flaps_while_a_table_loads_costs_only_itself(start, autojump_clock):
@@ -193,16 +136,16 @@ async def test_peer_that_flaps_while_a_table_loads_costs_only_itself(start, auto
             await trio.sleep(0.01)
 
     await gather(partial(launch, rig, range(254, 1, -1)), flap)
-    assert (rig.path_queries, rig.tables) == (8, 1)
+    assert rig.tables == 1 and rig.path_queries <= 4 + 256 // 8
 
 
-async def test_peers_behind_a_router_pay_no_rent(rig, autojump_clock):
+async def test_peers_behind_a_router_count_towards_no_table(rig, autojump_clock):
     remote = [parse_gid(f"fec0::{number:x}") for number in range(1, 41)]
     rig.subnet.aliases = dict.fromkeys(remote, 64)
     for gid, number in zip(remote, range(2, 42), strict=True):
         assert (await rig.resolve(Question(sgid=node_gid(1), dgid=gid))).dlid == rig.lid(64)
         await launch(rig, [number])
-    assert (rig.path_queries, rig.tables) == (40 + 8, 1)
+    assert rig.tables == 1 and 40 + 4 <= rig.path_queries <= 40 + 8
 
 
 async def test_lid_that_aliases_share_is_left_to_the_sa(rig, autojump_clock):
@@ -227,18 +170,6 @@ async def test_tables_past_the_cap_go_least_used_first(start, autojump_clock):
     assert rig.port_report.table_evictions == 24 - len(services)
 
 
-@pytest.mark.parametrize(("members", "tables"), [(582, 2), (64, 1)])
-async def test_partition_behind_another_is_named_only_if_it_is_whole(start, members, tables, autojump_clock):
-    subnet = Subnet(582)
-    for number in range(583):
-        subnet.set_pkeys(number, 0xFFFF, 0x8001, *[0x8002] * (number <= members))
-    rig = await start(subnet=subnet)
-    for _ in range(3):
-        await launch(rig, range(2, members + 1), pkey=0x8002)
-        await trio.sleep(SA_WORD_S)
-    assert (rig.tables, rig.sa.errors) == (tables, 0) and rig.path_queries < 100
-
-
 async def test_small_partitions_table_does_not_shrink_the_subnet(start, autojump_clock):
     subnet = Subnet(4000)
     for number in range(3900, 4001):
@@ -246,3 +177,133 @@ async def test_small_partitions_table_does_not_shrink_the_subnet(start, autojump
     rig = await start(subnet=subnet, host=subnet.host(4000), files={"ibacm_addr.cfg": "blue sim0 1 0x8123"})
     await rig.control(command="warm")
     assert rig.daemon.node.directory.active[0].size.ports > 4000
+
+
+def answers_until_fetch(burst, ports, latency_s):
+    answers = 0
+    while burst.next_action(ports, latency_s, 0) is not Action.FETCH:
+        burst.answered(latency_s)
+        answers += 1
+    return answers
+
+
+def test_number_of_answers_is_drawn_from_4_to_an_eighth_of_the_subnet():
+    random.seed(1)
+    drawn = sorted(answers_until_fetch(Burst(), 800, 0.1) for _ in range(2000))
+    assert (drawn[0], drawn[-1]) == (4, 103) and 48 < drawn[1000] < 60
+    assert max(answers_until_fetch(Burst(), 40_000, 0.001) for _ in range(100)) == 8
+
+
+def test_lost_requests_widen_the_range():
+    random.seed(1)
+    bursts = [Burst() for _ in range(200)]
+    for burst in bursts:
+        burst.lost()
+    assert 150 < max(answers_until_fetch(burst, 800, 0.1) for burst in bursts) <= 203
+
+
+@pytest.mark.parametrize(("lmc", "far"), [(0, {0: 0xA000}), (3, {580: 0xA000, 577: 0xB000})], ids=["SM", "LMC"])
+async def test_lmc_and_a_few_far_lids_do_not_inflate_the_subnet(start, lmc, far, autojump_clock):
+    subnet = Subnet(582, lmc=lmc)
+    subnet.set_lids(far)
+    subnet.sa.lid = subnet.ports[0].lid
+    subnet.sa.tables = "refuse"
+    rig = await start(subnet=subnet)
+    await launch(rig, [0, *range(582, 570, -1)])
+    assert rig.daemon.node.directory.active[0].size.ports == 583
+
+
+@pytest.mark.parametrize(("fault", "requests"), [("refuse", 1), ("ignore", 3), ("cut", 1)])
+async def test_lookups_go_on_singly_without_a_table(rig, fault, requests, autojump_clock):
+    rig.sa.tables = fault
+    watch = Stopwatch()
+    await launch(rig, range(2, 65))
+    assert watch.seconds < 0.8
+    await trio.sleep(15)
+    assert rig.tables == requests and rig.port_report.sa_counters.table_failures == 1
+    assert ("sa_enhanced_trust_model" in rig.problems) == (fault != "cut")
+
+
+async def test_lost_table_request_is_sent_again(start, autojump_clock):
+    rig = await start(subnet=Subnet(2048))
+    take = rig.sa.take
+
+    def lose_the_first_table(port, lid, data, *more, **options):
+        rig.sa.tables = "ignore" if data[3] == Method.GET_TABLE and not rig.tables else "yes"
+        return take(port, lid, data, *more, **options)
+
+    rig.sa.take = lose_the_first_table
+    await launch(rig, range(2048, 1, -1))
+    assert rig.tables == 2 and rig.path_queries <= 8
+
+
+async def test_subnet_that_has_grown_since_its_table_is_noticed(start, autojump_clock):
+    subnet = Subnet(4096)
+    for port in subnet.ports[41:]:
+        port.up = False
+    rig = await start(subnet=subnet)
+    await launch(rig, range(2, 41))
+    size = rig.daemon.node.directory.active[0].size
+    assert (size.ports, size.counted) == (41, True)
+    for port in subnet.ports:
+        port.up = True
+    await launch(rig, [4000])
+    assert (size.ports, size.counted) == (4001, False)
+    await launch(rig, range(2, 4097))
+    assert rig.tables == 2 and rig.path_queries <= 16
+
+
+async def test_warm_fetches_nothing_that_is_fresh(rig, autojump_clock):
+    for pause_s, tables in ((0, 1), (SA_AGE_S - 10, 1), (20, 2)):
+        await trio.sleep(pause_s)
+        assert (await rig.control(command="warm"))[-1]["result"][0]["paths"] == 65
+        assert rig.tables == tables
+
+
+async def test_warm_paces_itself_at_a_crowded_sa(start, autojump_clock):
+    subnet = Subnet(512)
+    rigs = [await start(subnet=subnet, host=subnet.host(number)) for number in range(500, 508)]
+    subnet.sa.latency_s = 0.1
+
+    async def warm(rig):
+        watch = Stopwatch()
+        await rig.daemon.node.directory.active[0].paths.tables.warm(name_of(rig), DAEMON).outcome()
+        return watch.seconds
+
+    def name_of(rig):
+        port = rig.daemon.node.directory.active[0]
+        return port.table_key(port.default_endpoint)
+
+    took_s = await gather(*(partial(warm, rig) for rig in rigs))
+    assert min(took_s) >= 0.5 and max(took_s) - min(took_s) > 2
+
+
+async def test_table_that_lacks_the_peers_just_asked_for_is_not_asked_for_again_soon(start, autojump_clock):
+    rig = await start(subnet=Subnet(600))
+    rig.sa.tables = "cut"
+    rig.sa.cut_to = 64 * 40
+    await launch(rig, range(600, 1, -1))
+    assert (rig.tables, rig.path_queries) == (1, 599)
+
+
+@pytest.mark.parametrize("qos", [False, True])
+@pytest.mark.parametrize("members", [500, 64])
+async def test_third_of_several_partitions_gets_a_table_without_errors_at_the_sm(start, members, qos, autojump_clock):
+    subnet = Subnet(582)  # The ports after 500 stand for the switches, which ALL_CAS leaves out.
+    subnet.sa.sl_by_service = {} if qos else None
+    for number in range(501):
+        subnet.set_pkeys(number, 0xFFFF, 0x8001, 0x8002, *[0x8003] * (number <= members))
+    rig = await start(subnet=subnet)
+    await launch(rig, range(2, members + 1), pkey=0x8003)
+    assert (rig.tables, rig.sa.errors) == (1, 0)
+    assert rig.path_queries <= (8 + 1 if members == 500 else members + 3)  # Few peers that are drawn are members.
+    assert (await rig.resolve(by_gid(50, pkey=0x8003))).pkey == 0x8003
+    assert "no path" in (await rig.attempt(by_gid(members + 1, pkey=0x8003))).reason
+
+
+async def test_under_qos_a_partition_of_all_ports_is_named(start, autojump_clock):
+    subnet = tenant_subnet(582)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet)
+    await launch(rig, range(2, 65), pkey=0x8123)
+    assert (rig.tables, rig.sa.errors, rig.subnet.traffic["echo"]) == (2, 0, 0) and rig.path_queries <= 8

@@ -1,0 +1,89 @@
+"""What a port puts into a shared table, and what it takes from those of others. Nothing here does I/O.
+
+A shared table lists only the peers that its fetcher reaches at the full MTU and rate of its own link, so an entry can
+never throttle a connection. A listener takes the entries that most tables agree on, so no one port can mislead it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from acmd.host.interfaces import PortInfo
+from acmd.wire.ib import CODE_BITS, UNICAST_LIDS
+from acmd.wire.path import DGID, DLID, LIFETIME, MTU, RATE, SL, dlid_of
+from acmd.wire.sharing import GUID_SIZE, Message
+
+MAX_SENDERS = 24  # Each may hold 0.4 MB of a listener's memory.
+_FEWEST_COPIES = 3
+_NO_GUID = bytes(GUID_SIZE)
+
+
+def sl_and_lifetime(path: bytes) -> tuple[int, int]:
+    return path[SL] & 0xF, path[LIFETIME] & CODE_BITS
+
+
+def is_at_full_speed(path: bytes, port: PortInfo) -> bool:
+    return path[MTU] & CODE_BITS == port.mtu_code and path[RATE] & CODE_BITS == port.rate_code
+
+
+def parts_to_share(paths: Iterable[bytes], port: PortInfo, lids_per_part: int) -> list[bytes]:
+    """The port lists itself too, so that the tables of all ports are the same bytes."""
+    prefix = port.gids[0][:8]
+    guids = {port.lid >> port.lmc: port.gids[0][8:]}
+    for path in paths:
+        number, further = divmod(dlid_of(path), 1 << port.lmc)
+        gid = path[DGID]
+        if is_at_full_speed(path, port) and not further and gid.startswith(prefix) and gid != port.gids[0]:
+            guids[number] = _NO_GUID if number in guids else gid[8:]  # Alias GUIDs are left to the SA.
+    firsts = range(0, max(guids) + 1, lids_per_part)
+    return [b"".join([guids.get(n, _NO_GUID) for n in range(first, first + lids_per_part)]) for first in firsts]
+
+
+class Votes:
+    """The parts of the tables that other ports have shared in one launch. Each port has one vote on each LID."""
+
+    def __init__(self) -> None:
+        self._copies: defaultdict[int, Counter[bytes]] = defaultdict(Counter)  # by the part's number
+        self._received: dict[int, set[int]] = {}  # the parts of each sender
+        self._lengths: dict[int, int] = {}  # how many parts each sender's table has
+
+    def add(self, sender: int, message: Message) -> None:
+        if sender not in self._received and len(self._received) >= MAX_SENDERS:
+            return
+        received = self._received.setdefault(sender, set())
+        if message.part not in received and message.parts == self._lengths.setdefault(sender, message.parts):
+            received.add(message.part)
+            self._copies[message.part][message.guids] += 1
+
+    def entries(self, lmc: int) -> Iterator[tuple[int, bytes]]:
+        """The LID and GUID of each port that more than half of the tables list."""
+        for part, copies in self._copies.items():
+            # A table that ends before this part lists none of its ports. One whose packet was lost abstains.
+            voters = copies.total() + sum(length <= part for length in self._lengths.values())
+            if voters >= _FEWEST_COPIES:
+                guids = _majority(copies, voters)
+                for number, guid in enumerate(guids, part * len(guids)):
+                    if guid != _NO_GUID and number << lmc in UNICAST_LIDS:
+                        yield number << lmc, guid
+
+
+def _split(part: bytes) -> list[bytes]:
+    return [part[at : at + GUID_SIZE] for at in range(0, len(part), GUID_SIZE)]
+
+
+def _majority(copies: Counter[bytes], voters: int) -> list[bytes]:
+    commonest, count = copies.most_common(1)[0]
+    if 2 * count > voters:
+        return _split(commonest)
+    columns = zip(*map(_split, copies.elements()), strict=True)
+    winners = (Counter(column).most_common(1)[0] for column in columns)
+    return [guid if 2 * count > voters else _NO_GUID for guid, count in winners]
+
+
+def paths_like(model: bytes, entries: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
+    """A path for each LID and GUID, with every other field from `model`, which is one of the port's own answers."""
+    before_guid = model[: DGID.stop - GUID_SIZE]
+    between = model[DGID.stop : DLID.start]
+    after_lid = model[DLID.stop :]
+    return (b"".join((before_guid, guid, between, lid.to_bytes(2, "big"), after_lid)) for lid, guid in entries)

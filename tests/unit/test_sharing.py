@@ -1,0 +1,217 @@
+"""Whole daemons share their tables, and a shared table misleads nobody."""
+
+import random
+from functools import partial
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from acmd.host.interfaces import Packet, Remote
+from acmd.paths.burst import FETCHERS
+from acmd.paths.sharing import MAX_PACKETS
+from acmd.paths.votes import MAX_SENDERS, Votes
+from acmd.sim.model import node_gid
+from acmd.sim.subnet import Subnet
+from acmd.wire.format import Malformed
+from acmd.wire.ib import UNICAST_LIDS
+from acmd.wire.path import PathRecord
+from acmd.wire.question import NO_QOS, Origin, Qos
+from acmd.wire.sharing import HEADER, MAGIC, Kind, Message, lids_in_part, topic_of
+from tests.unit.rig import Stopwatch, by_gid, gather
+
+NODES = 400
+DAEMONS = 32
+LIDS = lids_in_part(2048)
+TCP = 0x0106_0000
+TOPIC = topic_of(0xFFFF, NO_QOS, 5, 17, 0)
+PEERS = random.Random(1).sample(range(1, NODES), 120)
+
+
+async def start_cluster(start, subnet, daemons=DAEMONS):
+    numbers = range(NODES, 1, -(NODES // DAEMONS))[:daemons]
+    rigs = [await start(subnet=subnet, host=subnet.host(number), settle_s=0) for number in numbers]
+    await trio.sleep(10)
+    subnet.sa.latency_s = 0.05  # as if far more nodes took part
+    return rigs
+
+
+async def job(rig, peers=PEERS):
+    """One rank, with a port of its own at each peer. Every answer must be the SA's own."""
+    own = rig.host.devices["sim0"].port
+    for number in peers:
+        service = TCP + random.randrange(32768, 61000) if rig.sa.sl_by_service is not None else None
+        asked = PathRecord(node_gid(number), pkey=0xFFFF, service_id=service or 0)
+        path = await rig.resolve(by_gid(number, qos=Qos(service)))
+        assert path == PathRecord.decode(rig.sa.path(own, asked))
+
+
+async def launch_all(rigs):
+    await gather(*(partial(job, rig) for rig in rigs))
+    return sum(rig.port_report.sa_counters.shared_tables_used for rig in rigs)
+
+
+@pytest.mark.parametrize("qos", [False, True])
+async def test_sixteen_fetch_and_the_rest_listen(start, qos, autojump_clock):
+    subnet = Subnet(NODES)
+    subnet.sa.sl_by_service = {} if qos else None
+    *rigs, idle = await start_cluster(start, subnet)
+    subnet.received.clear()
+    users = await launch_all(rigs)
+    shared = sum(rig.port_report.sa_counters.tables_shared for rig in rigs)
+    assert FETCHERS <= shared == idle.tables <= FETCHERS + 4 and users == len(rigs) - shared
+    assert not subnet.received[idle.host.devices["sim0"].port.number]
+    await trio.sleep(10)
+    assert not [channel for channel in subnet.channels if channel.group and channel.group[0].endswith(MAGIC)]
+
+
+async def test_small_job_gets_only_the_sas_own_answers(start, autojump_clock):
+    rigs = await start_cluster(start, Subnet(NODES), FETCHERS)
+    assert await launch_all(rigs) == 0 and rigs[0].tables == FETCHERS
+
+
+async def test_slower_peers_are_left_to_the_sa(start, autojump_clock):
+    subnet = Subnet(NODES)
+    for number in PEERS[60:64]:
+        subnet.ports[number].rate_code = 16
+    subnet.ports[PEERS[70]].mtu_code = 4
+    assert await launch_all(await start_cluster(start, subnet)) > 8
+
+
+RULES = {
+    "destination": lambda source, dest, service: 3 if dest.number == PEERS[100] else None,
+    "source": lambda source, dest, service: 3 if source.number % 5 == 0 else None,
+    "both": lambda source, dest, service: 3 if source.number > 200 and dest.number == PEERS[100] else None,
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+async def test_second_sl_ends_sharing(start, rule, caplog, autojump_clock):
+    subnet = Subnet(NODES)
+    subnet.sa.sl_by_service = {}
+    subnet.sa.sl_rule = RULES[rule]
+    rigs = await start_cluster(start, subnet)
+    with caplog.at_level("INFO", "acmd"):
+        assert await launch_all(rigs) == 0
+    assert rigs[0].tables == DAEMONS and "sharing ends for this launch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fault", [{"multicast_loss": 0.3}, {"multicast_down": True}, {"multicast_delay_s": 0.2}], ids=str
+)
+async def test_launch_survives_bad_multicast(start, fault, autojump_clock):
+    subnet = Subnet(NODES)
+    rigs = await start_cluster(start, subnet)
+    vars(subnet).update(fault)
+    watch = Stopwatch()
+    users = await launch_all(rigs)
+    assert watch.seconds < (4 + NODES // 8 + 8) * subnet.sa.latency_s + 0.1
+    assert (users == 0) == subnet.multicast_down
+
+
+def table_packets(guid_of, parts=2):
+    guids = [guid_of(lid) for lid in range(parts * LIDS)]
+    return [
+        Message(Kind.TABLE, TOPIC, 0, 18, part, parts, b"".join(guids[part * LIDS : (part + 1) * LIDS])).encode()
+        for part in range(parts)
+    ]
+
+
+def true_guid(lid):
+    return node_gid(lid - 1)[8:] if 1 <= lid <= NODES + 1 else bytes(8)
+
+
+async def start_listener(start, monkeypatch):
+    """One daemon in a burst that draws no table of its own, and a way to send it other ports' packets."""
+    monkeypatch.setattr("acmd.paths.burst._PORTS_PER_ANSWER", 1e-6)
+    subnet = Subnet(NODES)
+    (rig,) = await start_cluster(start, subnet, 1)
+    await job(rig, PEERS[:4])
+    (channel,) = [each for each in subnet.channels if each.group and each.group[0].endswith(MAGIC)]
+
+    def send(lid, packets):
+        for packet in packets:
+            channel.inbox.put(Packet(packet, Remote(lid, 77)))
+
+    return rig, send
+
+
+async def test_shared_entry_is_served_only_after_an_echo(start, monkeypatch, autojump_clock):
+    rig, send = await start_listener(start, monkeypatch)
+    for lid in range(2, 2 + FETCHERS):
+        send(lid, table_packets(true_guid))
+    await job(rig)
+    assert rig.path_queries <= 4 + 2 and rig.subnet.traffic["echo"] >= len(PEERS) - 7
+    cache = rig.daemon.node.directory.active[0].paths.cache
+    unused = next(key for key, entry in cache.entries() if entry.origin is Origin.SHARED_TABLE and key.dgid[-1] == 1)
+    rig.sa.silent = True
+    rig.subnet.echo_loss = 1
+    assert not isinstance(await rig.attempt(by_gid(0)._replace(dgid=unused.dgid)), PathRecord)
+
+
+@pytest.mark.parametrize("liars", [1, 7, FETCHERS])
+@pytest.mark.parametrize("wrong", [range(1000), [PEERS[50] + 1, PEERS[51] + 1]], ids=["all", "two"])
+async def test_wrong_lids_are_never_served(start, monkeypatch, liars, wrong, autojump_clock):
+    rig, send = await start_listener(start, monkeypatch)
+    swapped = dict(zip(wrong, reversed(wrong), strict=True))
+    for index in range(FETCHERS):
+        send(
+            2 + index, table_packets(lambda lid, lies=index < liars: true_guid(swapped.get(lid, lid) if lies else lid))
+        )
+    await job(rig)
+    assert (rig.path_queries < 10) == (liars < FETCHERS)
+
+
+async def test_flood_closes_the_group_and_lookups_go_on(start, monkeypatch, caplog, autojump_clock):
+    monkeypatch.setattr("acmd.paths.sharing.MAX_PACKETS", MAX_PACKETS // 32)
+    rig, send = await start_listener(start, monkeypatch)
+    send(2, table_packets(lambda lid: b"\xff" * 8, parts=190) * 20)
+    with caplog.at_level("INFO", "acmd"):
+        await job(rig, PEERS[:20])
+    assert "the group is flooded" in caplog.text and rig.daemon.counters.faults == 0
+
+
+async def test_group_can_be_tried(rig, autojump_clock):
+    sharing = rig.daemon.node.directory.active[0].paths.sharing
+    assert await sharing.try_group(0xFFFF) is None
+    rig.subnet.multicast_down = True
+    assert "did not come back" in (await sharing.try_group(0xFFFF)).cause
+
+
+def test_each_port_has_one_vote_and_senders_are_bounded():
+    votes = Votes()
+    for sender in [1] * 50 + list(range(2, 200)):
+        guid = bytes([1 if sender == 1 else 2 if sender <= MAX_SENDERS else 3]) * 8
+        votes.add(sender, Message(Kind.TABLE, TOPIC, part=0, parts=1, guids=guid * LIDS))
+    assert {guid for _, guid in votes.entries(0)} == {b"\2" * 8}
+
+
+def test_part_that_most_tables_lack_lists_nobody():
+    votes = Votes()
+    for sender in range(16):
+        for packet in table_packets(true_guid, parts=2 if sender < 5 else 1):
+            votes.add(sender, Message.decode(packet, LIDS))
+    assert max(lid for lid, _ in votes.entries(0)) == LIDS - 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.binary(min_size=7, max_size=7), st.integers(0, 2100)), max_size=12))
+def test_any_packet_is_refused_or_gives_unicast_lids(packets):
+    votes = Votes()
+    for sender, fields, size in packets:
+        for head in (fields, b"\2\0\0\0" + fields[:1] + b"\0" + fields[1:2]):
+            packet = (MAGIC + b"\1" + head + TOPIC).ljust(HEADER.size + LIDS * 8, b"\7")
+            for data in (packet, packet[:size]):
+                try:
+                    message = Message.decode(data, LIDS)
+                except Malformed:
+                    continue
+                assert Message.decode(message.encode(), LIDS) == message
+                if message.kind is Kind.TABLE:
+                    votes.add(sender, message)
+    assert all(lid in UNICAST_LIDS for lid, _ in votes.entries(7))
+
+
+def test_another_version_is_refused():
+    with pytest.raises(Malformed):
+        Message.decode(MAGIC + b"\2" + Message(Kind.ANNOUNCEMENT, TOPIC).encode()[5:], LIDS)
