@@ -86,11 +86,12 @@ def all_handlers(
     caches = Caches(node)
     targets = Targets(node, caches)
     pinger = Pinger(node, resolver, caches)
-    doctor = Doctor(node, network, pinger, reporter, netlink)
+    names = Names(node)
+    doctor = Doctor(node, network, pinger, names, reporter, netlink)
     settings = SettingsCommands(node, first_settings, reload)
     return [
         *StateCommands(node, reporter, reporter.recorder, targets).handlers(),
-        *LookupCommands(resolver, pinger, Names(node), targets).handlers(),
+        *LookupCommands(resolver, pinger, names, targets).handlers(),
         *CacheCommands(caches, targets).handlers(),
         *settings.handlers(),
         Handler(Diagnose, partial(_diagnose, doctor, reporter, settings, targets)),

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice
 
 from acmd.admin.explain import ECHOES_OFF, Pinger
+from acmd.admin.names import Names
 from acmd.admin.reports import Reporter
 from acmd.admin.statistics import CHECK_THE_LINK, too_slow_for_group
 from acmd.base.tasks import gather
@@ -27,7 +28,7 @@ from acmd.paths.keys import PathKey, TableKey, same_route
 from acmd.paths.trials import TRANSPORT_TIMEOUT_S
 from acmd.wire.address import IPV4, IPV6
 from acmd.wire.control.diagnosis import NODE, Finding, Outcome, PingReport
-from acmd.wire.ib import NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text
+from acmd.wire.ib import NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text, parse_gid
 from acmd.wire.path import DGID, PathRecord, dlid_of, pkey_of
 from acmd.wire.question import Origin, Question, Target
 from acmd.wire.sa import path_query
@@ -226,6 +227,7 @@ class Doctor:
     node: Node
     network: Network
     pinger: Pinger
+    names: Names
     reporter: Reporter
     netlink: socket.socket | None  # on which the kernel is served
 
@@ -237,13 +239,18 @@ class Doctor:
         findings = [finding for of_port in await gather(checks) for finding in of_port]
         findings += self._idle_ports()
         if any(each.sa_answers for each in ports.values()):
-            questions = (Question(dest=peer.address, dgid=peer.gid, dlid=peer.lid) for peer in peers)
-            for report in await gather(partial(self.pinger.ping, question, asker) for question in questions):
-                findings += _peer_findings(report)
+            for of_peer in await gather(partial(self._peer, peer, asker) for peer in peers):
+                findings += of_peer
         for kind in (IPV4, IPV6):
             if finding := await self._neighbours(kind, ports):
                 findings.append(finding)
         return [*findings, self._registration(), *self._complaints()]
+
+    async def _peer(self, peer: Target, asker: Process) -> list[Finding]:
+        report = await self.pinger.ping(Question(dest=peer.address, dgid=peer.gid, dlid=peer.lid), asker)
+        gids = [parse_gid(report.peer_gid)] if report.peer_gid and not peer.address else []
+        named = await self.names.find(gids, asker, ask_sa=True)
+        return list(_peer_findings(f"{report.dest} ({named[0].name})" if named else report.dest, report))
 
     def _idle_ports(self) -> Iterator[Finding]:
         node = self.node
@@ -317,15 +324,15 @@ class Doctor:
             yield Finding(NODE, "daemon", Outcome.WARNING, f"{faults} internal error(s)", "report the trace in the log")
 
 
-def _peer_findings(report: PingReport) -> Iterator[Finding]:
+def _peer_findings(subject: str, report: PingReport) -> Iterator[Finding]:
     """A peer is broken if no local port has a path to it. Otherwise each port that has one reports its echo."""
     with_path = [echo for echo in report.echoes if echo.dlid]
     if not with_path:
         cause = report.failure or " or ".join(dict.fromkeys(echo.failure or "" for echo in report.echoes))
         remedy = f"check that peer's port and cable, and see acmctl explain {report.dest}"
-        yield Finding(report.dest, "peer", Outcome.BROKEN, cause, remedy)
+        yield Finding(subject, "peer", Outcome.BROKEN, cause, remedy)
     for echo in with_path:
-        finding = partial(Finding, report.dest, "echo")
+        finding = partial(Finding, subject, "echo")
         place = f"from {echo.device}/{echo.port} in partition {echo.pkey:#06x}"
         if echo.round_trip_s is not None:
             yield finding(Outcome.OK, f"{place}: answered in {echo.round_trip_s * 1000:.2f} ms")

@@ -126,9 +126,11 @@ class Pinger:
         return inquiry.owner.gid if inquiry.owner else NO_GID
 
     def _ports_toward(self, gid: Gid) -> list[ActivePort]:
-        """The local ports in the GID's subnet. If there is none, all are tried, since any may have a router."""
-        active = self._node.directory.active
-        return [port for port in active if port.info.gids[0][:8] == gid[:8]] or active
+        """The local ports that may be in the GID's subnet. If there is none, all are tried, for a router."""
+        with suppress(ResolveError):
+            if gid != NO_GID:
+                return [source.port for source in self._node.directory.sources(Question(dgid=gid))]
+        return self._node.directory.active
 
     async def shared_partition(self, question: Question, asker: Process) -> int | None:
         """For a lookup that failed, find another partition in which the SA does have a path, and return our P_Key."""

@@ -74,9 +74,9 @@ class Names:
                 yield from [(address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes)]
 
     async def _ask_sa(self, gid: Gid, asker: Process) -> None:
-        """Several fabrics may share the GID's prefix, so each port with that prefix is tried in turn."""
+        """A GID's prefix does not tell which fabric has it, so each port's SA is asked in turn."""
         for port in self._node.directory.active:
-            if port.info.gids[0][:8] == gid[:8] and port.sa.state is SaState.UP:
+            if port.sa.state is SaState.UP:
                 reply = await port.paths.ask(node_query(gid), Terms(asker=asker))
                 record = None if reply.status else NodeRecord.decode(reply.data)
                 self._records.put(gid, (trio.current_time() + DESCRIPTION_LIFE_S, record))

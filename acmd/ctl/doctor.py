@@ -12,12 +12,11 @@ from itertools import groupby
 from pathlib import Path
 
 from acmd import __version__
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable, for_each, ibacm_pids
-from acmd.ctl.lookup import each_address, gid_in
-from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, Unreachable, ibacm_pids, readings
+from acmd.ctl.names import with_name
 from acmd.ctl.output import BAD, DOUBTFUL, GOOD, QUIET, STRONG, Styled, Table, progress, show, show_json
 from acmd.wire.control.diagnosis import NODE, Diagnose, Diagnosis, Finding, Outcome
-from acmd.wire.control.entries import LookupReport, Resolve
+from acmd.wire.control.entries import Resolve
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetStatus
 
@@ -36,26 +35,21 @@ def _ibacm() -> Finding:
     return Finding(NODE, "ibacm", Outcome.OK, "not running")
 
 
+def _rails(daemon: Daemon, dest: str) -> list[str]:
+    """Each of a host name's addresses that is on InfiniBand, or else the destination as it was given."""
+    *addresses, name = readings(dest)
+    on_infiniband = [each for each in addresses if daemon.call(Resolve(each), timeout_s=LOOKUP_TIMEOUT_S).on_infiniband]
+    return on_infiniband or [name]
+
+
 def _diagnose(daemon: Daemon, arguments: Namespace) -> Diagnosis:
     daemon.call(GetStatus())  # this has a short timeout, so a hung daemon is soon found out
-
-    def look_up(reading: str) -> LookupReport:
-        return replace(daemon.call(Resolve(reading), timeout_s=LOOKUP_TIMEOUT_S), resolved_as=reading)
-
-    peers: list[str] = []
-    titles = {}  # by the subject of the daemon's findings
-    by_dest = for_each(arguments.dest, lambda dest: each_address(dest, look_up), "Resolving")
-    found = [(dest, each) for dest, of_dest in zip(arguments.dest, by_dest, strict=True) for each in of_dest]
-    gids = {report.dest: gid_in(report) for dest, report in found if is_nameless(dest)}
-    names = Names.for_output(daemon, gids.values(), as_json=arguments.json)
-    for dest, report in found:
-        if report.on_infiniband:
-            peers.append(report.resolved_as)
-            titles[report.dest] = with_name(report.dest, names.of(gids[report.dest]) if is_nameless(dest) else dest)
     with progress("Checking"):
-        diagnosis = daemon.call(Diagnose(tuple(peers), arguments.table), timeout_s=LOOKUP_TIMEOUT_S)
-    findings = tuple(replace(each, subject=titles.get(each.subject, each.subject)) for each in diagnosis.findings)
-    return replace(diagnosis, findings=findings)
+        hosts = {rail: dest for dest in arguments.dest for rail in _rails(daemon, dest)}
+        diagnosis = daemon.call(Diagnose(tuple(hosts), arguments.table), timeout_s=LOOKUP_TIMEOUT_S)
+    titles = {rail.removeprefix("ip:"): dest for rail, dest in hosts.items() if rail != dest}
+    findings = (replace(each, subject=with_name(each.subject, titles.get(each.subject))) for each in diagnosis.findings)
+    return replace(diagnosis, findings=tuple(findings))
 
 
 def _rows(findings: list[Finding]) -> Iterator[list[object]]:

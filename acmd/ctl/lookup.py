@@ -73,7 +73,7 @@ def _first_address(daemon: Daemon, arguments: Namespace, dest: str) -> LookupRep
     return report
 
 
-def each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool = False) -> list[Report]:
+def _each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool) -> list[Report]:
     """A report for each of a host name's addresses. If none is on InfiniBand, it is taken for an ACM name instead.
 
     A source chooses one rail, so then only the addresses that are found from it count.
@@ -85,7 +85,7 @@ def each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool = 
     return reports if any(report.on_infiniband for report in reports) else [replace(ask(name), on_infiniband=True)]
 
 
-def gid_in(report: LookupReport) -> str | None:
+def _gid_in(report: LookupReport) -> str | None:
     if found := report.path:
         return found.dgid
     if report.address:
@@ -115,9 +115,9 @@ def resolve(daemon: Daemon, arguments: Namespace) -> int:
     if form == "route" and sys.stdout.isatty():
         raise ControlError(Refusal.USAGE, "--format route writes binary data; send it to a file or a pipe")
     reports = for_each(arguments.dest, partial(_first_address, daemon, arguments), "Resolving")
-    nameless = [gid_in(each) for each in reports if is_nameless(each.dest)]
+    nameless = [_gid_in(each) for each in reports if is_nameless(each.dest)]
     names = Names.for_output(daemon, nameless, as_json=form != "table")
-    reports = [replace(each, name=names.of(gid_in(each))) if is_nameless(each.dest) else each for each in reports]
+    reports = [replace(each, name=names.of(_gid_in(each))) if is_nameless(each.dest) else each for each in reports]
     found = [(each, each.endpoint, each.path) for each in reports if each.endpoint and each.path]
     failed = [f"{with_name(each.dest, each.name)}: {each.error.reason}" for each in reports if each.error]
     if form == "json":
@@ -193,11 +193,11 @@ def _explanation(report: LookupReport, *, source_given: bool) -> list[Block]:
 
 def explain(daemon: Daemon, arguments: Namespace) -> int:
     def look_up(dest: str) -> list[LookupReport]:
-        return each_address(dest, partial(_look_up, daemon, arguments, dest), has_source=bool(arguments.source))
+        return _each_address(dest, partial(_look_up, daemon, arguments, dest), has_source=bool(arguments.source))
 
     by_dest = for_each(arguments.dest, look_up, "Resolving")
-    names = Names.for_output(daemon, (gid_in(each) for of_dest in by_dest for each in of_dest), as_json=arguments.json)
-    by_dest = [[replace(each, name=names.of(gid_in(each))) for each in of_dest] for of_dest in by_dest]
+    names = Names.for_output(daemon, (_gid_in(each) for of_dest in by_dest for each in of_dest), as_json=arguments.json)
+    by_dest = [[replace(each, name=names.of(_gid_in(each))) for each in of_dest] for of_dest in by_dest]
     reports = [report for of_dest in by_dest for report in of_dest]
     if arguments.json:
         shown = []
@@ -221,13 +221,7 @@ def _ping(daemon: Daemon, arguments: Namespace, dest: str) -> list[PingReport]:
         command = Ping(reading, arguments.source, arguments.pkey)
         return replace(daemon.call(command, timeout_s=LOOKUP_TIMEOUT_S), dest=dest, resolved_as=reading)
 
-    return each_address(dest, ask, has_source=bool(arguments.source))
-
-
-def _pinged_gid(report: PingReport) -> str | None:
-    """One LID may be a different port in each fabric, and then it has no one GID."""
-    gids = {report.gid, *(echo.dgid for echo in report.echoes)} - {None}
-    return gids.pop() if len(gids) == 1 else None
+    return _each_address(dest, ask, has_source=bool(arguments.source))
 
 
 def _result(echo: EchoReport, *, reachable: bool) -> Styled:
@@ -253,9 +247,9 @@ def ping(daemon: Daemon, arguments: Namespace) -> int:
     by_dest = for_each(arguments.dest, partial(_ping, daemon, arguments), "Pinging")
     reports = [report for of_dest in by_dest for report in of_dest]
     names = Names.for_output(
-        daemon, (_pinged_gid(each) for each in reports if is_nameless(each.dest)), as_json=arguments.json
+        daemon, (each.peer_gid for each in reports if is_nameless(each.dest)), as_json=arguments.json
     )
-    reports = [replace(report, name=names.of(_pinged_gid(report))) for report in reports]
+    reports = [replace(report, name=names.of(report.peer_gid)) for report in reports]
     tried = [report for report in reports if report.on_infiniband]
     answered = sum(report.answered for report in tried)
     rows = [row for report in reports for row in _rows(report)]

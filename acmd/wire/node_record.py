@@ -22,7 +22,7 @@ NODE_RECORD = Format(
     "rest_of_node_info" / Bytes(12),
     "description" / Bytes(64),
 )
-SWITCH = 2
+_SWITCH = 2
 _BY_PORT_GUID = 1 << 8
 
 
@@ -34,7 +34,7 @@ class NodeRecord(NamedTuple):
     def decode(cls, data: bytes) -> NodeRecord:
         raw = NODE_RECORD.parse(data)
         description = raw.description.partition(b"\0")[0].decode(errors="replace").strip()
-        return cls(description, raw.node_type == SWITCH)
+        return cls(description, raw.node_type == _SWITCH)
 
 
 def node_query(gid: Gid) -> SaMad:

@@ -12,6 +12,7 @@ from acmd.wire.ib import gid_text
 from tests.lab.client import PathRecord, dst, lookup
 from tests.lab.daemons import BIN, has_joined, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, node_name, partition
+from tests.lab.fabric.topologies import fat_tree
 from tests.lab.programs import true_path
 from tests.lab.waiting import becomes, within
 
@@ -115,7 +116,10 @@ def test_cache_warm_flush_and_verify(own_host):
     fabric = host.fabric
     lids = fabric.lids()
     acmctl(host, "resolve", node_ip(2), node_ip(3))
-    assert re.search(rf"{node_gid(2)} +lab0/1 +0xffff +{lids[2]} .* sa +1 +sa, [\d.]+ m?s\n", acmctl(host, "cache"))
+    assert re.search(
+        rf"{node_gid(2)} \({node_name(2)}\) +lab0/1 +0xffff +{lids[2]} .* sa +1 +sa, [\d.]+ m?s\n",
+        acmctl(host, "cache"),
+    )
     assert cached_lids(host, node_ip(3)) == [lids[3]]
     assert "Flushed 1 path(s)" in acmctl(host, "flush", node_ip(3))
     assert cached_lids(host) == [lids[2]]
@@ -175,9 +179,26 @@ def test_doctor_passes_a_sound_node_at_the_cost_that_it_states(host):
     assert cached_lids(host, "--origin", "table") == []
 
 
+def test_names_and_slow_links_come_from_the_real_sa(make_fabric):
+    """Nodes 3 and 6 have slower links than the rest."""
+    fabric = make_fabric(cabling=fat_tree(8, slow_every=3))
+    host = start_acmd(fabric.host(1), OPTIONS, ready=has_joined).host
+    assert f"{node_gid(4)} ({node_name(4)})" in acmctl(host, "resolve", node_gid(4))
+    acmctl(host, "warm")
+    assert sorted(peer["name"] for peer in as_json(host, "slow")["slow"]) == [node_name(3), node_name(6)]
+    assert re.search("speed +ok", acmctl(host, "doctor"))
+
+    slow_host = start_acmd(fabric.host(3), OPTIONS).host
+    acmctl(slow_host, "resolve", node_gid(2), node_gid(4))
+    assert re.search("speed +warning .* 2 of 2 other ports.*\n.*cable", acmctl(slow_host, "doctor"))
+    fabric.unlink(4)
+    assert re.search("peer +broken", acmctl(host, "doctor", node_gid(4), code=1))
+
+
 def test_doctor_finds_ibacm_in_acmds_place(shared_fabric):
     host = start_ibacm(shared_fabric.host(1)).host
     assert re.search(r"acmd is not running.*\nbroken: node ibacm: it is running", acmctl(host, "doctor", "-q", code=1))
+    assert "would kill its clients" in acmctl(host, "top", code=1)
 
 
 def test_reload_and_log_level(daemon, host):
@@ -219,7 +240,7 @@ def test_no_sm(own_host):
 
     told = acmctl(host, "history", "--since", "5m", "--user", "root", node_ip(3))
     assert re.search(
-        rf"lab0 port 1: no reply from the SA.*\n.* {node_ip(3)} +\d+ +acmctl +root +- +path step failed", told
+        rf"lab0 port 1: no reply from the SA.*\n.* lab0/1 +{node_ip(3)} +\d+ +acmctl +root +- +path step failed", told
     )
     assert node_ip(3) not in acmctl(host, "history", "--user", "nobody") + acmctl(host, "history", "--job", "1")
     assert acmctl(host, "history", "--since", "0s") == ""

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import acmd
+from acmd.admin.service import LATE_MODULES
 from acmd.client import AcmError, Client, PathRecord, Status
 from acmd.ctl.arguments import expand, moment
 from acmd.ctl.output import Table, lay_out, plain
@@ -118,6 +121,7 @@ def test_python_client_does_not_reuse_a_connection_that_timed_out(daemon, short_
         "resolve lid:3",
         "explain lid:3",
         "cache",
+        "slow",
         "verify",
         "check",
         "top -d 0.1",
@@ -141,6 +145,11 @@ def test_reading_commands_take_json(daemon, command):
         ("flush n[3-1]", 2, "rising ranges"),
         ("history --since yesterday", 2, "neither an age"),
         ("history --user no-such-user", 2, "neither a user nor a uid"),
+        ("history --job 2_1", 2, "sacct -X -n -o JobIDRaw -j 2_1"),
+        ("history --job 2+0.1", 2, "JobIDRaw"),
+        ("history --job 1,2", 2, "not one raw job ID"),
+        ("resolve 198.18.0.7@tcp", 2, "not one Lustre NID on InfiniBand"),
+        ("ping 198.18.0.7@o2ib:198.18.0.8@o2ib", 2, "not one Lustre NID on InfiniBand"),
         ("check --ports mlx5_0", 2, "such as mlx5_0/1"),
         ("resolve lid:3 --source sim9/1", 1, "no active InfiniBand port fits"),
         ("frobnicate", 2, "see acmctl --help"),
@@ -321,6 +330,33 @@ def test_check_loads_only_what_it_uses(daemon):
         "acmd.wire.control.history",
         "acmd.wire.control.diagnosis",
     }
+
+
+def test_daemon_starts_without_the_commands():
+    code = "import sys, acmd.main, acmd.daemon; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "acmd.admin.service" in loaded and not loaded & {*LATE_MODULES, "prometheus_client"}
+
+
+def test_commands_load_after_an_upgrade_has_replaced_every_file(short_dir, tmp_path):
+    shutil.copytree(Path(acmd.__file__).parent, tmp_path / "acmd")
+    with simulated_daemon(short_dir, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as process:
+        with Client(short_dir / "ibacm-unix.sock") as acm:
+            acm.resolve("198.18.0.7")
+        for file in tmp_path.rglob("*.py"):
+            file.write_text("raise SystemExit('another release')\n")
+        for command in ("check", "metrics", "doctor", "explain lid:3"):
+            assert run("acmctl", "--run-dir", short_dir, *command.split()).returncode == 0
+    assert process.returncode == 0
+    assert subprocess.run([BIN / "acmd", "--version"], env=os.environ | {"PYTHONPATH": str(tmp_path)}).returncode == 1
+
+
+def test_nobody_is_told_to_start_acmd_beside_ibacm(short_dir):
+    with socket.create_server(str(short_dir / "ibacm-unix.sock"), family=socket.AF_UNIX):
+        for command in ("top", "status", "check", "doctor"):
+            done = run("acmctl", "--run-dir", short_dir, command)
+            shown = done.stdout + done.stderr
+            assert "would kill its clients" in shown and "systemctl start acmd" not in shown
 
 
 def test_process_name_stays_text():

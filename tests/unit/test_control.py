@@ -7,12 +7,14 @@ import pytest
 import trio
 
 from acmd.admin import control, metrics
-from acmd.admin.caches import VERIFY_PER_S
+from acmd.admin.caches import VERIFY_PER_S, VERIFY_SAMPLE
 from acmd.ctl import check
 from acmd.host.os.sockets import Credentials
+from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.control.protocol import from_json
 from acmd.wire.control.status import Probed
+from acmd.wire.ib import gid_text
 from tests.sockets import readable
 from tests.unit.rig import Stopwatch, by_gid, gather
 from tests.unit.tcp import reserved_port
@@ -43,6 +45,8 @@ def unprivileged(monkeypatch):
         b'{"command": "cache", "origin": "nowhere"}\n',
         b'{"command": "flush", "dest": ["lid:3", 4]}\n',
         b'{"command": "log-level", "level": 3}\n',
+        b'{"command": "resolve", "dest": "10.1.0.7@tcp"}\n',
+        b'{"command": "names", "gids": ["node7"]}\n',
     ],
     ids=lambda line: repr(line[:50]),
 )
@@ -113,6 +117,46 @@ async def test_verify_is_paced_and_runs_once_at_a_time(start, autojump_clock):
     assert done[-1]["result"] == {"checked": 400, "different": 2, "unchecked": 0}
     assert watch.seconds >= 399 / VERIFY_PER_S
     assert (await rig.resolve(by_gid(5))).dlid == rig.lid(5)
+
+
+async def test_user_verifies_only_a_sample(start, monkeypatch, autojump_clock):
+    rig = await start(subnet=Subnet(399))
+    await rig.control(command="warm")
+    monkeypatch.setattr(control, "credentials", lambda connected: Credentials(1, 54321))
+    before = rig.path_queries
+    result = (await rig.control(command="verify"))[-1]["result"]
+    assert result == {"checked": VERIFY_SAMPLE, "different": 0, "unchecked": 400 - VERIFY_SAMPLE}
+    assert rig.path_queries - before == VERIFY_SAMPLE
+
+
+COSTLY = {
+    "verify": lambda turn: {},
+    "probe": lambda turn: {},
+    "ping": lambda turn: {"dest": "lid:9"},
+    "resolve": lambda turn: {"dest": "lid:9", "no_cache": True},
+    "names": lambda turn: {"gids": [gid_text(node_gid(1000 + turn))], "ask_sa": True},
+}
+
+
+@pytest.mark.parametrize("command", COSTLY)
+async def test_loop_of_commands_costs_the_sa_only_the_users_budget(rig, monkeypatch, command, autojump_clock):
+    uid = 54321
+    monkeypatch.setattr(control, "credentials", lambda connected: Credentials(1, uid))
+    monkeypatch.setattr(control, "USER_BURST", 20)
+    await rig.resolve(by_gid(5))
+    before = rig.sa_requests
+    watch = Stopwatch()
+    for turn in range(60):
+        await trio.sleep(0.001)
+        assert "result" in (await rig.control(command=command, **COSTLY[command](turn)))[-1]
+    assert 20 <= rig.sa_requests - before <= 20 + 2 + watch.seconds * control.USER_REQUESTS_PER_S
+
+    for uid in (12345, 0):  # read by the credentials above
+        await trio.sleep(0.001)
+        before = rig.sa_requests
+        watch = Stopwatch()
+        await rig.control(command=command, **COSTLY[command](100 + uid))
+        assert rig.sa_requests > before and watch.seconds < 0.05
 
 
 @pytest.fixture

@@ -1,14 +1,33 @@
-"""ping, explain's suggestion and doctor, on sound fabrics and on ones with a fault planted."""
+"""What acmctl says of sound fabrics, and of ones with a fault planted."""
+
+import json
+import math
+import os
+import re
+import socket
 
 import pytest
 import trio
 
+from acmd.admin.names import DESCRIPTION_LIFE_S
+from acmd.ctl.connection import Daemon
+from acmd.ctl.main import main
+from acmd.host.os import askers
+from acmd.host.os.threads import Worker
+from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
+from acmd.wire.control.entries import MOST_DESCRIPTIONS
+from acmd.wire.control.protocol import ControlError, Refusal, from_json
+from acmd.wire.ib import gid_text
+from acmd.wire.node_record import NODE_RECORD_ATTRIBUTE
+from acmd.wire.sa import INVALID_REQUEST, Method
 from tests.unit.rig import Stopwatch, by_gid
 
 BLUE = 0x8123
 GREEN = 0x8456
 LUSTRE = 0x0106_0000 + 987
+SDR_1X = 2  # the rate code of 2.5 Gb/s
+GID_9 = gid_text(node_gid(9))
 
 
 async def result(rig, command, **request):
@@ -167,3 +186,190 @@ async def test_doctor_says_whether_qos_is_on_and_advises_nothing(start, policy, 
     findings = (await result(await start(subnet=subnet), "doctor"))["findings"]
     assert [each["text"] for each in findings if each["check"] == "QoS"] == [expected]
     assert not any(each["remedy"] for each in findings)
+
+
+async def test_doctor_fails_on_a_peer_that_is_unplugged(start, autojump_clock):
+    for options in ("", "echo_peers no"):
+        rig = await start(options)
+        await rig.resolve(by_gid(9))
+        rig.subnet.set_link(9, up=False)
+        for dest in ("198.18.0.9", GID_9, "lid:10"):
+            assert await troubles(rig, dest=["198.18.0.8", dest]) == {"peer": "broken"}
+
+
+async def test_slow_link_is_blamed_on_the_cable_and_not_on_min_rate(start, autojump_clock):
+    subnet = Subnet(16)
+    subnet.ports[1].rate_code = SDR_1X
+    path_from = subnet.sa.path
+    subnet.sa.path = lambda port, asked, mask=0: path_from(subnet.port_with(asked.sgid) or port, asked, mask)
+    subnet.sa._join = lambda port, request: INVALID_REQUEST
+    rig = await start(subnet=subnet)
+    findings = [each for each in (await result(rig, "doctor"))["findings"] if each["remedy"]]
+    assert [each["check"] for each in findings] == ["speed", "multicast"]
+    for text in (rig.problems, *(each["text"] + each["remedy"] for each in findings)):
+        assert "2.5 Gb/s" in text and "cable" in text and "min_rate" not in text
+
+
+async def test_cause_and_remedy_are_fields_of_their_own(rig, autojump_clock):
+    rig.subnet.set_link(1, up=False)
+    await trio.sleep(2)
+    (problem,) = (await result(rig, "status"))["problems"]
+    error = (await result(rig, "resolve", dest="lid:9"))["error"]
+    (refusal,) = await rig.control(command="warm")
+    for each, whole in ((problem, "text"), (error, "reason"), (refusal, "error")):
+        assert each["remedy"] and each[whole] == f"{each['cause']}; {each['remedy']}"
+
+
+# ---- What acmctl prints ----
+
+
+@pytest.fixture
+def acmctl(monkeypatch, capsys, autojump_clock):
+    """Run acmctl in a thread, and return its exit status and output. The clock moves only while it asks the daemon."""
+
+    async def run_at_once(worker, work):
+        return work()
+
+    monkeypatch.setattr(Worker, "run", run_at_once)
+
+    async def acmctl(rig, *argv):
+        token = trio.lowlevel.current_trio_token()
+        one_at_a_time = trio.Lock()
+
+        async def ask(command):
+            async with one_at_a_time:
+                autojump_clock.autojump_threshold = 0
+                lines = await rig.control(command=command.name, **vars(command))
+                autojump_clock.autojump_threshold = math.inf
+                return lines
+
+        def call(daemon, command, on_item=None, **others):
+            result_type, item_type = command.reply_types()
+            *lines, last = trio.from_thread.run(ask, command, trio_token=token)
+            for line in lines:
+                if "item" in line:
+                    on_item(from_json(item_type, line["item"]))
+            if "error" in last:
+                raise ControlError(Refusal(last["kind"]), last["error"])
+            return from_json(result_type, last["result"])
+
+        monkeypatch.setattr(Daemon, "call", call)
+        autojump_clock.autojump_threshold = math.inf
+        code = await trio.to_thread.run_sync(main, list(argv))
+        autojump_clock.autojump_threshold = 0
+        return code, "".join(capsys.readouterr())
+
+    return acmctl
+
+
+@pytest.fixture
+def storage(monkeypatch):
+    """A host name with an Ethernet address, and one on each of three rails."""
+    addresses = ["192.0.2.1", "198.18.0.7", "198.18.0.8", "198.18.0.9"]
+    found = [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", (address, 0)) for address in addresses]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda name, *more, **options: found if name == "storage" else [])
+
+
+@pytest.mark.parametrize("command", ["ping", "explain", "doctor"])
+async def test_one_unplugged_rail_of_three_is_a_failure(rig, acmctl, storage, command, autojump_clock):
+    code, shown = await acmctl(rig, command, "storage")
+    assert code == 0 and all(f"198.18.0.{number}" in shown for number in (7, 8, 9))
+    rig.subnet.set_link(8, up=False)
+    await trio.sleep(60)
+    code, shown = await acmctl(rig, command, "storage")
+    expected = {
+        "ping": r"\(192.0.2.1\).* skipped.*\n.*0.7\).* ms\n.*0.8\).*\n.*0.9\).* ms\n\n2 of 3 answered",
+        "explain": r"(?s)0.7\).*LID 2 -> 8.*0.8\).*step failed.*0.9\).*LID 2 -> 10",
+        "doctor": r"198.18.0.8 \(storage\)\n +peer +broken",
+    }
+    assert code == 1 and re.search(expected[command], shown), shown
+
+
+async def test_explain_as_json_stays_one_object_for_one_host(rig, acmctl, storage, autojump_clock):
+    report = json.loads((await acmctl(rig, "explain", "storage", "--json"))[1])
+    assert [each["path"]["dlid"] for each in (report, *report["other_addresses"])] == [8, 9, 10]
+
+
+@pytest.mark.parametrize("nid", ["198.18.0.7@o2ib", "198.18.0.7@O2IB2", "12345-198.18.0.7@o2ib2", "storage@o2ib"])
+async def test_lustre_nid_gets_lustres_own_path(start, acmctl, storage, nid, autojump_clock):
+    subnet = Subnet(16)
+    subnet.sa.sl_by_service = {LUSTRE: 3}
+    rig = await start(subnet=subnet)
+    (report,) = json.loads((await acmctl(rig, "resolve", nid, "--json"))[1])
+    assert (report["dest"], report["path"]["dlid"], report["path"]["sl"]) == (nid, 8, 3)
+    assert (await acmctl(rig, "ping", nid))[0] == 0
+    await acmctl(rig, "flush", nid)
+    assert rig.port_report.paths == 0
+
+
+def node_queries(rig):
+    return rig.sa.requests[Method.GET, NODE_RECORD_ATTRIBUTE]
+
+
+@pytest.fixture
+async def described(start):
+    """The SA describes node N as "boxN", but node 9 in words that would clear a terminal."""
+    subnet = Subnet(100)
+    for port in subnet.ports:
+        port.description = b"\x1b[2J\n\xff" if port.number == 9 else b"box%d" % port.number
+    hosts = f"198.18.0.5 {gid_text(node_gid(5))}\nlisted {gid_text(node_gid(5))}\n"
+    options = "addr_preload acm_hosts\naddr_data_file {dir}/hosts"
+    return await start(options, subnet=subnet, files={"hosts": hosts})
+
+
+async def test_names_come_from_the_hosts_file_then_neighbours_then_the_sa(described, acmctl, autojump_clock):
+    rig = described
+    await acmctl(rig, "resolve", "198.18.0.6")
+    assert node_queries(rig) == 0
+    _, shown = await acmctl(rig, "resolve", "lid:[6-8]", "lid:10")
+    assert re.findall(r"lid:\d+ \((.*)\)", shown) == ["listed", "198.18.0.6", "box7", "\\x1b[2J\\n\ufffd"]
+    assert node_queries(rig) == 2
+
+
+@pytest.mark.parametrize("command", ["resolve", "explain", "ping", "doctor", "cache", "verify", "history"])
+async def test_every_command_names_its_peers(described, acmctl, command, autojump_clock):
+    rig = described
+    gid = gid_text(node_gid(7))
+    rig.sa.latency_s = 1.5
+    await rig.resolve(by_gid(7))
+    rig.sa.latency_s = 0.001
+    rig.subnet.set_lids({7: 700})
+    _, shown = await acmctl(rig, command, *([] if command == "verify" else [gid]))
+    assert f"{gid} (box7)" in shown
+
+
+async def test_names_cost_the_sa_little(described, acmctl, autojump_clock):
+    rig = described
+    await acmctl(rig, "warm")
+    assert (await acmctl(rig, "cache", "--json"))[1].count('"name": "listed"') == 1
+    assert node_queries(rig) == 0
+    await acmctl(rig, "cache")
+    assert node_queries(rig) == MOST_DESCRIPTIONS
+    await acmctl(rig, "cache")
+    assert node_queries(rig) <= 101
+
+    await trio.sleep(DESCRIPTION_LIFE_S + 1)
+    await rig.resolve(by_gid(7))
+    rig.sa.silent = True
+    watch = Stopwatch()
+    code, shown = await acmctl(rig, "cache", "lid:8")
+    assert (code, "box" in shown, "1 path(s)" in shown) == (0, False, True) and watch.seconds < 2
+
+
+async def test_slow_lists_slower_peers(described, acmctl, autojump_clock):
+    rig = described
+    rig.subnet.ports[7].rate_code = SDR_1X
+    await acmctl(rig, "warm")
+    _, shown = await acmctl(rig, "slow")
+    assert re.search(r"MOST PEERS\n\S+ \(box7\) +sim0/1 +8 +2.5 Gb/s +200 Gb/s\n\n1 of 100 ", shown), shown
+
+
+async def test_history_names_the_local_port_and_finds_a_job_by_its_step(two_rails, acmctl, monkeypatch, autojump_clock):
+    rig = two_rails
+    monkeypatch.setattr(askers, "job_in", lambda cgroups: "41")
+    await rig.attempt(by_gid(999, port=("sim1", 1)), asker=askers.Process(os.getpid(), 0))
+    await trio.sleep(1)
+    for job in ("41", "41.0", "41.batch"):
+        _, shown = await acmctl(rig, "history", "--job", job)
+        assert re.search(r"sim1/1 +fe80.* 41 +path step failed: .*this node's sim1/1 was up", shown), shown
+    assert "no lookup of job 42" in (await acmctl(rig, "history", "--job", "42"))[1]

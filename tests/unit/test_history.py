@@ -194,7 +194,9 @@ async def test_user_sees_only_own_processes(rig, monkeypatch, autojump_clock):
 
 async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
     for number in range(2, 6):
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as short_lived:
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as short_lived:
+            short_lived.stdin.write(b"\n")
+            short_lived.stdout.readline()  # Popen can return before the kernel has renamed the process
             await rig.resolve(by_gid(number), asker=Process(short_lived.pid, 1000))
     await rig.resolve(by_gid(9), asker=KERNEL)
     await told(rig)

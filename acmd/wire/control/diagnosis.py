@@ -108,6 +108,12 @@ class PingReport:
     name: str | None = None  # the peer's, which acmctl fills in
 
     @property
+    def peer_gid(self) -> str | None:
+        """A LID may be a different port in each fabric, and then it has no one GID."""
+        gids = {self.gid, *(echo.dgid for echo in self.echoes)} - {None}
+        return gids.pop() if len(gids) == 1 else None
+
+    @property
     def answered(self) -> bool:
         return any(echo.round_trip_s is not None for echo in self.echoes)
 
@@ -121,7 +127,7 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Finding:
-    subject: str  # a port, or NODE
+    subject: str  # a local port, a peer, or NODE
     check: str
     outcome: Outcome
     text: str
