@@ -112,7 +112,7 @@ class Daemon(NamedTuple):
             ibacm_socket = os.fsencode(os.path.join(self.run_dir, "ibacm-unix.sock"))
             is_taken = any(line.split()[-1] == ibacm_socket for line in sockets)
             if is_taken or (self.run_dir == RUN_DIR and ibacm_pids()):
-                return "ibacm serves this node, and starting acmd would kill its clients, so drain the node first"
+                return "ibacm serves this node, and starting acmd would kill its clients; acmd --watch is safe"
         return "start it with: systemctl start acmd"
 
 
