@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
@@ -171,7 +172,7 @@ def age_s(confirmed_at: float | None) -> float | None:
 def path_entry(port: ActivePort, key: PathKey, entry: CachedPath) -> PathEntry:
     now = trio.current_time()
     confirmation = port.paths.confirmations.latest(entry)
-    confirmed = confirmation.by not in (Origin.PRELOAD, Origin.SHARED_TABLE)
+    confirmed = confirmation.at > -math.inf  # a preloaded or shared entry waits for its first echo
     return PathEntry(
         kind="path",
         device=port.info.device,

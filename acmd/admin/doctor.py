@@ -1,4 +1,4 @@
-"""`doctor`: checks of each port, of named peers and of the node. They change nothing."""
+"""`doctor`: checks of each port, of named peers and of the node. They change no setting and no cache."""
 
 from __future__ import annotations
 
@@ -65,6 +65,8 @@ class _PortDoctor:
             checks.append(("echo", self._echo))
         members = [endpoint for endpoint in self._port.endpoints.values() if endpoint.own.addresses]
         checks += [("multicast", partial(self._multicast, endpoint)) for endpoint in members]
+        in_use = dict.fromkeys([self._port.default_endpoint, *members])
+        checks += [("sharing", partial(self._sharing, endpoint.pkey)) for endpoint in in_use]
         if with_table:
             checks.append(("table", self._table))
         for name, check in checks:
@@ -185,6 +187,18 @@ class _PortDoctor:
         return finding(Outcome.OK, f"{place}: a member of {gid_text(mgid)}")
 
     # ---- Tables ----
+
+    async def _sharing(self, pkey: int) -> Finding:
+        finding = partial(self._finding, "sharing")
+        paths = self._port.paths
+        if not self._options.share_tables:
+            return finding(Outcome.SKIPPED, "share_tables is off")
+        if not paths.confirmations.enabled:
+            return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
+        if trouble := await paths.sharing.try_group(pkey):
+            cause, remedy = too_slow_for_group(self._port.info, self._options) or trouble
+            return finding(Outcome.WARNING, f"partition {pkey:#06x}: {cause}", remedy)
+        return finding(Outcome.OK, f"partition {pkey:#06x}: a packet to the group came back")
 
     async def _table(self) -> Finding:
         finding = partial(self._finding, "table")

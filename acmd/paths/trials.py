@@ -1,10 +1,10 @@
-"""What `ping` and `doctor` put to the fabric from one port. Nothing that they learn enters the cache."""
+"""The queries and echoes that `ping` and `doctor` send from one port. They neither read nor update the cache."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -25,7 +25,7 @@ TRANSPORT_TIMEOUT_S = 3.0
 
 
 class Trials:
-    """Each runs as a flight of the port: its end ends them, and a caller who leaves cancels only a wait.
+    """Each method runs as a task of the port, so a port event ends it, and a caller who leaves cancels only its wait.
 
     Each may raise ResolveError.
     """
@@ -33,34 +33,29 @@ class Trials:
     def __init__(self, sa: SaClient, paths: PathFinder, lifetime: Lifetime, counters: LookupCounters) -> None:
         self._sa = sa
         self._paths = paths
-        self._pending: PendingLookups[object, None] = PendingLookups(lifetime, Step.PATH, counters)
+        self._pending: PendingLookups[object, Any] = PendingLookups(lifetime, Step.PATH, counters)
 
-    async def _fly(self, work: Callable[[], Awaitable[R]], asker: Process) -> R:
-        results: list[R] = []
-
-        async def keep_result() -> None:
-            results.append(await work())
-
+    async def _run(self, work: Callable[[], Awaitable[R]], asker: Process) -> R:
         try:
-            await self._pending.join(keep_result, keep_result, Terms(asker=asker)).outcome()
+            result: R = await self._pending.join(object(), work, Terms(asker=asker)).outcome()
         finally:
-            self._pending.failures.clear()  # no trial is ever joined, so none is worth remembering
-        return results[0]
+            self._pending.failures.clear()  # No later call has the same key, so a failure need not be kept.
+        return result
 
     async def path(self, key: PathKey, asker: Process) -> bytes | None:
-        """The SA's, or None if it has none."""
-        return await self._fly(partial(self._paths.answers.ask, key, asker), asker)
+        """The SA's path, or None if it has none."""
+        return await self._run(partial(self._paths.answers.ask, key, asker), asker)
 
     async def draws_sl(self, key: PathKey, asker: Process) -> bool:
-        return await self._fly(partial(self._paths.answers.draws_sl, key), asker)
+        return await self._run(partial(self._paths.answers.draws_sl, key), asker)
 
     async def table(self, name: TableKey, asker: Process) -> SaMad | None:
-        return await self._fly(partial(self._sa.ask_table, name.query, asker), asker)
+        return await self._run(partial(self._sa.ask_table, name.query, asker), asker)
 
     async def transport(self, name: str, asker: Process) -> float | None:
-        """How long the SA takes to answer over it, or None if it does not."""
+        """How long the SA takes to answer over the named transport, or None if it does not."""
         begun = trio.current_time()
-        answered = await self._fly(partial(self._sa.answers_over, name, TRANSPORT_TIMEOUT_S, asker), asker)
+        answered = await self._run(partial(self._sa.answers_over, name, TRANSPORT_TIMEOUT_S, asker), asker)
         return trio.current_time() - begun if answered else None
 
     async def echo(self, path: bytes, asker: Process) -> float | None:
@@ -71,4 +66,4 @@ class Trials:
             await sent.done.wait()
             return None if sent.confirmed_at is None else sent.round_trip_s
 
-        return await self._fly(echo, asker)
+        return await self._run(echo, asker)

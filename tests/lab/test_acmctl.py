@@ -173,7 +173,7 @@ def test_doctor_passes_a_sound_node_at_the_cost_that_it_states(host):
     before = host.fabric.sent(1)
     report = as_json(host, "doctor", "--table", node_ip(2))
     outcomes = {each["check"]: each["outcome"] for each in report["findings"]}
-    for check in ("SA over verbs", "SA over umad", "echo", "multicast", "table", "QoS", "neighbours"):
+    for check in ("SA over verbs", "SA over umad", "echo", "multicast", "sharing", "table", "QoS", "neighbours"):
         assert outcomes[check] == "ok", report["findings"]
     assert report["sa_requests"] == host.fabric.sent(1) - before
     assert cached_lids(host, "--origin", "table") == []

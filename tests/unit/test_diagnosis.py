@@ -22,6 +22,7 @@ from acmd.wire.ib import gid_text
 from acmd.wire.node_record import NODE_RECORD_ATTRIBUTE
 from acmd.wire.sa import INVALID_REQUEST, Method
 from tests.unit.rig import Stopwatch, by_gid
+from tests.unit.test_sharing import NODES, launch_all, start_cluster
 
 BLUE = 0x8123
 GREEN = 0x8456
@@ -101,7 +102,7 @@ async def test_explain_suggests_the_partition_that_is_shared(two_rails, autojump
 async def test_explain_and_cache_say_who_confirmed_last(rig, autojump_clock):
     await rig.control(command="warm")
     await trio.sleep(60)
-    for number in range(40, 4, -1):  # the SA samples a few of them, beginning with the first
+    for number in range(40, 4, -1):
         await rig.resolve(by_gid(number))
     await trio.sleep(3)
     entry = (await rig.control(command="cache", kind="path", dest="lid:6"))[0]["item"]
@@ -122,7 +123,16 @@ async def test_doctor_changes_nothing_and_states_its_cost(rig, table, most_reque
     before = rig.sa_requests
     diagnosis = await result(rig, "doctor", table=table)
     passed = {each["check"] for each in diagnosis["findings"] if each["outcome"] == "ok"}
-    assert passed - {"table"} == {"SA over verbs", "SA over umad", "speed", "echo", "multicast", "QoS", "neighbours"}
+    assert passed - {"table"} == {
+        "SA over verbs",
+        "SA over umad",
+        "speed",
+        "echo",
+        "multicast",
+        "sharing",
+        "QoS",
+        "neighbours",
+    }
     assert ("table" in passed, rig.tables) == (table, table)
     assert diagnosis["sa_requests"] == rig.sa_requests - before <= most_requests
     assert diagnosis["status"]["ports"][0]["paths"] == 0
@@ -141,7 +151,8 @@ FAULTS = {
     "QP 1 only": (lambda rig: setattr(rig.sa, "answers_queue_pairs", False), {"SA over verbs": "warning"}),
     "no SA": (lambda rig: setattr(rig.sa, "silent", True), {"SA over verbs": "broken", "SA over umad": "broken"}),
     "no echoes": (silence_echoes, {"echo": "warning"}),
-    "membership lost": (lambda rig: rig.sa.members.clear(), {"multicast": "warning"}),
+    "membership lost": (lambda rig: rig.sa.members.clear(), {"multicast": "warning", "sharing": "warning"}),
+    "multicast down": (lambda rig: setattr(rig.subnet, "multicast_down", True), {"sharing": "warning"}),
     "tables refused": (lambda rig: setattr(rig.sa, "tables", "refuse"), {"table": "warning"}),
     "tables cut": (lambda rig: vars(rig.sa).update(tables="cut", cut_to=128), {"table": "warning"}),
     "table wrong": (falsify_tables, {"table": "broken"}),
@@ -205,7 +216,7 @@ async def test_slow_link_is_blamed_on_the_cable_and_not_on_min_rate(start, autoj
     subnet.sa._join = lambda port, request: INVALID_REQUEST
     rig = await start(subnet=subnet)
     findings = [each for each in (await result(rig, "doctor"))["findings"] if each["remedy"]]
-    assert [each["check"] for each in findings] == ["speed", "multicast"]
+    assert [each["check"] for each in findings] == ["speed", "multicast", "sharing"]
     for text in (rig.problems, *(each["text"] + each["remedy"] for each in findings)):
         assert "2.5 Gb/s" in text and "cable" in text and "min_rate" not in text
 
@@ -373,3 +384,52 @@ async def test_history_names_the_local_port_and_finds_a_job_by_its_step(two_rail
         _, shown = await acmctl(rig, "history", "--job", job)
         assert re.search(r"sim1/1 +fe80.* 41 +path step failed: .*this node's sim1/1 was up", shown), shown
     assert "no lookup of job 42" in (await acmctl(rig, "history", "--job", "42"))[1]
+
+
+async def test_status_is_degraded_as_soon_as_check_has_found_the_sa_dead(rig, acmctl, autojump_clock):
+    assert "Nothing is degraded" in (await acmctl(rig, "status"))[1]
+    rig.sa.silent = True
+    assert (await acmctl(rig, "check"))[0] == 1
+    for _ in range(20):
+        assert "warning: sim0 port 1: no reply from the SA" in (await acmctl(rig, "status"))[1]
+        await trio.sleep(3)
+
+
+@pytest.mark.parametrize("tables", ["ignore", "refuse"])
+async def test_status_is_degraded_while_the_sa_gives_no_tables(rig, acmctl, tables, autojump_clock):
+    rig.sa.tables = tables
+    assert (await acmctl(rig, "warm"))[0] == 1
+    assert re.search("warning: sim0 port 1: .*table", (await acmctl(rig, "status"))[1])
+    rig.sa.tables = "yes"
+    assert (await acmctl(rig, "warm"))[0] == 0
+    assert "Nothing is degraded" in (await acmctl(rig, "status"))[1]
+
+
+async def test_shared_table_is_shown_as_such_and_verified(start, acmctl, autojump_clock):
+    subnet = Subnet(NODES)
+    subnet.sa.sl_by_service = {}
+    rigs = await start_cluster(start, subnet)
+    await launch_all(rigs)
+    subnet.sa.latency_s = 0.001
+    rig = next(each for each in rigs if each.port_report.sa_counters.shared_tables_used)
+    entries = json.loads((await acmctl(rig, "cache", "--origin", "shared-table", "--json"))[1])
+    assert {(each["origin"], each["confirmed_by"]) for each in entries} == {
+        ("shared table", "echo"),
+        ("shared table", None),
+    }
+    assert all(0 <= each["age_s"] < 60 for each in entries)
+    used = next(each["dest"] for each in entries if each["confirmed_by"])
+    unused = next(each["path"] for each in entries if not each["confirmed_by"])
+
+    _, shown = await acmctl(rig, "cache", "--origin", "shared table", used, unused["dgid"])
+    assert re.search(rf"{used} .* service 0x1068000 and up .* shared table +1 +echo, ", shown)
+    assert re.search(rf"{unused['dgid']} .* shared table +0 +-\n", shown)
+    _, shown = await acmctl(rig, "explain", used, "--service-id", "0x106a000")
+    assert "cached from a shared table; confirmed by the peer's echo" in shown
+    assert re.search(r"USED\nsim0/1 .* 0 +0 +1\n", (await acmctl(rig, "status"))[1])
+
+    subnet.set_lids({subnet.port_at(unused["dlid"]).number: 4000})
+    code, shown = await acmctl(rig, "verify")
+    assert code == 1 and re.search(
+        rf"{unused['dgid']} .* shared table .*-> {unused['dlid']},.*-> 4000,.*\n\n1 of", shown
+    )

@@ -100,7 +100,7 @@ class PathEntry:
     dest: str
     service_id: int
     origin: Origin
-    confirmed_by: Origin | None  # None: it is from the preload or a shared table, and has not been used
+    confirmed_by: Origin | None  # None: it needs an echo before its first use, as from a shared table
     age_s: float  # since then
     uses: int
     path: PathReport
