@@ -17,7 +17,10 @@ static int query_device(struct ib_device *dev, struct ib_device_attr *a, struct 
 		.sys_image_guid = dev->node_guid, .max_mr_size = ~0ull, .page_size_cap = PAGE_SIZE,
 		.max_qp = 1024, .max_qp_wr = 16384, .max_send_sge = MAX_SGE, .max_recv_sge = MAX_SGE,
 		.max_cq = 1024, .max_cqe = 65536, .max_mr = 65536, .max_pd = 1024, .max_ah = 65536,
-		.max_qp_rd_atom = 1, .max_qp_init_rd_atom = 1,
+		.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16, .max_sge_rd = MAX_SGE,
+		/* NFS and NVMe-oF register their buffers with work requests. */
+		.device_cap_flags = IB_DEVICE_MEM_MGT_EXTENSIONS | IB_DEVICE_RC_RNR_NAK_GEN,
+		.max_fast_reg_page_list_len = MAX_MESSAGE / PAGE_SIZE,
 		.max_mcast_grp = MAX_GROUPS, .max_mcast_qp_attach = 64, .max_pkeys = PKEYS,
 	};
 	return 0;
@@ -32,7 +35,7 @@ static int query_port(struct ib_device *dev, u32 port, struct ib_port_attr *a)
 	a->max_mtu = a->active_mtu = IB_MTU_4096;
 	a->gid_tbl_len = 1;
 	a->pkey_tbl_len = PKEYS;
-	a->max_msg_sz = MTU;
+	a->max_msg_sz = MAX_MESSAGE;
 	a->lid = h->lid;
 	a->sm_lid = 1;
 	a->subnet_prefix = SUBNET_PREFIX;
@@ -73,18 +76,6 @@ static void dealloc_ucontext(struct ib_ucontext *c) { }
 static void disassociate_ucontext(struct ib_ucontext *c) { }
 static int pd_noop(struct ib_pd *pd, struct ib_udata *u) { return 0; }
 static int destroy_ah(struct ib_ah *ah, u32 flags) { return 0; }
-static int dereg_mr(struct ib_mr *mr, struct ib_udata *u) { kfree(mr); return 0; }
-
-static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
-{
-	return kzalloc(sizeof(struct ib_mr), GFP_KERNEL) ?: ERR_PTR(-ENOMEM);
-}
-
-static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 len, u64 iova, int access,
-				 struct ib_udata *u)
-{
-	return get_dma_mr(pd, access);
-}
 
 static int create_ah(struct ib_ah *ah, struct rdma_ah_init_attr *init, struct ib_udata *u)
 {
@@ -149,8 +140,8 @@ static const struct ib_device_ops ops = {
 	.owner = THIS_MODULE, .driver_id = RDMA_DRIVER_HFI1, .uverbs_abi_ver = 1,
 	.alloc_pd = pd_noop, .dealloc_pd = pd_noop, .create_user_ah = create_ah,
 	OP(query_device), OP(query_port), OP(get_port_immutable), OP(query_gid), OP(query_pkey),
-	OP(modify_port), OP(alloc_ucontext), OP(dealloc_ucontext), OP(get_dma_mr), OP(reg_user_mr),
-	OP(dereg_mr), OP(create_ah), OP(query_ah), OP(destroy_ah), OP(disassociate_ucontext),
+	OP(modify_port), OP(alloc_ucontext), OP(dealloc_ucontext), OP(disassociate_ucontext),
+	OP(create_ah), OP(query_ah), OP(destroy_ah),
 	INIT_RDMA_OBJ_SIZE(ib_ucontext, ctx, ib), INIT_RDMA_OBJ_SIZE(ib_pd, pd, ib),
 	INIT_RDMA_OBJ_SIZE(ib_ah, ah, ib),
 };
@@ -195,6 +186,7 @@ static int __init fakeib_init(void)
 			BIT_ULL(IB_USER_VERBS_CMD_POST_RECV) | BIT_ULL(IB_USER_VERBS_CMD_POLL_CQ) |
 			BIT_ULL(IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
 		ib_set_device_ops(&h->ib, &ops);
+		ib_set_device_ops(&h->ib, &memory_ops);
 		ib_set_device_ops(&h->ib, &queue_ops);
 		err = ib_register_device(&h->ib, "fakeib%d", NULL);
 		if (err)

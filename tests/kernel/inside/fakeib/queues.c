@@ -1,6 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /* Completion queues, queue pairs and their receive side. */
+#include <linux/delay.h>
 #include "fakeib.h"
+
+/*
+ * A program that spins on a completion queue would starve its peer, which shares the guest's one processor.
+ * So after this many empty polls in a row, each further one sleeps. Programs that wait for events never get so far.
+ */
+#define SPIN_POLLS 8
+#define SPIN_SLEEP_US 200
 
 DEFINE_SPINLOCK(fabric_lock);
 LIST_HEAD(fabric_qps);
@@ -58,6 +66,7 @@ static int req_notify_cq(struct ib_cq *ib, enum ib_cq_notify_flags how)
 
 	spin_lock_irqsave(&fabric_lock, f);
 	to(cq, ib)->armed = true;
+	to(cq, ib)->empty_polls = 0;
 	missed = (how & IB_CQ_REPORT_MISSED_EVENTS) && !list_empty(&to(cq, ib)->done);
 	spin_unlock_irqrestore(&fabric_lock, f);
 	return missed;
@@ -98,6 +107,10 @@ static int poll_cq(struct ib_cq *ib, int max, struct ib_wc *wc)
 		wc[n] = w->wc;
 		free_wqe(w);
 	}
+	if (n)
+		to(cq, ib)->empty_polls = 0;
+	else if (ib->uobject && ++to(cq, ib)->empty_polls > SPIN_POLLS)
+		usleep_range(SPIN_SLEEP_US, 2 * SPIN_SLEEP_US);
 	return n;
 }
 
@@ -109,6 +122,7 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *init, struct ib_u
 	if (init->qp_type != IB_QPT_UD && init->qp_type != IB_QPT_GSI && init->qp_type != IB_QPT_RC)
 		return -EOPNOTSUPP;
 	INIT_LIST_HEAD(&qp->posted);
+	INIT_LIST_HEAD(&qp->arrived);
 	qp->attr.cap = init->cap;
 	qp->signal_all = init->sq_sig_type == IB_SIGNAL_ALL_WR;
 	spin_lock_irqsave(&fabric_lock, f);
@@ -175,45 +189,48 @@ static int destroy_qp(struct ib_qp *ib, struct ib_udata *u)
 	spin_lock_irqsave(&fabric_lock, f);
 	list_del(&to(qp, ib)->link);
 	drop_wqes(&to(qp, ib)->posted, ib);
+	drop_wqes(&to(qp, ib)->arrived, ib);
 	drop_wqes(&to(cq, ib->send_cq)->done, ib);
 	drop_wqes(&to(cq, ib->recv_cq)->done, ib);
 	spin_unlock_irqrestore(&fabric_lock, f);
 	return 0;
 }
 
-static const union ib_gid no_gid;
-
-union ib_gid *find_group(struct qp *qp, const union ib_gid *gid)
+struct group *find_group(struct qp *qp, const union ib_gid *mgid, u16 mlid)
 {
-	int i;
+	struct group *each;
 
-	for (i = 0; i < MAX_GROUPS; i++)
-		if (!memcmp(&qp->groups[i], gid, sizeof(*gid)))
-			return &qp->groups[i];
+	for (each = qp->groups; each < qp->groups + MAX_GROUPS; each++)
+		if (each->mlid == mlid && !memcmp(&each->mgid, mgid, sizeof(*mgid)))
+			return each;
 	return NULL;
 }
 
-static int swap_group(struct qp *qp, const union ib_gid *old, const union ib_gid *new)
+static const struct group no_group;
+
+static int swap_group(struct qp *qp, struct group old, struct group new)
 {
-	union ib_gid *slot;
+	struct group *slot;
 	unsigned long f;
 
 	spin_lock_irqsave(&fabric_lock, f);
-	slot = find_group(qp, old);
+	slot = find_group(qp, &old.mgid, old.mlid);
 	if (slot)
-		*slot = *new;
+		*slot = new;
 	spin_unlock_irqrestore(&fabric_lock, f);
 	return slot ? 0 : -EINVAL;
 }
 
-static int attach_mcast(struct ib_qp *ib, union ib_gid *gid, u16 lid)
+static int attach_mcast(struct ib_qp *ib, union ib_gid *mgid, u16 mlid)
 {
-	return find_group(to(qp, ib), gid) ? 0 : swap_group(to(qp, ib), &no_gid, gid);
+	if (find_group(to(qp, ib), mgid, mlid))
+		return 0;
+	return swap_group(to(qp, ib), no_group, (struct group){ *mgid, mlid });
 }
 
-static int detach_mcast(struct ib_qp *ib, union ib_gid *gid, u16 lid)
+static int detach_mcast(struct ib_qp *ib, union ib_gid *mgid, u16 mlid)
 {
-	return swap_group(to(qp, ib), gid, &no_gid);
+	return swap_group(to(qp, ib), (struct group){ *mgid, mlid }, no_group);
 }
 
 struct wqe *new_wqe(struct ib_qp *qp, u64 wr_id, enum ib_wc_opcode opcode)
@@ -225,6 +242,21 @@ struct wqe *new_wqe(struct ib_qp *qp, u64 wr_id, enum ib_wc_opcode opcode)
 		w->wc = (struct ib_wc){ .wr_id = wr_id, .qp = qp, .opcode = opcode, .port_num = 1 };
 	}
 	return w;
+}
+
+/* Completes posted receives with the messages that have arrived. The bytes are copied out when their owner polls. */
+void match_receives(struct qp *qp)
+{
+	while (!list_empty(&qp->arrived) && !list_empty(&qp->posted)) {
+		struct wqe *message = list_first_entry(&qp->arrived, struct wqe, link);
+		struct wqe *receive = list_first_entry(&qp->posted, struct wqe, link);
+
+		message->wc.wr_id = receive->wc.wr_id;
+		message->num_sge = receive->num_sge;
+		memcpy(message->sge, receive->sge, receive->num_sge * sizeof(*receive->sge));
+		free_wqe(receive);
+		complete_wqe(qp->ib.recv_cq, message);
+	}
 }
 
 static int post_recv(struct ib_qp *ib, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad)
@@ -245,6 +277,7 @@ static int post_recv(struct ib_qp *ib, const struct ib_recv_wr *wr, const struct
 		list_add_tail(&w->link, &qp->posted);
 		if (qp->attr.qp_state == IB_QPS_ERR)
 			flush_posted(qp);
+		match_receives(qp);
 		spin_unlock_irqrestore(&fabric_lock, f);
 	}
 	return 0;

@@ -3,14 +3,19 @@
  * Sending, and the fabric's rules. A packet goes to the port that has its DLID, whatever its GRH says. That port
  * takes it only in a partition that it shares, and only with a GRH if it requires one.
  *
- * UD carries sends. RC carries sends and RDMA writes with immediate data, of up to one MTU, and never retries.
+ * A multicast packet goes to every queue pair that is attached with its MGID and MLID, the sender's too.
+ *
+ * UD carries sends of up to one MTU, and drops one for which no receive is posted. RC carries sends, RDMA writes and
+ * RDMA reads, each as one packet of any size. It never retries, but a message waits for a receive to be posted.
  */
+#include <linux/if_ether.h>
 #include <linux/kfifo.h>
 #include "fakeib.h"
 
 #define GRH_LEN sizeof(struct ib_grh)
 #define FIRST_MULTICAST_LID 0xc000
 #define FULL_MEMBER 0x8000
+#define PRIVILEGED_QKEY 0x80000000
 
 struct packet {
 	struct qp *from;
@@ -18,8 +23,8 @@ struct packet {
 	const struct rdma_ah_attr *to;
 	u32 qpn, qkey, len;
 	u16 pkey;
-	struct ib_grh grh;
-	u8 payload[MTU];
+	struct ib_grh grh;	/* A UD receive gets it just before the payload. */
+	u8 payload[];
 };
 
 static DEFINE_KFIFO(tapped, char, 65536);
@@ -34,17 +39,35 @@ static bool has_grh(const struct packet *p)
 	return p->to->ah_flags & IB_AH_GRH;
 }
 
-/* Notes RC packets, and Gets of the CM's class, which are echoes. */
-static void tap(const struct packet *p, bool taken)
+static bool is_multicast(const struct packet *p)
+{
+	return p->to->ib.dlid >= FIRST_MULTICAST_LID;
+}
+
+/* The kind under which the tap notes a packet, or NULL. An echo is a Get of the CM's class. */
+static const char *kind_of(const struct packet *p)
 {
 	const struct ib_mad_hdr *mad = (const void *)p->payload;
-	bool echo = p->qpn == 1 && mad->mgmt_class == IB_MGMT_CLASS_CM && mad->method == IB_MGMT_METHOD_GET;
-	char line[96];
+	const __be16 *ipoib_protocol = (const void *)p->payload;
+
+	if (is_rc(p->from))
+		return "rc";
+	if (p->qpn == 1 && p->len >= sizeof(*mad))
+		return mad->mgmt_class == IB_MGMT_CLASS_CM && mad->method == IB_MGMT_METHOD_GET ? "echo" : NULL;
+	if (p->qkey & PRIVILEGED_QKEY)
+		return is_multicast(p) ? "multicast" : NULL;
+	return p->len >= sizeof(*ipoib_protocol) && *ipoib_protocol == htons(ETH_P_ARP) ? "arp" : NULL;
+}
+
+static void tap(const struct packet *p, bool taken)
+{
+	const char *kind = kind_of(p);
+	char line[112];
 	int len;
 
-	if (!echo && !is_rc(p->from))
+	if (!kind)
 		return;
-	len = scnprintf(line, sizeof(line), "%s %u %u %u %pI6c %u %u %u %d\n", echo ? "echo" : "rc",
+	len = scnprintf(line, sizeof(line), "%s %u %u %u %pI6c %u %u %u %d\n", kind,
 			to(hca, p->from->ib.device)->lid, p->from->ib.qp_num, p->to->ib.dlid, &p->grh.dgid,
 			p->pkey, p->to->sl, p->len, taken);
 	if (kfifo_avail(&tapped) >= len)
@@ -75,8 +98,8 @@ static int pkey_index(const struct qp *qp, u16 pkey)
 
 static bool is_addressed(struct qp *qp, const struct packet *p)
 {
-	if (p->to->ib.dlid >= FIRST_MULTICAST_LID)
-		return p->grh.dgid.raw[0] == 0xff && find_group(qp, &p->grh.dgid);
+	if (is_multicast(p))
+		return find_group(qp, &p->grh.dgid, p->to->ib.dlid);
 	return p->to->ib.dlid == to(hca, qp->ib.device)->lid && p->qpn == qp->ib.qp_num;
 }
 
@@ -91,36 +114,75 @@ static bool accepts(const struct qp *qp, const struct packet *p)
 	return is_rc(qp) ? qp->attr.dest_qp_num == p->from->ib.qp_num : qp->attr.qkey == p->qkey;
 }
 
-/* Completes the queue pair's next receive. The bytes are copied out when its owner polls. */
-static bool receive(struct qp *qp, const struct packet *p)
+/* Hands the queue pair a send, or the immediate data of an RDMA write. */
+static bool receive_message(struct qp *qp, const struct packet *p, enum ib_wc_opcode opcode)
 {
-	struct wqe *w = list_first_entry_or_null(&qp->posted, struct wqe, link);
+	struct wqe *w;
 
+	if (!is_rc(qp) && list_empty(&qp->posted))
+		return false;
+	w = new_wqe(&qp->ib, 0, opcode);
 	if (!w)
 		return false;
 	w->wc.byte_len = is_rc(qp) ? p->len : GRH_LEN + p->len;
-	w->data = kmemdup(is_rc(qp) ? (void *)p->payload : &p->grh, w->wc.byte_len, GFP_ATOMIC);
-	if (!w->data)
-		return false;
+	if (opcode == IB_WC_RECV) {
+		w->data = kmemdup(is_rc(qp) ? (void *)p->payload : &p->grh, w->wc.byte_len, GFP_ATOMIC);
+		if (!w->data) {
+			kfree(w);
+			return false;
+		}
+	}
 	w->wc.src_qp = p->from->ib.qp_num;
 	w->wc.slid = to(hca, p->from->ib.device)->lid;
 	w->wc.sl = p->to->sl;
 	w->wc.pkey_index = pkey_index(qp, p->pkey);
 	w->wc.wc_flags = has_grh(p) && !is_rc(qp) ? IB_WC_GRH : 0;
-	if (p->wr->opcode != IB_WR_SEND) {
+	if (p->wr->opcode == IB_WR_SEND_WITH_INV) {
+		w->wc.wc_flags |= IB_WC_WITH_INVALIDATE;
+		w->wc.ex.invalidate_rkey = p->wr->ex.invalidate_rkey;
+	} else if (p->wr->opcode != IB_WR_SEND) {
 		w->wc.wc_flags |= IB_WC_WITH_IMM;
 		w->wc.ex.imm_data = p->wr->ex.imm_data;
 	}
-	if (p->wr->opcode == IB_WR_RDMA_WRITE_WITH_IMM) {
-		w->wc.opcode = IB_WC_RECV_RDMA_WITH_IMM;
-		w->sge[0] = (struct ib_sge){ .addr = rdma_wr(p->wr)->remote_addr, .length = p->len };
-		w->num_sge = 1;
-	}
-	complete_wqe(qp->ib.recv_cq, w);
+	list_add_tail(&w->link, &qp->arrived);
+	match_receives(qp);
 	return true;
 }
 
-static bool deliver(const struct packet *p)
+static bool copy_remote(struct packet *p, enum copy_direction direction)
+{
+	return !copy_region(rdma_wr(p->wr)->rkey, rdma_wr(p->wr)->remote_addr, p->payload, p->len, direction);
+}
+
+static bool receive(struct qp *qp, struct packet *p)
+{
+	switch (p->wr->opcode) {
+	case IB_WR_RDMA_READ:
+		return copy_remote(p, FROM_REGION);
+	case IB_WR_RDMA_WRITE:
+		return copy_remote(p, TO_REGION);
+	case IB_WR_RDMA_WRITE_WITH_IMM:
+		return copy_remote(p, TO_REGION) && receive_message(qp, p, IB_WC_RECV_RDMA_WITH_IMM);
+	default:
+		return receive_message(qp, p, IB_WC_RECV);
+	}
+}
+
+/* Puts what an RDMA read has fetched into the reader's buffers. */
+static enum ib_wc_status finish_read(struct packet *p)
+{
+	const struct ib_sge *s;
+	u8 *bytes = p->payload;
+
+	for (s = p->wr->sg_list; s < p->wr->sg_list + p->wr->num_sge; s++) {
+		if (copy_region(s->lkey, s->addr, bytes, s->length, TO_REGION))
+			return IB_WC_LOC_PROT_ERR;
+		bytes += s->length;
+	}
+	return IB_WC_SUCCESS;
+}
+
+static enum ib_wc_status deliver(struct packet *p)
 {
 	bool taken = false;
 	struct qp *qp;
@@ -129,23 +191,22 @@ static bool deliver(const struct packet *p)
 		if (is_addressed(qp, p) && accepts(qp, p))
 			taken |= receive(qp, p);
 	tap(p, taken);
-	return taken;
+	if (!taken && is_rc(p->from))
+		return IB_WC_RETRY_EXC_ERR;
+	return p->wr->opcode == IB_WR_RDMA_READ ? finish_read(p) : IB_WC_SUCCESS;
 }
 
 static int gather(struct packet *p)
 {
-	int i;
+	const struct ib_sge *s;
+	u8 *bytes = p->payload;
 
-	for (i = 0; i < p->wr->num_sge; i++) {
-		const struct ib_sge *s = &p->wr->sg_list[i];
-
-		if (s->length > MTU - p->len)
-			return -EINVAL;
+	for (s = p->wr->sg_list; s < p->wr->sg_list + p->wr->num_sge; s++) {
 		if (!p->from->ib.uobject)
-			memcpy(p->payload + p->len, (void *)s->addr, s->length);
-		else if (copy_from_user(p->payload + p->len, u64_to_user_ptr(s->addr), s->length))
+			memcpy(bytes, (void *)s->addr, s->length);
+		else if (copy_from_user(bytes, u64_to_user_ptr(s->addr), s->length))
 			return -EINVAL;
-		p->len += s->length;
+		bytes += s->length;
 	}
 	return 0;
 }
@@ -166,7 +227,7 @@ static int address(struct packet *p)
 
 		p->to = &to(ah, wr->ah)->attr;
 		p->qpn = wr->remote_qpn;
-		p->qkey = wr->remote_qkey & 0x80000000 ? qp->attr.qkey : wr->remote_qkey;
+		p->qkey = wr->remote_qkey & PRIVILEGED_QKEY ? qp->attr.qkey : wr->remote_qkey;
 	}
 	if (has_grh(p)) {
 		p->grh.version_tclass_flow = cpu_to_be32(6 << 28);
@@ -179,47 +240,88 @@ static int address(struct packet *p)
 	return 0;
 }
 
-static bool can_send(const struct qp *qp, enum ib_wr_opcode opcode)
+static struct packet *new_packet(struct qp *qp, const struct ib_send_wr *wr)
 {
-	bool known = opcode == IB_WR_SEND || opcode == IB_WR_SEND_WITH_IMM ||
-		     (opcode == IB_WR_RDMA_WRITE_WITH_IMM && is_rc(qp));
+	struct packet *p;
+	u64 len = 0;
+	int i, err;
 
-	return known && qp->attr.qp_state == IB_QPS_RTS;
+	for (i = 0; i < wr->num_sge; i++)
+		len += wr->sg_list[i].length;
+	if (len > (is_rc(qp) ? MAX_MESSAGE : MTU))
+		return ERR_PTR(-EINVAL);
+	p = kmalloc(struct_size(p, payload, len), GFP_ATOMIC);
+	if (!p)
+		return ERR_PTR(-ENOMEM);
+	*p = (struct packet){ .from = qp, .wr = wr, .len = len };
+	err = address(p);
+	if (!err && wr->opcode != IB_WR_RDMA_READ)
+		err = gather(p);
+	if (err) {
+		kfree(p);
+		return ERR_PTR(err);
+	}
+	return p;
+}
+
+/* The opcode with which a work request completes, or -1 if the adapter has no such operation. */
+static int completion_opcode(enum ib_wr_opcode opcode)
+{
+	switch (opcode) {
+	case IB_WR_SEND:
+	case IB_WR_SEND_WITH_IMM:
+	case IB_WR_SEND_WITH_INV:
+		return IB_WC_SEND;
+	case IB_WR_RDMA_WRITE:
+	case IB_WR_RDMA_WRITE_WITH_IMM:
+		return IB_WC_RDMA_WRITE;
+	case IB_WR_RDMA_READ:
+		return IB_WC_RDMA_READ;
+	case IB_WR_REG_MR:
+		return IB_WC_REG_MR;
+	case IB_WR_LOCAL_INV:
+		return IB_WC_LOCAL_INV;
+	default:
+		return -1;
+	}
 }
 
 static int send_one(struct qp *qp, const struct ib_send_wr *wr)
 {
-	bool write = wr->opcode == IB_WR_RDMA_WRITE_WITH_IMM;
-	struct wqe *w = new_wqe(&qp->ib, wr->wr_id, write ? IB_WC_RDMA_WRITE : IB_WC_SEND);
-	struct packet *p = kzalloc(sizeof(*p), GFP_ATOMIC);
+	int opcode = completion_opcode(wr->opcode);
+	bool known = is_rc(qp) ? opcode >= 0 : opcode == IB_WC_SEND;
 	bool flushed = qp->attr.qp_state == IB_QPS_ERR;
-	int err = -ENOMEM;
+	/* These send nothing, and have nothing to do: a region is valid from the moment that it is mapped. */
+	bool local = opcode == IB_WC_REG_MR || opcode == IB_WC_LOCAL_INV;
+	struct packet *p = NULL;
 	unsigned long f;
+	struct wqe *w;
 
-	if (!w || !p)
-		goto out;
-	p->from = qp;
-	p->wr = wr;
-	if (flushed)
-		err = 0;
-	else
-		err = can_send(qp, wr->opcode) ? gather(p) ?: address(p) : -EINVAL;
-	if (err)
-		goto out;
+	if (!flushed && (!known || qp->attr.qp_state != IB_QPS_RTS))
+		return -EINVAL;
+	if (!flushed && !local)
+		p = new_packet(qp, wr);
+	if (IS_ERR(p))
+		return PTR_ERR(p);
+	w = new_wqe(&qp->ib, wr->wr_id, opcode);
+	if (!w) {
+		kfree(p);
+		return -ENOMEM;
+	}
 	spin_lock_irqsave(&fabric_lock, f);
 	if (flushed)
 		w->wc.status = IB_WC_WR_FLUSH_ERR;
-	else if (!deliver(p) && is_rc(qp))
-		w->wc.status = IB_WC_RETRY_EXC_ERR;
-	if (w->wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED) {
-		complete_wqe(qp->ib.send_cq, w);
-		w = NULL;
+	if (p) {
+		w->wc.status = deliver(p);
+		w->wc.byte_len = p->len;
 	}
+	if (w->wc.status || qp->signal_all || wr->send_flags & IB_SEND_SIGNALED)
+		complete_wqe(qp->ib.send_cq, w);
+	else
+		kfree(w);
 	spin_unlock_irqrestore(&fabric_lock, f);
-out:
 	kfree(p);
-	kfree(w);
-	return err;
+	return 0;
 }
 
 int post_send(struct ib_qp *ib, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
