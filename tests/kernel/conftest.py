@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.kernel import image
-from tests.kernel.clients import Crowd, RdmaProgram
-from tests.kernel.guest import Guest, boot
+from tests.kernel.clients import Crowd, RdmaProgram, without_socket
+from tests.kernel.guest import Guest, Program, boot
 from tests.kernel.service import Service
-from tests.kernel.subnet import Subnet
+from tests.kernel.subnet import Port, Subnet
 from tests.packaging.packages import built, unpack_deb
 
 
@@ -103,3 +103,17 @@ def kernel(guest, cleanup) -> RdmaProgram:
 @pytest.fixture
 def make_crowd(guest, cleanup) -> Callable[..., Crowd]:
     return lambda *arguments: cleanup.enter_context(closing(Crowd(guest, *arguments)))
+
+
+@pytest.fixture
+def serve(guest, cleanup) -> Callable[..., Program]:
+    """Starts a server that uses no daemon, and waits until it listens with rdma_cm, or else on the given TCP port."""
+
+    def serve(port: Port, command: str, tcp_port: int = 0) -> Program:
+        server = Program(guest, without_socket(f"stdbuf -oL {command}", port))
+        cleanup.callback(server.close)
+        listeners = f"ss -ltn sport = {tcp_port}" if tcp_port else f"rdma resource show cm_id link {port.device}"
+        guest.wait_until(lambda: "LISTEN" in guest.run(without_socket(listeners, port)))
+        return server
+
+    return serve

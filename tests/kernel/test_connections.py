@@ -12,23 +12,11 @@ from tests.kernel.clients import without_socket
 from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER, SL_FROM_ACMD, Port
 
-DOORS = {"socket": str, "netlink": without_socket}
+VIA = {"socket": str, "netlink": without_socket}
 REFUSED = "rdma_connect: Connection refused"
 RDMA_CLIENT_BYTES = 16
 RDMA_PROGRAM_BYTES = 40
 CONNECTIONS = 100
-
-
-@pytest.fixture
-def serve(guest, cleanup) -> Callable[[Port, str], Program]:
-    def serve(port: Port, command: str) -> Program:
-        server = Program(guest, without_socket(f"stdbuf -oL {command}", port))
-        cleanup.callback(server.close)
-        listeners = f"rdma resource show cm_id link {port.device}"
-        guest.wait_until(lambda: "LISTEN" in guest.run(without_socket(listeners, port)))
-        return server
-
-    return serve
 
 
 @pytest.fixture
@@ -59,12 +47,12 @@ def there_and_back(client: Port, server: Port, sl: int = SL_FROM_ACMD) -> list[t
     return [(client.lid, server.lid, sl), (server.lid, client.lid, sl)]
 
 
-@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("via", VIA)
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-def test_rdma_client_and_rdma_server_exchange_their_messages(guest, subnet, running, serve, plant, door, family):
+def test_rdma_client_and_rdma_server_exchange_their_messages(guest, subnet, running, serve, plant, via, family):
     ip = getattr(PEER, family)
     server = serve(PEER, f"rdma_server -s {ip}")
-    client = DOORS[door](f"rdma_client -s {ip}")
+    client = VIA[via](f"rdma_client -s {ip}")
 
     plant({PEER: OTHER_PEER})
     assert REFUSED in guest.run(client, check=False)
@@ -76,11 +64,11 @@ def test_rdma_client_and_rdma_server_exchange_their_messages(guest, subnet, runn
     assert server.rest() == ["rdma_server: start", "rdma_server: end 0"]
     assert messages(subnet) == there_and_back(FIRST, PEER)
     if family == "ipv4":  # with IPv6, IPoIB asks for paths of its own
-        assert kernel_answers(running) - answers == (1 if door == "netlink" else 0)
+        assert kernel_answers(running) - answers == (1 if via == "netlink" else 0)
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_cmtime_makes_100_connections_for_at_most_two_sa_queries(guest, subnet, running, serve, plant, door):
+@pytest.mark.parametrize("via", VIA)
+def test_cmtime_makes_100_connections_for_at_most_two_sa_queries(guest, subnet, running, serve, plant, via):
     def established() -> int:
         return cm_messages_sent(guest, "rtu")
 
@@ -90,11 +78,11 @@ def test_cmtime_makes_100_connections_for_at_most_two_sa_queries(guest, subnet, 
     before = established()
 
     plant({PEER: OTHER_PEER})
-    assert guest.run(DOORS[door](f"{client} 3")).count("RDMA_CM_EVENT_REJECTED") == 3
+    assert guest.run(VIA[via](f"{client} 3")).count("RDMA_CM_EVENT_REJECTED") == 3
     assert established() == before
 
     plant({})
-    assert "error" not in guest.run(DOORS[door](f"{client} {CONNECTIONS}"))
+    assert "error" not in guest.run(VIA[via](f"{client} {CONNECTIONS}"))
     assert established() == before + CONNECTIONS
     assert [query.asker for query in subnet.take_path_queries()] in (["acmd"], ["acmd", "acmd"])
 
@@ -128,22 +116,22 @@ def test_a_port_that_requires_a_grh_cannot_connect_on_a_path_with_hop_limit_0(gu
     assert server.rest()[-1] == "rdma_server: end 0"
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_port_that_requires_a_grh_connects_to_a_peer(guest, subnet, running, serve, door):
+@pytest.mark.parametrize("via", VIA)
+def test_a_port_that_requires_a_grh_connects_to_a_peer(guest, subnet, running, serve, via):
     subnet.require_grh(FIRST)
     running.wait_for_ports()
     server = serve(PEER, f"rdma_server -s {PEER.ipv4}")
-    guest.run(DOORS[door](f"rdma_client -s {PEER.ipv4}"))
+    guest.run(VIA[via](f"rdma_client -s {PEER.ipv4}"))
     assert server.rest()[-1] == "rdma_server: end 0"
     assert messages(subnet) == there_and_back(FIRST, PEER)
 
 
-@pytest.mark.parametrize(("door", "sl"), [("socket", 0), ("netlink", SL_FROM_ACMD)])
-def test_a_port_that_requires_a_grh_connects_to_its_own_address(guest, subnet, running, kernel, serve, door, sl):
+@pytest.mark.parametrize(("via", "sl"), [("socket", 0), ("netlink", SL_FROM_ACMD)])
+def test_a_port_that_requires_a_grh_connects_to_its_own_address(guest, subnet, running, kernel, serve, via, sl):
     subnet.change_port(FIRST, grh=1)  # the SA does not know, and gives hop limit 0
     running.wait_for_ports()
     server = serve(FIRST, f"rdma_server -s {FIRST.ipv4}")
-    client = DOORS[door](f"rdma_client -s {FIRST.ipv4}")
+    client = VIA[via](f"rdma_client -s {FIRST.ipv4}")
 
     # acmd checks its own LID against the port's, so here the port moves afterwards, and no event says so.
     assert kernel.route(FIRST.ipv4).leads(FIRST, FIRST)

@@ -1,4 +1,4 @@
-"""A peer's own kernel confirms a path, with no daemon there and no word from the SA."""
+"""A peer's own kernel confirms a path, with no daemon there and no answer from the SA."""
 
 import pytest
 
@@ -22,8 +22,8 @@ PATHS = [(peer, pkey) for peer in (SM, PEER, OTHER_PEER) for pkey in (DEFAULT_PK
 
 
 @pytest.fixture
-def doors(kernel, make_crowd) -> dict:
-    """How to get a DLID, by source port. Each door has its own, as one port's echo would confirm for both."""
+def askers(kernel, make_crowd) -> dict:
+    """How to get a DLID, by source port. Each client has its own, as one port's echo would confirm for both."""
     client = make_crowd()
 
     def ask_as_program(peer: Port, pkey: int) -> int | None:
@@ -44,8 +44,8 @@ def transport(request, service) -> str:
     return request.param
 
 
-def test_echoes_confirm_the_paths_that_still_hold_and_no_others(guest, subnet, service, transport, doors):
-    for ask in doors.values():
+def test_echoes_confirm_the_paths_that_still_hold_and_no_others(guest, subnet, service, transport, askers):
+    for ask in askers.values():
         assert [ask(peer, pkey) for peer, pkey in PATHS] == [peer.lid for peer, _ in PATHS]
     guest.sleep(BOUND_S)
     assert subnet.take_packets("echo") == []
@@ -53,7 +53,7 @@ def test_echoes_confirm_the_paths_that_still_hold_and_no_others(guest, subnet, s
     # Nothing has changed, and the SA gives no path to anybody.
     subnet.set_sa(ignore=["acmd", "kernel"])
     sl = SL_BY_TRANSPORT[transport]
-    for source, ask in doors.items():
+    for source, ask in askers.items():
         assert [ask(peer, pkey) for peer, pkey in PATHS] == [peer.lid for peer, _ in PATHS]
         echoes = subnet.take_packets("echo")
         assert {(each.dlid, each.dgid, each.pkey) for each in echoes} == {(p.lid, p.gid, pkey) for p, pkey in PATHS}
@@ -68,7 +68,7 @@ def test_echoes_confirm_the_paths_that_still_hold_and_no_others(guest, subnet, s
     guest.sleep(BOUND_S)
     # Slower than an echo, so that one that was wrongly believed would come first.
     subnet.set_sa(ignore=[], delay_s=0.05)
-    for ask in doors.values():
+    for ask in askers.values():
         assert ask(SM, DEFAULT_PKEY) == SM.lid
         assert ask(SM, PARTITION) is None
         assert ask(PEER, DEFAULT_PKEY) == OTHER_PEER.lid
