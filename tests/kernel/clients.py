@@ -1,4 +1,4 @@
-"""The two kinds of client in the guest: a librdmacm program, and raw connections."""
+"""Our programs in the guest: a librdmacm client, raw connections to acmd, and a member of multicast groups."""
 
 import struct
 from dataclasses import dataclass
@@ -75,6 +75,26 @@ class Crowd(Program):
 
     def flood(self, request: bytes) -> None:
         self.ask(f"flood {request.hex()}")
+
+
+class GroupMember(Program):
+    """See inside/group_member.c."""
+
+    def __init__(self, guest: Guest, port: Port) -> None:
+        super().__init__(guest, without_socket(f"group_member {port.device}", port))
+        self.mlids: dict[str, int] = {}
+
+    def join(self, mgid: str) -> None:
+        self.mlids[mgid] = self.ask(f"join {mgid}")
+
+    def leave(self, mgid: str) -> None:
+        self.ask(f"leave {mgid} {self.mlids[mgid]}")
+
+    def send(self, mgid: str, payload: bytes) -> None:
+        self.ask(f"send {mgid} {self.mlids[mgid]} {payload.hex()}")
+
+    def receive(self) -> list[bytes]:
+        return [bytes.fromhex(payload) for payload in self.ask("receive")]
 
 
 def path_request(destination: Port, pkey: int = 0) -> bytes:

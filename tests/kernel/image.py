@@ -23,7 +23,7 @@ CACHE = Path(__file__).parents[2] / "build/kernel"
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 HOST_ETC = ("alternatives", "ld.so.cache", "libibverbs.d", "os-release", "protocols", "services")
 HOST_COMMANDS = ("apt-get", "cpio", "depmod", "gcc", "make", "qemu-system-x86_64", "zstd")
-GUEST_COMMANDS = ("busybox", "cmtime", "ibacm", "rdma", "udevadm")
+GUEST_COMMANDS = ("busybox", "cmtime", "fi_pingpong", "ib_write_bw", "ibacm", "mpirun", "NPopenmpi", "rdma", "udevadm")
 FILES = ("/usr/lib/systemd/systemd", "/usr/include/rdma/rdma_cma.h", "/usr/lib/python3/dist-packages/pyverbs")
 
 
@@ -118,11 +118,13 @@ def _compile(release: str, root: Path) -> None:
         headers = root / f"packages/usr/src/linux-headers-{release}"
         # An empty MAKEFLAGS keeps the options of an enclosing `make test` out of the kernel's build.
         environment = {**os.environ, "MAKEFLAGS": ""}
-        _run("make", "-C", headers, f"M={directory}", "CONFIG_DEBUG_INFO_BTF_MODULES=", "modules", env=environment)
+        options = ("--jobs", "-C", headers, f"M={directory}", "CONFIG_DEBUG_INFO_BTF_MODULES=")
+        _run("make", *options, "modules", env=environment)
         _run("strip", "-g", "-o", root / f"usr/lib/modules/{release}/fakeib.ko", Path(directory, "fakeib.ko"))
     _run("depmod", "--basedir", root / "usr", release)
     (root / "usr/bin").mkdir(exist_ok=True)
-    _run("gcc", "-Wall", "-Werror", "-o", root / "usr/bin/rdma_program", INSIDE / "rdma_program.c", "-lrdmacm")
+    for source in INSIDE.glob("*.c"):
+        _run("gcc", "-Wall", "-Werror", "-o", root / "usr/bin" / source.stem, source, "-lrdmacm", "-libverbs")
 
 
 def _pack_initramfs(release: str, root: Path) -> None:

@@ -1,15 +1,24 @@
-"""acmd's units in the guest, as an operator handles them."""
+"""acmd in the guest: the node's units, as an operator handles them, and daemons on its peers."""
 
 import json
 import re
+import shlex
 from typing import Any
 
-from tests.kernel.guest import Guest
-from tests.kernel.subnet import FIRST, SECOND, Event
+from tests.kernel.guest import Guest, Program
+from tests.kernel.subnet import FIRST, SECOND, SM, Event, Port
 
 DROP_INS = "/run/systemd/system/acmd.*.d"
 FILES = "/etc/rdma/ibacm_*"
 CURSOR = "/run/cursor"
+
+
+def control(guest: Guest, path: str, name: str, **arguments: object) -> Any:
+    """The result of a control command, without the seconds that acmctl takes to start in the guest."""
+    request = json.dumps({"command": name, **arguments})
+    last = json.loads(guest.call("exchange", path, request).splitlines()[-1])
+    assert "result" in last, last
+    return last["result"]
 
 
 class Service:
@@ -34,18 +43,14 @@ class Service:
 
     def wait_for_ports(self) -> None:
         for port in (FIRST, SECOND):
-            probe = f"ib_acme -f g -s {port.gid} -d fe80::2:0:0:1"
+            probe = f"ib_acme -f g -s {port.gid} -d {SM.gid}"
             self._guest.wait_until(lambda probe=probe: self._guest.succeeds(probe))
 
     def wait_for_successor(self, pid: int, within_s: float = 10) -> None:
         self._guest.wait_until(lambda: self.pid not in (0, pid) and self.show("SubState") == "running", within_s)
 
     def command(self, name: str, **arguments: object) -> Any:
-        """The result of a control command, without the seconds that acmctl takes to start in the guest."""
-        request = json.dumps({"command": name, **arguments})
-        last = json.loads(self._guest.call("exchange", "/run/acmd.sock", request).splitlines()[-1])
-        assert "result" in last, last
-        return last["result"]
+        return control(self._guest, "/run/acmd.sock", name, **arguments)
 
     def forget(self) -> None:
         """Empties the caches, and ends whatever the ports had under way or had concluded about the SA."""
@@ -93,3 +98,28 @@ class Service:
             f"rm -f {FILES}\n"
             f"if rm -r {DROP_INS} 2>/dev/null; then systemctl daemon-reload; fi"
         )
+
+
+class PeerDaemon(Program):
+    """acmd on a peer's node, without systemd and with these lines as its option file. It logs to the guest's journal.
+
+    The kernel sends its path queries only to the first network namespace, so this daemon never hears them.
+    """
+
+    def __init__(self, guest: Guest, port: Port, *options: str) -> None:
+        lines = " ".join(f"'{line}'" for line in ("log_file stderr", *options))
+        script = (
+            f"hostname {port.namespace}; ip link set lo up; "
+            "for each in /run /etc/rdma; do mount -t tmpfs none $each; done; "
+            f"printf '%s\\n' {lines} >/etc/rdma/ibacm_opts.cfg; exec acmd -P"
+        )
+        super().__init__(guest, f"ip netns exec {port.namespace} unshare --uts sh -ec {shlex.quote(script)}")
+        probe = self.beside(f"ib_acme -f g -s {port.gid} -d {SM.gid}")
+        guest.wait_until(lambda: guest.succeeds(probe), 20)
+
+    def beside(self, command: str) -> str:
+        """The command on the peer's node, where it finds this daemon's sockets."""
+        return f"nsenter --target {self.pid} --net --mount --uts {command}"
+
+    def command(self, name: str, **arguments: object) -> Any:
+        return control(self._guest, f"/proc/{self.pid}/root/run/acmd.sock", name, **arguments)

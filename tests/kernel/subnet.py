@@ -87,7 +87,7 @@ class PathQuery:
 
 @dataclass(frozen=True)
 class Packet:
-    """An echo or an RC packet, as the fabric saw it."""
+    """A packet as the fabric saw it. See `kind_of` in inside/fakeib/wire.c."""
 
     kind: str
     slid: int
@@ -180,7 +180,10 @@ class Subnet:
             self.change_port(port, grh=1)
 
     def take_packets(self, kind: str) -> list[Packet]:
-        """The packets of one kind, "echo" or "rc", since the last call for either."""
+        """The packets of one kind since the last call for any: "echo", "rc", "arp", or "multicast" from a daemon.
+
+        The fabric keeps only about the first thousand.
+        """
         lines = self._guest.run(
             f'while page=$(cat {CONTROLS}/tap; echo .); [ "$page" != . ]; do printf %s "${{page%.}}"; done'
         )
@@ -189,6 +192,10 @@ class Subnet:
     def set_sa(self, **settings: object) -> None:
         """See DEFAULTS in inside/sa.py."""
         self._sa.ask(json.dumps(settings))
+
+    def members(self) -> dict[str, list[int]]:
+        """The LIDs of the ports that have joined each multicast group at the SA, by MGID."""
+        return self._sa.ask("groups")
 
     def take_path_queries(self) -> list[PathQuery]:
         """The path queries that the SA got from the node under test since the last call."""

@@ -8,7 +8,8 @@ acmd's own queue pair or its tables. With QoS on, the low three bits of the serv
 
 Each line of input is answered with one of JSON:
     take      gives the path queries seen since the last "take" or "reset"
-    reset     forgets them, and goes back to DEFAULTS
+    groups    gives the LIDs of each multicast group's members, by MGID
+    reset     forgets the path queries, and goes back to DEFAULTS
     {...}     changes these settings
 """
 
@@ -16,6 +17,7 @@ import ctypes
 import heapq
 import json
 import select
+import socket
 import struct
 import sys
 import time
@@ -32,6 +34,7 @@ MEMBER_RECORD = 0x38
 UNSUPPORTED = 0x000C
 NO_RECORDS = 0x0300
 MAD_SIZE = 256
+FIRST_MULTICAST_LID = 0xC000
 SA_HEADER = struct.Struct(">3xB12xH30xQ")  # method, attribute and component mask
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
@@ -51,7 +54,7 @@ DEFAULTS = {
 settings = dict(DEFAULTS)
 queries = []
 replies = []  # a heap, by the time at which each is due
-multicast_lids = {}
+groups = {}
 
 
 def path(question, port, slid, sl, lids):
@@ -93,12 +96,18 @@ def answer_path(method, question, mask, qpn, slid):
     return (0 if records or method == GET_TABLE else NO_RECORDS), records
 
 
-def answer_join(record):
-    mlid = multicast_lids.setdefault(bytes(record[:16]), 0xC000 + len(multicast_lids))
+def answer_membership(method, record, slid):
+    """Any MGID names a group, which keeps its MLID for good and has the Q_Key and P_Key that a member asks for."""
+    mgid = socket.inet_ntop(socket.AF_INET6, record[:16])
+    group = groups.setdefault(mgid, {"mlid": FIRST_MULTICAST_LID + len(groups), "members": []})
+    if method == SET:
+        group["members"] = sorted({*group["members"], slid})
+    elif method == DELETE:
+        group["members"] = sorted({*group["members"]} - {slid})
     qkey = int.from_bytes(record[32:36], "big") or 0xB1B
     pkey = int.from_bytes(record[40:42], "big") or 0xFFFF
     mtu, rate, lifetime = MTU_RATE_LIFETIME
-    struct.pack_into(">IHBBHBB", record, 32, qkey, mlid, mtu, 0, pkey, rate, lifetime)
+    struct.pack_into(">IHBBHBB", record, 32, qkey, group["mlid"], mtu, 0, pkey, rate, lifetime)
     return 0, record
 
 
@@ -108,7 +117,7 @@ def answer(mad, qpn, slid):
     if attribute == PATH_RECORD:
         outcome = answer_path(method, question, mask, qpn, slid)
     elif attribute == MEMBER_RECORD and method != GET_TABLE:
-        outcome = answer_join(question)
+        outcome = answer_membership(method, question, slid)
     elif attribute == CLASS_PORT_INFO:
         outcome = 0, struct.pack(">BBHI", 1, 2, 0x0200, settings["qos"] << 6 | 18)
     else:
@@ -126,6 +135,8 @@ def answer(mad, qpn, slid):
 
 
 def obey(line):
+    if line == "groups":
+        return {mgid: group["members"] for mgid, group in groups.items()}
     if line not in ("take", "reset"):
         return settings.update(json.loads(line))
     taken = queries.copy()
