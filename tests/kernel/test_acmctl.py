@@ -8,6 +8,8 @@ from tests.kernel.subnet import FIRST, PEER
 
 
 def test_top_names_the_clients_from_inside_the_sandbox(guest, running, program):
+    program.use_source(FIRST.ipv4)
+    assert program.route(PEER.ipv4).leads(FIRST, PEER)
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     program.ask(f"loop {PEER.ipv4}")
     assert "rdma_program" in guest.run("acmctl top --count 1 --interval 0.2")

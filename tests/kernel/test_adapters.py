@@ -1,16 +1,7 @@
-"""Both ways to the SA work through the real verbs and umad code, and adapters come and go under the daemon."""
-
-import pytest
+"""Tables and multicast pass through the real verbs and umad code, and adapters come and go under the daemon."""
 
 from tests.kernel.guest import Program
-from tests.kernel.subnet import FIRST, PEER, SECOND, SL_FROM_ACMD, SL_FROM_KERNEL_QUERY, Port, gid_of
-
-
-@pytest.mark.parametrize(("transport", "sl"), [("verbs", SL_FROM_ACMD), ("umad", SL_FROM_KERNEL_QUERY)])
-def test_each_transport_reaches_the_sa_from_inside_the_sandbox(service, program, transport, sl):
-    service.configure(f"sa_transport {transport}")
-    service.start()
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER, sl)
+from tests.kernel.subnet import FIRST, PEER, SECOND, Port, gid_of
 
 
 def test_a_launch_of_the_kernels_clients_fetches_a_table(subnet, running, kernel):
@@ -40,6 +31,8 @@ def test_a_name_is_resolved_by_multicast_to_stock_ibacm(guest, running, cleanup)
 
 def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest, subnet, running, program):
     pid = running.pid
+    program.use_source(FIRST.ipv4)
+    assert program.route(PEER.ipv4).leads(FIRST, PEER)
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     try:
         subnet.unload_driver()
@@ -48,7 +41,8 @@ def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest,
         guest.wait_until(lambda: "/dev/infiniband" not in guest.run(f"ls -l /proc/{pid}/fd"))
     finally:
         subnet.load_driver()
-    guest.wait_until(lambda: program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER))
+    guest.wait_until(lambda: program.route(PEER.ipv4).leads(FIRST, PEER))
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     assert running.pid == pid
 
 
@@ -62,7 +56,7 @@ def test_an_idle_daemon_uses_no_processor_and_asks_the_sa_nothing(guest, subnet,
     def ticks() -> int:
         return sum(map(int, guest.run(f"cat /proc/{running.pid}/stat").split()[13:15]))
 
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
+    assert program.route(PEER.ipv4).leads(FIRST, PEER)
     subnet.take_path_queries()
     before = ticks()
     guest.sleep(6)

@@ -24,7 +24,7 @@ def test_without_pyverbs_the_daemon_reaches_the_sa_and_stock_ibacm(guest, servic
     service.configure("sa_transport verbs")
     service.start()
     assert "pyverbs" not in guest.run(f"cat /proc/{service.pid}/maps")
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER, SL_FROM_ACMD)
+    assert program.route(PEER.ipv4).leads(FIRST, PEER, SL_FROM_ACMD)
 
     guest.run(f"echo elsewhere {PEER.device} 1 default >/tmp/addr.cfg; echo log_file stderr >/tmp/opts.cfg")
     ibacm = "mount -t tmpfs none /run; exec ibacm -P -A /tmp/addr.cfg -O /tmp/opts.cfg"

@@ -29,6 +29,11 @@ def plant(subnet, service) -> Callable[[dict[Port, Port]], None]:
     return plant
 
 
+def cache_path(kernel, ip: str) -> None:
+    """On its socket acmd gives librdmacm only a path that is cached, and sends it to the kernel for any other."""
+    assert not kernel.route(ip).errno
+
+
 def kernel_answers(service) -> int:
     return service.command("status")["kernel"]["answered"]
 
@@ -49,16 +54,18 @@ def there_and_back(client: Port, server: Port, sl: int = SL_FROM_ACMD) -> list[t
 
 @pytest.mark.parametrize("via", VIA)
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-def test_rdma_client_and_rdma_server_exchange_their_messages(guest, subnet, running, serve, plant, via, family):
+def test_rdma_client_and_server_exchange_their_messages(guest, subnet, running, kernel, serve, plant, via, family):
     ip = getattr(PEER, family)
     server = serve(PEER, f"rdma_server -s {ip}")
     client = VIA[via](f"rdma_client -s {ip}")
 
     plant({PEER: OTHER_PEER})
+    cache_path(kernel, ip)
     assert REFUSED in guest.run(client, check=False)
     assert messages(subnet) == []
 
     plant({})
+    cache_path(kernel, ip)
     answers = kernel_answers(running)
     assert guest.run(client).endswith("rdma_client: end 0")
     assert server.rest() == ["rdma_server: start", "rdma_server: end 0"]
@@ -117,9 +124,10 @@ def test_a_port_that_requires_a_grh_cannot_connect_on_a_path_with_hop_limit_0(gu
 
 
 @pytest.mark.parametrize("via", VIA)
-def test_a_port_that_requires_a_grh_connects_to_a_peer(guest, subnet, running, serve, via):
+def test_a_port_that_requires_a_grh_connects_to_a_peer(guest, subnet, running, kernel, serve, via):
     subnet.require_grh(FIRST)
     running.wait_for_ports()
+    cache_path(kernel, PEER.ipv4)
     server = serve(PEER, f"rdma_server -s {PEER.ipv4}")
     guest.run(VIA[via](f"rdma_client -s {PEER.ipv4}"))
     assert server.rest()[-1] == "rdma_server: end 0"

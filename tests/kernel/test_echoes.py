@@ -1,4 +1,7 @@
-"""A peer's own kernel confirms a path, with no daemon there and no answer from the SA."""
+"""A peer's own kernel confirms a path, with no daemon there and no answer from the SA.
+
+The SL of each path also shows that the daemon reached the SA over the chosen transport, from inside its sandbox.
+"""
 
 import pytest
 
