@@ -170,7 +170,7 @@ class Options:
         "qos_refuse_librdmacm", SWITCH, "yes", AT_RELOAD,
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
         "With no, they may instead get the SA's path for no service, which is wrong if the QoS policy names services. "
-        "Leave it at yes: a launch costs the SA no less with no.",
+        "If the SA's answers show that, acmd reports it and acts on yes. Leave it at yes; a launch is as cheap.",
     )  # fmt: skip
     getaddrinfo_paths: bool = _option(
         "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,

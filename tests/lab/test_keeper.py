@@ -325,6 +325,7 @@ def test_a_daemon_that_dies_while_it_informs_a_new_keeper_leaves_nobody_waiting(
 
 
 def test_a_daemon_with_no_descriptor_left_leaves_no_newcomer_waiting(units, connect):
+    wait_for(lambda: lookup(units.host, dst(node_ip(2))), "the start-up, which needs descriptors, to end")
     limits = resource.prlimit(units.daemon.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(units.daemon.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     assert is_half_closed(connect())

@@ -1,4 +1,4 @@
-"""Which doors are open under each option, and what clients find in /run."""
+"""Which listeners are open under each option, and what clients find in /run."""
 
 import json
 import socket
@@ -34,7 +34,7 @@ def with_umask(mask: str) -> tuple:
     ],
     ids=["default", "unix", "loop", "loop on 7000", "open", "acme only", "acme only on loop"],
 )
-def test_doors(fabric, options, files, tcp, serves_librdmacm):
+def test_listeners(fabric, options, files, tcp, serves_librdmacm):
     host = fabric.host(1)
     for name in SOCKETS | PORT_FILES:  # left by an earlier daemon
         (host.run_dir / name).write_text("9\n")
@@ -84,7 +84,7 @@ def test_under_socket_activation_the_option_alone_hides_acmd_from_librdmacm(fabr
     write_files(host, f"acme_plus_kernel_only yes\n{mode}", hosts=hosts_file([2]))
     with closing(Units(host)) as units:
         units.start_daemon()
-        for _ in range(3):  # so that a reply for another door is in the memo
+        for _ in range(3):  # so that a reply for another listener is in the memo
             assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
             assert lookup(host, dst(node_ip(2)), door=TCP_PORT) == (true_path(host, 2) if mode else None)
             assert lookup(host, dst(node_ip(2)), door=RDMACM_SOCKET) is None

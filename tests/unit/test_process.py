@@ -1,5 +1,6 @@
 """The daemon as a process: reloads, and what it tells systemd."""
 
+import resource
 import socket
 import threading
 from contextlib import suppress
@@ -11,6 +12,7 @@ from acmd.config import hosts
 from acmd.config.settings import Files, Settings
 from acmd.host.os.systemd import Notifier
 from acmd.serve import reloads
+from acmd.serve.admission import user_budget
 from acmd.serve.reloads import Reloads, SettingsReader, Unreadable
 from acmd.wire.control.protocol import ControlError
 from tests.unit.rig import gather
@@ -82,6 +84,12 @@ async def test_a_hosts_file_over_its_limit_fails_a_reload_and_is_left_out_at_the
         await reader.read()
     first = await reader.read_what_it_can()
     assert (first.options.retries, len(first.hosts)) == (7, 0) and "hosts is not used" in first.problems[0]
+
+
+@pytest.mark.parametrize(("limit", "served", "held"), [(65536, 16384, 20480), (40960, 16384, 20480), (1024, 409, 512)])
+def test_a_users_budget_is_as_the_manual_says(monkeypatch, limit, served, held):
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (limit, limit))
+    assert user_budget() == (served, held)
 
 
 async def test_systemd_that_does_not_read_stalls_nobody_and_misses_nothing(short_dir, monkeypatch, start, nursery):
