@@ -52,6 +52,23 @@ def test_an_adapter_that_is_renamed_as_udev_does_is_still_served(guest, running,
     guest.wait_until(lambda: kernel.route_ib(PEER, SECOND).leads(SECOND, PEER))
 
 
+def test_an_adapter_that_appears_later_keeps_its_default_name_and_is_not_the_default_port(guest, running):
+    def gid_named(name: str) -> str:
+        return guest.run(f"ib_acme -f n -s {name} -d {name} | awk '/sgid/ {{ print $2 }}'").strip()
+
+    running.shared = False
+    # An adapter that moves to another network namespace and back leaves this one and appears anew.
+    guest.run(f"ip netns attach home 1; rdma dev set {SECOND.device} netns {PEER.namespace}")
+    try:
+        guest.wait_until(lambda: not gid_named("node-2"))
+    finally:
+        guest.run(f"ip netns exec {PEER.namespace} rdma dev set {SECOND.device} netns home; ip netns delete home")
+        guest.run(f"ip link set ib0 name {SECOND.interface}")  # its new interface took the first free name
+    guest.wait_until(lambda: gid_named("node-2"))
+    assert [gid_named(name) for name in ("node", "node-1", "node-2")] == [FIRST.gid, FIRST.gid, SECOND.gid]
+    assert guest.succeeds(f"ib_acme -f g -d {PEER.gid} | grep 'sgid: {FIRST.gid}$'")
+
+
 def test_an_idle_daemon_uses_no_processor_and_asks_the_sa_nothing(guest, subnet, running, program):
     def ticks() -> int:
         return sum(map(int, guest.run(f"cat /proc/{running.pid}/stat").split()[13:15]))
