@@ -10,11 +10,10 @@ from acmd.addresses.allowance import UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER
 from acmd.addresses.ats import find_registration
 from acmd.addresses.peers import PeerReply, Peers
 from acmd.base.containers import Bounded
-from acmd.config.options import Options
 from acmd.fabric.sa import SaClient
-from acmd.host.interfaces import Interface, PortInfo
+from acmd.host.interfaces import Interface
 from acmd.host.os.askers import Process
-from acmd.lookup.context import PortCounters
+from acmd.lookup.context import PortContext
 from acmd.lookup.errors import ResolveError, SaUnavailable
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
@@ -75,24 +74,15 @@ class Flooding(ResolveError):
 class Owners:
     """Asks the multicast group or the SA for the owner of an address. It caches nothing."""
 
-    def __init__(
-        self,
-        port: PortInfo,
-        pkey: int,
-        options: Options,
-        own: OwnAddresses,
-        peers: Peers,
-        sa: SaClient,
-        counters: PortCounters,
-    ) -> None:
-        self._port = port
+    def __init__(self, context: PortContext, pkey: int, own: OwnAddresses, peers: Peers, sa: SaClient) -> None:
+        self._port = context.info
         self._pkey = pkey
-        self._options = options
+        self._options = context.options
         self._own = own
         self._peers = peers
         self._sa = sa
-        self._counters = counters.by_partition[partition(pkey)]
-        self._lookups = counters.lookups
+        self._counters = context.counters.by_partition[partition(pkey)]
+        self._lookups = context.counters.lookups
         self._multicasts = Allowance(UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S)
 
     @property

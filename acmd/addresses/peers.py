@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.config.options import Options
 from acmd.fabric.sa import SaClient
 from acmd.fabric.standing import ask_until_agreed, group_address
 from acmd.fabric.transactions import random_bits
-from acmd.host.interfaces import DeviceError, PortInfo, QueuePair, Remote
+from acmd.host.interfaces import DeviceError, QueuePair, Remote
+from acmd.lookup.context import PortContext
 from acmd.wire.address import Address
 from acmd.wire.format import Malformed
 from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid, gid_text
 from acmd.wire.peer import IHave, WhoHas, decode_peer_message
+from acmd.wire.sa import INVALID_GID, status_text
 from acmd.wire.sa_records import Group, acm_mgid, join_request
 from acmd.wire.text import Trouble
 
@@ -38,26 +39,24 @@ class PeerReply(NamedTuple):
 
 
 class Peers:
-    """It owns the endpoint's memberships, and uses a queue pair that may outlive it. It is silent until `start`."""
+    """Joins the endpoint's multicast groups, and asks and answers peers there. It sends nothing before `start`."""
 
-    def __init__(
-        self, sa: SaClient, port: PortInfo, pkey: int, options: Options, owns: Callable[[Address], bool]
-    ) -> None:
+    def __init__(self, context: PortContext, pkey: int, sa: SaClient, owns: Callable[[Address], bool]) -> None:
         self._sa = sa
-        self._port = port
+        self._port = context.info
         self._pkey = pkey
-        self._options = options
+        self._options = options = context.options
         self._owns = owns
         self._queue_pair: QueuePair | None = None
         self._base = acm_mgid(pkey, options.min_rate_code, options.min_mtu_code)
         self._groups: dict[Gid, Group | None] = {self._base: None}  # least preferred first
         self._waiters: dict[int, trio.MemorySendChannel[PeerReply]] = {}
         self.joined = trio.Event()
-        self.refusal: Trouble | None = None  # why it cannot join, for now
-        self.off = False  # there is no queue pair, and will be none
+        self.refusal: Trouble | None = None  # why the group cannot be used at present
+        self.off = False  # no queue pair could be opened, and none will be before the next port event
 
     async def start(self, open_queue_pair: Callable[[], Awaitable[QueuePair]]) -> QueuePair | None:
-        """The queue pair for `receive` and `join`, if there is one."""
+        """Open the queue pair for `receive` and `join`. Returns None if that fails."""
         try:
             self._queue_pair = await open_queue_pair()
         except DeviceError as error:
@@ -76,10 +75,10 @@ class Peers:
         log.info("%s: joined %s", self._port.label, gid_text(base.mgid))
         fastest = self._port.rate_code, self._port.mtu_code
         if self._options.route_prot == "acm" and acm_mgid(self._pkey, *fastest) != self._base:
-            await self._join(*fastest)  # never attached: it only lends paths its parameters
+            await self._join(*fastest)  # it is never attached, and only supplies the rate and MTU of paths
 
     async def _attach(self, queue_pair: QueuePair, group: Group) -> bool:
-        """An adapter has room for only so many groups; being short of it must not stop the port."""
+        """Return whether it worked. An adapter has room for only so many groups, and the port must go on without."""
         try:
             await queue_pair.attach(group.mgid, group.mlid)
             self.refusal = None
@@ -96,9 +95,10 @@ class Peers:
         mgid = acm_mgid(self._pkey, rate_code, mtu_code)
 
         def refused(why: str) -> None:
-            self.refusal = Trouble(
-                f"the SA refuses to join {gid_text(mgid)}: {why}", "check min_rate, min_mtu and the partition"
-            )
+            remedy = "check min_rate, min_mtu and the partition"
+            if why == status_text(INVALID_GID):
+                remedy = f"check that the port's GID, {gid_text(self._port.gids[0])}, has the SM's subnet prefix"
+            self.refusal = Trouble(f"the SA refuses to join {gid_text(mgid)}: {why}", remedy)
             log.warning("%s: %s", self._port.label, self.refusal)
 
         reply = await ask_until_agreed(
@@ -125,6 +125,7 @@ class Peers:
                 waiter.send_nowait(PeerReply(sender, self._groups[message.group]))
 
     async def ask_all(self, source: Address, dest: Address) -> PeerReply | None:
+        """Ask the whole group by multicast, which wakes every node."""
         timeout_s = self._options.timeout_s
         attempts = max(_FEWEST_ATTEMPTS, self._options.retries + 1)
         with trio.move_on_after(timeout_s):
@@ -140,7 +141,7 @@ class Peers:
         return await self._ask(source, dest, Remote(lid, qpn, base.sl if base else 0, gid), _UNICAST_WAITS_S)
 
     def announce(self, address: Address) -> None:
-        """Ask for our own address: ibacm then replaces what it has cached for it, as our queue pair is new."""
+        """Ask for our own address. ibacm overhears that from a new queue pair, and replaces what it has cached."""
         if everyone := self._everyone():
             self._send(WhoHas(0, address, address, tuple(self._groups)), everyone)
 

@@ -1,4 +1,4 @@
-"""A port between two events, with its endpoints. An event ends it whole, and a new one starts empty."""
+"""An active port and its endpoints, from one port event to the next. An event ends it, with all its paths."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MOST_ANNOUNCEMENTS = 16
 
 
 class Endpoint:
-    """It owns its address finder, its part in the peer protocol and its service records.
+    """One partition on one port, with its addresses, its address finder and its part in the peer protocol.
 
     It can give paths by GID or LID without any address, but talks to peers only once it has one.
     """
@@ -52,12 +52,10 @@ class Endpoint:
         self.label = f"{port.label} partition {pkey:#06x}"
         self.counters = counters.by_partition[partition(pkey)]
         self.own = OwnAddresses()
-        self.peers = Peers(sa, port, pkey, options, self.own.__contains__)
-        self.owners = Owners(port, pkey, options, self.own, self.peers, sa, counters)
+        self.peers = Peers(context, pkey, sa, self.own.__contains__)
+        owners = Owners(context, pkey, self.own, self.peers, sa)
         learned = memory.learned[pkey]
-        self.finder = AddressFinder(
-            options, network, self.owners, learned, counters.lookups, lifetime, context.invalidate
-        )
+        self.finder = AddressFinder(options, network, owners, learned, counters.lookups, lifetime, context.invalidate)
         self.publisher = Publisher(sa, pkey) if options.addr_prot == "sa" else None
         self._open_queue_pair = open_queue_pair
         self._announced_lids = memory.announced_lids
@@ -90,7 +88,7 @@ class Endpoint:
 
 
 class ActivePort:
-    """It owns the port's SA client, path finder and endpoints, and starts their tasks."""
+    """Owns the port's SA client, path finder and endpoints, and starts their tasks."""
 
     def __init__(self, context: PortContext, network: Network, channels: Channels, memory: PortMemory) -> None:
         info = context.info
@@ -115,7 +113,7 @@ class ActivePort:
             open_queue_pair = partial(channels.open_for_peers, pkey)
             self.endpoints[number] = Endpoint(context, pkey, network, sa, open_queue_pair, memory)
         self.first_endpoint = next(iter(self.endpoints.values()))
-        # For a question that names no partition. Any port is in the default one, but two limited members cannot talk.
+        # A lookup with no P_Key uses the default partition only from a full member: two limited ones cannot talk.
         if info.partitions.get(DEFAULT_PARTITION, 0) & FULL_MEMBER:
             self.default_endpoint = self.endpoints[DEFAULT_PARTITION]
             self.default_pkey = self.default_endpoint.pkey
@@ -139,7 +137,7 @@ class ActivePort:
         return TableKey(self.info.gids[0], self.info.lid, endpoint.pkey)
 
     async def take_leave(self) -> None:
-        """Remove what the SA would otherwise keep for us."""
+        """Delete our subscriptions and ServiceRecords, which the SA would otherwise keep."""
         with suppress(SaUnavailable, DeviceError):
             if self.channels.hears_reports and self.sa.state is SaState.UP:
                 await cancel_traps(self.sa)

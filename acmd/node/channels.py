@@ -17,9 +17,14 @@ from acmd.lookup.context import PortContext
 from acmd.paths.confirmations import EchoTrust
 from acmd.wire.sharing import LARGEST_PACKET
 
+log = logging.getLogger(__name__)
+
+_SA_RECEIVE_DEPTH = 128
+_SHARING_RECEIVE_DEPTH = 512  # It holds two tables of a full subnet.
+
 
 class PortMemory:
-    """It owns the queue pairs at which peers know us."""
+    """All that outlives a port event: what the port has learned, and the queue pairs at which peers know us."""
 
     def __init__(self) -> None:
         self.size = SubnetSize()
@@ -28,10 +33,10 @@ class PortMemory:
         self.reconfigure()
 
     def reconfigure(self) -> None:
-        """Forget what other options may make untrue."""
-        self.learned: defaultdict[int, AddressCache] = defaultdict(AddressCache)  # an event changes no peer's GID
+        """Forget all that may no longer hold under new options."""
+        self.learned: defaultdict[int, AddressCache] = defaultdict(AddressCache)  # by P_Key
         self.echo_trust = EchoTrust()
-        self.preloaded = False  # an event outdates the file too, so it is read only once
+        self.preloaded = False  # the route file is read only once, since an event outdates it too
         self.close_queue_pairs()
 
     def close_queue_pairs(self) -> None:
@@ -39,14 +44,8 @@ class PortMemory:
             self.peer_queue_pairs.popitem()[1].close()
 
 
-log = logging.getLogger(__name__)
-
-_SA_RECEIVE_DEPTH = 128
-_SHARING_RECEIVE_DEPTH = 512  # It holds two tables of a full subnet.
-
-
 class Channels:
-    """It owns the channels, which close when the lifetime ends; all but the peers' queue pairs, which outlive it."""
+    """Opens an active port's channels, and notes why any could not be opened. Most close with the active port."""
 
     def __init__(self, device: Device, context: PortContext, memory: PortMemory) -> None:
         self._device = device
@@ -57,7 +56,7 @@ class Channels:
         self.for_sa: dict[str, Channel] = {}  # those that may carry single requests, by name, best first
         self.umad: Channel | None = None
         self.hears_reports = False
-        self.troubles: dict[str, str] = {}
+        self.troubles: dict[str, str] = {}  # by what the port has to do without
 
     def note_trouble(self, lacking: str, cause: object) -> None:
         self.troubles[lacking] = f"no {lacking}: {cause}"
@@ -92,7 +91,7 @@ class Channels:
             raise DeviceError("no way to reach the SA: " + "; ".join(self.troubles.values()))
 
     async def open_for_echoes(self, number: int, transport: str) -> Channel | None:
-        """In that partition, by the transport that reaches the SA: it is the one that is known to work."""
+        """Open a channel in that partition. It uses the transport that reaches the SA, which is known to work."""
         port = self._port
         if number not in port.partitions:
             return None
@@ -102,11 +101,12 @@ class Channels:
         return await self._open("echoes", partial(self._device.open_echo_umad, port, index))
 
     async def open_for_sharing(self, pkey: int) -> QueuePair:
-        """The caller closes it."""
+        """Open a queue pair for shared tables. The caller must close it."""
         index = self._port.pkeys.index(pkey)
         return await self._device.open_queue_pair(self._port, index, _SHARING_RECEIVE_DEPTH, LARGEST_PACKET)
 
     async def open_for_peers(self, pkey: int) -> QueuePair:
+        """Return the queue pair for the peer protocol. It belongs to the port's memory, and outlives an event."""
         kept = self._memory.peer_queue_pairs
         if pkey not in kept:
             index = self._port.pkeys.index(pkey)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid
+from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid, names_port
 from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
 from acmd.wire.question import NO_QOS, Origin, Qos
 from acmd.wire.sa import Method, SaMad, path_query
@@ -49,12 +49,13 @@ class PathKey(NamedTuple):
         return path_query(PathRecord(self.dgid, self.sgid, self.dlid, self.slid, self.pkey), self.qos)
 
     def is_answered_by(self, path: bytes) -> bool:
+        """A port may be asked for by its fe80:: GID, and the SA then answers with the subnet's own prefix."""
         dlid = dlid_of(path)
         return (
             dlid in UNICAST_LIDS
             and self.dlid in (0, dlid)
-            and self.dgid in (NO_GID, path[DGID])
-            and self.sgid == path[SGID]
+            and (self.dgid == NO_GID or names_port(self.dgid, path[DGID]))
+            and names_port(self.sgid, path[SGID])
             and self.slid == slid_of(path)
         )
 

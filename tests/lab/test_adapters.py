@@ -138,3 +138,32 @@ def test_a_failover_is_one_event_in_the_log_and_the_history(fabric):
     becomes(lambda: daemon.log().count(text), 1)
     history = daemon.host.run(sys.executable, "-m", "acmd.ctl", "history").stdout
     assert (history.count("failover"), history.count("active, at LID")) == (1, 1)
+
+
+@pytest.fixture(params=["the SM's prefix", "fe80::"])
+def host_under_another_prefix(request, share_fabric):
+    """Its port shows that prefix, and the SM's is not fe80::."""
+    host = share_fabric(64, opensm_options="subnet_prefix 0xfec0000000000001").host(1)
+    if request.param == "fe80::":
+        host.ports[0].gid = host.gid = node_gid(1)
+        host.ports[0].write_sysfs()
+    daemon = start_acmd(host)
+    if request.param == "fe80::":  # OpenSM gives such a port paths, but lets it join no group
+        becomes(lambda: "has the SM's subnet prefix" in daemon.log(), True)
+    return host
+
+
+def test_either_end_may_be_named_by_its_fe80_gid(host_under_another_prefix):
+    host = host_under_another_prefix
+    fabric = host.fabric
+    for sgid in (None, node_gid(1), fabric.gid(1)):
+        for dgid in (node_gid(2), fabric.gid(2)):
+            expected = true_path(host, dgid=dgid, sgid=sgid or host.gid)
+            assert lookup(host, path(sgid=sgid, dgid=dgid)) == expected
+            requests = fabric.sent(1, "path")
+            assert lookup(host, path(sgid=sgid, dgid=dgid, service_id=1)) == expected
+            assert fabric.sent(1, "path") == requests > 0
+    assert lookup(host, dst(host.ip)).dlid == host.lid
+    foreign = node_gid(2, 0xFEC1 << 48)
+    assert sa_path(host, dgid=foreign) is None
+    assert lookup(host, path(dgid=foreign)) is None
