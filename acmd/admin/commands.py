@@ -19,7 +19,7 @@ from acmd.admin.history import as_seen_by
 from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
 from acmd.admin.recorder import Recorder
-from acmd.admin.reports import Reporter
+from acmd.admin.reports import Reporter, Servers
 from acmd.base.tasks import gather
 from acmd.config.options import Effect, OptionSource, changed_options
 from acmd.config.settings import Settings
@@ -88,27 +88,35 @@ def all_handlers(
     pinger = Pinger(node, resolver, caches)
     names = Names(node)
     doctor = Doctor(node, network, pinger, names, reporter, netlink)
+    state = StateCommands(node, reporter, reporter.servers, reporter.recorder, targets)
+    lookups = LookupCommands(resolver, pinger, names, targets)
+    cached = CacheCommands(caches, targets)
     settings = SettingsCommands(node, first_settings, reload)
+
+    async def diagnose(command: Diagnose, call: Call[None]) -> Diagnosis:
+        before = call.caller.sa_requests
+        findings = await doctor.check(targets.parse_all(command.dest or ()), call.caller, with_table=command.table)
+        cost = call.caller.sa_requests - before
+        return Diagnosis(tuple(findings), cost, reporter.status(), tuple(settings.options()))
+
     return [
-        *StateCommands(node, reporter, reporter.recorder, targets).handlers(),
-        *LookupCommands(resolver, pinger, names, targets).handlers(),
-        *CacheCommands(caches, targets).handlers(),
-        *settings.handlers(),
-        Handler(Diagnose, partial(_diagnose, doctor, reporter, settings, targets)),
+        Handler(GetStatus, state.status),
+        Handler(GetActivity, state.activity),
+        Handler(GetMetrics, state.metrics),
+        Handler(Probe, state.probe),
+        Handler(GetHistory, state.history),
+        Handler(Resolve, lookups.resolve),
+        Handler(Ping, lookups.ping),
+        Handler(GetNames, lookups.find_names),
+        Handler(ListCache, cached.cache),
+        Handler(Verify, cached.verify),
+        Handler(Flush, cached.flush),
+        Handler(Warm, cached.warm),
+        Handler(GetConfig, settings.config),
+        Handler(Reload, settings.reload),
+        Handler(SetLogLevel, settings.log_level),
+        Handler(Diagnose, diagnose),
     ]
-
-
-async def _diagnose(
-    doctor: Doctor,
-    reporter: Reporter,
-    settings: SettingsCommands,
-    targets: Targets,
-    command: Diagnose,
-    call: Call[None],
-) -> Diagnosis:
-    before = call.caller.sa_requests
-    findings = await doctor.check(targets.parse_all(command.dest or ()), call.caller, with_table=command.table)
-    return Diagnosis(tuple(findings), call.caller.sa_requests - before, reporter.status(), tuple(settings.options()))
 
 
 @dataclass(frozen=True)
@@ -153,22 +161,14 @@ class StateCommands:
 
     node: Node
     reporter: Reporter
+    servers: Servers
     recorder: Recorder
     targets: Targets
 
-    def handlers(self) -> list[Handler]:
-        return [
-            Handler(GetStatus, self._status),
-            Handler(GetActivity, self._activity),
-            Handler(GetMetrics, self._metrics),
-            Handler(Probe, self._probe),
-            Handler(GetHistory, self._history),
-        ]
-
-    async def _status(self, command: GetStatus, call: Call[None]) -> StatusReport:
+    async def status(self, command: GetStatus, call: Call[None]) -> StatusReport:
         return self.reporter.status()
 
-    async def _activity(self, command: GetActivity, call: Call[None]) -> Activity:
+    async def activity(self, command: GetActivity, call: Call[None]) -> Activity:
         """A caller who is not root sees all other users as one."""
         reader = None if call.is_privileged else call.caller.uid
         return Activity(self.reporter.status(), tuple(self._processes(reader)), tuple(self._accounts(reader)))
@@ -176,7 +176,7 @@ class StateCommands:
     def _processes(self, reader: int | None) -> Iterator[ProcessRequests]:
         shown: Counter[int] = Counter()
         hidden = 0
-        for (pid, uid), count in self.reporter.servers.requests_by_process().items():
+        for (pid, uid), count in self.servers.requests_by_process().items():
             if not pid or reader in (None, uid):
                 shown[pid] += count
             else:
@@ -197,10 +197,10 @@ class StateCommands:
         if hidden:
             yield SaAccount(OTHER_USERS, None, None, None, hidden)
 
-    async def _metrics(self, command: GetMetrics, call: Call[None]) -> str:
+    async def metrics(self, command: GetMetrics, call: Call[None]) -> str:
         return (await render_metrics(self.reporter.status)).decode()
 
-    async def _probe(self, command: Probe, call: Call[None]) -> Probed:
+    async def probe(self, command: Probe, call: Call[None]) -> Probed:
         """A health check cannot wait, so a caller who has no budget left gets the status alone."""
         deadline = trio.current_time() + PROBE_TIMEOUT_S
         with trio.move_on_at(deadline):
@@ -216,7 +216,7 @@ class StateCommands:
         silent = [port for port, answer in zip(ports, answered, strict=True) if not answer]
         return Probed(self.reporter.status(), tuple(str(port.sa.silence.of(port.info.label)) for port in silent))
 
-    async def _history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
+    async def history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
         names = await self.targets.names_of(command.dest)
         history = self.recorder.history
         for batch in batches(history.entries()):
@@ -237,10 +237,7 @@ class LookupCommands:
     names: Names
     targets: Targets
 
-    def handlers(self) -> list[Handler]:
-        return [Handler(Resolve, self._resolve), Handler(Ping, self._ping), Handler(GetNames, self._names)]
-
-    async def _resolve(self, command: Resolve, call: Call[None]) -> LookupReport:
+    async def resolve(self, command: Resolve, call: Call[None]) -> LookupReport:
         question = self._question(command)
         if command.service_id is not None:
             question = question._replace(qos=Qos(below(1 << 64, "service_id", command.service_id)))
@@ -251,12 +248,12 @@ class LookupCommands:
             return replace(report, shared_pkey=await self.pinger.shared_partition(question, call.caller))
         return report
 
-    async def _ping(self, command: Ping, call: Call[None]) -> PingReport:
+    async def ping(self, command: Ping, call: Call[None]) -> PingReport:
         question = self._question(command)
         await call.wait_for_budget()
         return await self.pinger.ping(question, call.caller)
 
-    async def _names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
+    async def find_names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
         try:
             gids = [parse_gid(text) for text in command.gids]
         except ValueError as error:
@@ -286,15 +283,7 @@ class CacheCommands:
     caches: Caches
     targets: Targets
 
-    def handlers(self) -> list[Handler]:
-        return [
-            Handler(ListCache, self._cache),
-            Handler(Verify, self._verify),
-            Handler(Flush, self._flush),
-            Handler(Warm, self._warm),
-        ]
-
-    async def _cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
+    async def cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
         pkey = below(1 << 16, "pkey", command.pkey)
         names = await self.targets.names_of(command.dest)
 
@@ -314,7 +303,7 @@ class CacheCommands:
             count += len(found)
         return Listed(count)
 
-    async def _verify(self, command: Verify, call: Call[Difference]) -> Verified:
+    async def verify(self, command: Verify, call: Call[Difference]) -> Verified:
         await call.wait_for_budget()
         return await self.caches.verify(
             lambda difference: call.send_items([difference]),
@@ -323,7 +312,7 @@ class CacheCommands:
             only_sample=not call.is_privileged,
         )
 
-    async def _flush(self, command: Flush, call: Call[None]) -> Flushed:
+    async def flush(self, command: Flush, call: Call[None]) -> Flushed:
         if command.dest is None:
             return self.caches.flush(None)
         results = []
@@ -332,7 +321,7 @@ class CacheCommands:
             await trio.lowlevel.checkpoint()
         return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
 
-    async def _warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
+    async def warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
         return await self.caches.warm(call.send_progress, call.caller)
 
 
@@ -350,17 +339,14 @@ class SettingsCommands:
     first: Settings  # some options keep the values that the daemon started with until it restarts
     reload_files: Callable[[], Awaitable[list[str]]]
 
-    def handlers(self) -> list[Handler]:
-        return [Handler(GetConfig, self._config), Handler(Reload, self._reload), Handler(SetLogLevel, self._log_level)]
-
-    async def _config(self, command: GetConfig, call: Call[None]) -> tuple[RunningOption, ...]:
+    async def config(self, command: GetConfig, call: Call[None]) -> tuple[RunningOption, ...]:
         return tuple(self.options())
 
-    async def _reload(self, command: Reload, call: Call[None]) -> Reloaded:
+    async def reload(self, command: Reload, call: Call[None]) -> Reloaded:
         problems = await self.reload_files()
         return Reloaded(tuple(problems), bad_lines=len(problems) - len(self._awaiting_restart()))
 
-    async def _log_level(self, command: SetLogLevel, call: Call[None]) -> LogLevel:
+    async def log_level(self, command: SetLogLevel, call: Call[None]) -> LogLevel:
         logs.set_level(below(len(logs.LEVELS), "level", command.level))
         return LogLevel(command.level)
 

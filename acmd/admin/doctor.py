@@ -36,6 +36,7 @@ from acmd.wire.sa_records import acm_mgid, membership_query
 
 TABLE_SAMPLES = 32
 _PEERS_TRIED = 3
+_ENTRIES_SEARCHED = 64  # for those peers; single answers come first, and a table may be huge
 _REPORT = "report this, with acmctl doctor --json"
 
 
@@ -44,6 +45,9 @@ class _PortDoctor:
 
     def __init__(self, port: ActivePort, options: Options, asker: Process) -> None:
         self._port = port
+        self._info = port.info
+        self._paths = port.paths
+        self._trials = port.trials
         self._options = options
         self._asker = asker
         self._name = TableKey(port.info.gids[0], port.info.lid, port.default_pkey)
@@ -53,7 +57,7 @@ class _PortDoctor:
         self.subnet_counted = port.size.counted
 
     def _finding(self, check: str, outcome: Outcome, text: str, remedy: str | None = None) -> Finding:
-        return Finding(f"{self._port.info.device}/{self._port.info.number}", check, outcome, text, remedy)
+        return Finding(f"{self._info.device}/{self._info.number}", check, outcome, text, remedy)
 
     async def check(self, *, with_echo: bool, with_table: bool) -> list[Finding]:
         findings = await self._transports()
@@ -84,7 +88,7 @@ class _PortDoctor:
 
         async def try_one(name: str) -> float | None:
             try:
-                return await self._port.trials.transport(name, self._asker)
+                return await self._trials.transport(name, self._asker)
             except ResolveError:
                 return None
 
@@ -101,32 +105,31 @@ class _PortDoctor:
             return finding(Outcome.WARNING, trouble or "it is not open", f"modprobe {module}, and restart acmd")
         if (seconds := took_s[name]) is not None:
             return finding(Outcome.OK, f"answered in {seconds * 1000:.1f} ms")
-        silence = f"no reply from LID {self._port.info.sm_lid} in {TRANSPORT_TIMEOUT_S:.0f} s"
+        silence = f"no reply from LID {self._info.sm_lid} in {TRANSPORT_TIMEOUT_S:.0f} s"
         if working := [other for other, seconds in took_s.items() if seconds is not None]:
             return finding(Outcome.WARNING, silence, f"set sa_transport {working[0]}, and {_REPORT}")
         return finding(Outcome.BROKEN, silence, "check the subnet manager with sminfo")
 
     async def _path_to_lid(self, lid: int) -> bytes | None:
-        if lid not in UNICAST_LIDS or self._port.info.owns_lid(lid):
+        if lid not in UNICAST_LIDS or self._info.owns_lid(lid):
             return None
-        return await self._port.trials.path(self._name.path_to(NO_GID)._replace(dlid=lid), self._asker)
+        return await self._trials.path(self._name.path_to(NO_GID)._replace(dlid=lid), self._asker)
 
     async def look_beyond(self, ports: int) -> None:
         """Find out whether the subnet has more than so many ports. An SM hands LIDs out from 1."""
         for number in (ports + 1, ports + ports // 8 + 2):
             in_doubt = self.sa_answers and not self.subnet_counted and self.subnet_size <= ports
-            if in_doubt and await self._path_to_lid(number << self._port.info.lmc):
+            if in_doubt and await self._path_to_lid(number << self._info.lmc):
                 self.subnet_size = number
 
     # ---- Echoes ----
 
     async def _find_peers(self) -> list[bytes]:
         """Paths to a few other ports: those that clients have asked for, or else the next LIDs and the SM's."""
-        info = self._port.info
+        info = self._info
         if not self._peers:
-            asked_for = (
-                entry for entry in self._port.paths.cache.singles.entries.values() if entry.origin is Origin.SA
-            )
+            cached = islice(self._paths.cache.entries(), _ENTRIES_SEARCHED)
+            asked_for = (entry for _, entry in cached if entry.origin is Origin.SA)
             others = (entry.path for entry in asked_for if not info.owns_lid(dlid_of(entry.path)))
             self._peers = list(islice(others, _PEERS_TRIED))
         if not self._peers:
@@ -138,12 +141,12 @@ class _PortDoctor:
 
     async def _echo(self) -> Finding:
         finding = partial(self._finding, "echo")
-        if not self._port.paths.confirmations.enabled:
+        if not self._options.echo_peers:
             return finding(Outcome.SKIPPED, ECHOES_OFF)
         if not (paths := await self._find_peers()):
             return finding(Outcome.SKIPPED, "no other port was found; name a peer")
         for path in paths:
-            if (round_trip_s := await self._port.trials.echo(path, self._asker)) is not None:
+            if (round_trip_s := await self._trials.echo(path, self._asker)) is not None:
                 return finding(Outcome.OK, f"LID {dlid_of(path)} answered in {round_trip_s * 1000:.2f} ms")
         lids = ", ".join(str(dlid_of(path)) for path in paths)
         text = self._port.channels.troubles.get("echoes", f"no reply from LID {lids}, which may be switches")
@@ -153,11 +156,11 @@ class _PortDoctor:
 
     async def _speed(self) -> Finding:
         """A slow link makes all of its paths slow. So it is compared with each peer's path to itself."""
-        own = RATE_GBPS.get(self._port.info.rate_code, 0)
+        own = RATE_GBPS.get(self._info.rate_code, 0)
         rates = []
         for peer in await self._find_peers():
             query = path_query(PathRecord(dgid=peer[DGID], sgid=peer[DGID]))
-            reply = await self._port.paths.ask(query, Terms(asker=self._asker))
+            reply = await self._paths.ask(query, Terms(asker=self._asker))
             if not reply.status:
                 rates.append(PathRecord.decode(reply.data).rate_gbps or 0)
         faster = [rate for rate in rates if rate > own]
@@ -174,13 +177,13 @@ class _PortDoctor:
         place = f"partition {endpoint.pkey:#06x}"
         if endpoint.peers.refusal or not endpoint.peers.joined.is_set():
             cause, remedy = (
-                too_slow_for_group(self._port.info, self._options)
+                too_slow_for_group(self._info, self._options)
                 or endpoint.peers.refusal
                 or ("the group is not joined yet", "")
             )
             return finding(Outcome.WARNING, f"{place}: {cause}", remedy or "try again, and see the log")
         mgid = acm_mgid(endpoint.pkey, self._options.min_rate_code, self._options.min_mtu_code)
-        reply = await self._port.paths.ask(membership_query(mgid, self._name.sgid), Terms(asker=self._asker))
+        reply = await self._paths.ask(membership_query(mgid, self._name.sgid), Terms(asker=self._asker))
         if reply.status:
             text = f"{place}: the SA does not list this port in {gid_text(mgid)}"
             return finding(Outcome.WARNING, text, "systemctl restart acmd, to join again")
@@ -190,20 +193,19 @@ class _PortDoctor:
 
     async def _sharing(self, pkey: int) -> Finding:
         finding = partial(self._finding, "sharing")
-        paths = self._port.paths
         if not self._options.share_tables:
             return finding(Outcome.SKIPPED, "share_tables is off")
-        if not paths.confirmations.enabled:
+        if not self._options.echo_peers:
             return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
-        if trouble := await paths.sharing.try_group(pkey):
-            cause, remedy = too_slow_for_group(self._port.info, self._options) or trouble
+        if trouble := await self._paths.sharing.try_group(pkey):
+            cause, remedy = too_slow_for_group(self._info, self._options) or trouble
             return finding(Outcome.WARNING, f"partition {pkey:#06x}: {cause}", remedy)
         return finding(Outcome.OK, f"partition {pkey:#06x}: a packet to the group came back")
 
     async def _table(self) -> Finding:
         finding = partial(self._finding, "table")
         singly = "a launch then costs the SA a query a peer; check that ib_umad is loaded, and the SM's log"
-        reply = await self._port.trials.table(self._name, self._asker)
+        reply = await self._trials.table(self._name, self._asker)
         if not (paths := list(paths_in(reply)) if reply else []):
             return finding(Outcome.WARNING, "the SA gave no table", singly)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
@@ -213,7 +215,7 @@ class _PortDoctor:
             return finding(Outcome.BROKEN, text, f"try again, in case the fabric changed; then {_REPORT}")
         listed = {path[DGID] for path in paths}
         for peer in await self._find_peers():
-            if peer[DGID] not in listed and await self._port.trials.path(self._name.path_to(peer[DGID]), self._asker):
+            if peer[DGID] not in listed and await self._trials.path(self._name.path_to(peer[DGID]), self._asker):
                 return finding(Outcome.WARNING, f"it has {len(paths)} paths, but lacks {gid_text(peer[DGID])}", singly)
         self.subnet_size = len(listed)
         self.subnet_counted = True
@@ -221,17 +223,17 @@ class _PortDoctor:
 
     async def _is_confirmed(self, listed: bytes) -> bool:
         key = PathKey(self._name.sgid, self._name.slid, pkey_of(listed), listed[DGID], dlid_of(listed))
-        single = await self._port.trials.path(key, self._asker)
+        single = await self._trials.path(key, self._asker)
         if single is None or not same_route(listed, single, any_sl=True):
             return False
-        return same_route(listed, single) or await self._port.trials.draws_sl(key, self._asker)
+        return same_route(listed, single) or await self._trials.draws_sl(key, self._asker)
 
     # ---- QoS ----
 
     def _qos_and_troubles(self) -> list[Finding]:
         troubles = [
             self._finding("paths", Outcome.WARNING, cause, remedy or "see the log")
-            for cause, remedy in self._port.paths.troubles()
+            for cause, remedy in self._paths.troubles()
         ]
         return [self._finding("QoS", Outcome.OK, "on" if self._port.sa.qos else "off"), *troubles]
 
@@ -334,7 +336,7 @@ class Doctor:
             yield Finding(NODE, "settings", Outcome.WARNING, text, "mend the file and reload, or restart if it says so")
         for cause, remedy in self.reporter.notes:
             yield Finding(NODE, "start-up", Outcome.WARNING, cause, remedy or "mend that, and restart acmd")
-        if faults := self.reporter.statistics.faults():
+        if faults := self.reporter.status().faults:
             yield Finding(NODE, "daemon", Outcome.WARNING, f"{faults} internal error(s)", "report the trace in the log")
 
 

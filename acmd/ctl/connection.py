@@ -29,6 +29,7 @@ from acmd.wire.question import host_of_nid
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most
 _RETRY_S = 0.1
+_LISTENING = b"00010000"  # in /proc/net/unix, where the connections that acmd's keeper holds have the same path
 _HUNG_UP = "acmd closed the connection", "if it is restarting, try again"
 _SEE_STATUS = "see: systemctl status acmd"
 
@@ -107,13 +108,18 @@ class Daemon(NamedTuple):
             raise Unreachable(f"cannot talk to acmd at {self._path}: {error.strerror or error}", _SEE_STATUS) from None
 
     def _how_to_start(self) -> str:
-        # The socket shows ibacm where /proc hides other users' processes, and where systemd has yet to start it.
-        with suppress(OSError), open("/proc/net/unix", "rb") as sockets:
-            ibacm_socket = os.fsencode(os.path.join(self.run_dir, "ibacm-unix.sock"))
-            is_taken = any(line.split()[-1] == ibacm_socket for line in sockets)
-            if is_taken or (self.run_dir == RUN_DIR and ibacm_pids()):
-                return "ibacm serves this node, and starting acmd would kill its clients; acmd --watch is safe"
+        # Where /proc hides other users' processes, ibacm shows by its socket. acmd.socket listens on both of these.
+        has_ibacms_socket = self._listens("ibacm-unix.sock") and not self._listens("ibacm.sock")
+        if has_ibacms_socket or (self.run_dir == RUN_DIR and ibacm_pids()):
+            return "ibacm serves this node, and starting acmd would kill its clients; acmd --watch is safe"
         return "start it with: systemctl start acmd"
+
+    def _listens(self, name: str) -> bool:
+        """Whether anybody listens on that socket. Connecting to find out would make systemd start a daemon."""
+        path = os.fsencode(os.path.join(self.run_dir, name))
+        with suppress(OSError), open("/proc/net/unix", "rb") as sockets:
+            return any(row[-1:] == [path] and row[3] == _LISTENING for row in map(bytes.split, sockets))
+        return False
 
 
 def ibacm_pids() -> list[str]:

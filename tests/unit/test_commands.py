@@ -352,11 +352,18 @@ def test_commands_load_after_an_upgrade_has_replaced_every_file(short_dir, tmp_p
 
 
 def test_nobody_is_told_to_start_acmd_beside_ibacm(short_dir):
-    with socket.create_server(str(short_dir / "ibacm-unix.sock"), family=socket.AF_UNIX):
+    path = str(short_dir / "ibacm-unix.sock")
+    with socket.create_server(path, family=socket.AF_UNIX) as ibacm, socket.socket(socket.AF_UNIX) as client:
         for command in ("top", "status", "check", "doctor"):
             done = run("acmctl", "--run-dir", short_dir, command)
             shown = done.stdout + done.stderr
             assert "would kill its clients" in shown and "systemctl start acmd" not in shown
+        with socket.create_server(str(short_dir / "ibacm.sock"), family=socket.AF_UNIX):  # so both are acmd.socket's
+            assert "systemctl start acmd" in run("acmctl", "--run-dir", short_dir, "top").stderr
+        client.connect(path)
+        with ibacm.accept()[0]:  # as the keeper holds one after acmd has stopped
+            ibacm.close()
+            assert "systemctl start acmd" in run("acmctl", "--run-dir", short_dir, "top").stderr
 
 
 def test_process_name_stays_text():
