@@ -21,7 +21,6 @@ from acmd.host.interfaces import Host
 from acmd.host.os import logs
 from acmd.host.os.systemd import Notifier
 from acmd.lookup.context import Counters
-from acmd.node.endpoint_queries import EndpointQueries
 from acmd.node.node import Node
 from acmd.node.resolver import Resolver
 from acmd.serve.clients import Clients
@@ -30,7 +29,7 @@ from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
 from acmd.serve.reloads import Reloads
-from acmd.serve.requests import Requests
+from acmd.serve.requests import EndpointQueries, Requests
 from acmd.serve.statistics import ServingStatistics
 from acmd.wire.text import Trouble, printable
 
@@ -75,7 +74,9 @@ class Daemon:
         hears_kernel = resources.netlink is not None
         requests = Requests(self.resolver, endpoints, self._memo, settings.options, hears_kernel=hears_kernel)
         self._clients = Clients(self.resolver, requests, resources.listeners.clients)
-        self._kernel = KernelClients(self.resolver, resources.netlink) if resources.netlink else None
+        self._kernel = None
+        if resources.netlink:
+            self._kernel = KernelClients(self.resolver, self.resolver.referrals, self._memo, resources.netlink)
         addresses = [address_text(listener) for listener in resources.listeners.clients]
         notes = resources.notes + resources.listeners.failures
         for note in notes:
@@ -110,6 +111,7 @@ class Daemon:
             servers.start_soon(self._admin.serve, listeners.control, listeners.metrics, self.counters.count_fault)
             if self._kernel:
                 servers.start_soon(self._kernel.run)
+                servers.start_soon(self.resolver.referrals.run)
             if self._notifier.listening:
                 servers.start_soon(self._keep_systemd_informed)
             gc.freeze()  # a collection that walked every module would stall clients for milliseconds
@@ -138,7 +140,7 @@ class Daemon:
         return "STATUS=" + summary + (f"; {printable(problems[0].text)}" if problems else "")
 
     async def _keep_systemd_informed(self) -> None:
-        """From the loop that serves clients, so that the watchdog notices when that hangs."""
+        """This runs in the loop that serves clients, so that the watchdog notices when that loop hangs."""
         await self._notifier.notify("READY=1", self._status_line())
         while True:
             with trio.move_on_after(self._notifier.watchdog_s / 3 or float("inf")):

@@ -1,7 +1,10 @@
-"""One endpoint's way from a peer's address to its GID.
+"""Finds the GID that belongs to a peer's address, for one endpoint.
 
-First a live neighbour, the hosts file and what was learned; then ARP or ND; then the multicast group or the SA.
-Only what an administrator has set is used without a confirmation from the last 10 s. Nothing is sent unasked.
+It looks in the kernel's neighbour table, in the hosts file and in what peers have said. It then has the kernel send an
+ARP or ND, and last asks the multicast group or the SA. It sends nothing unless a client has asked.
+
+An answer was confirmed within the last 10 s, with two exceptions: what an administrator has set, and a neighbour that
+is given to librdmacm, whose kernel would use it just the same.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ from acmd.wire.question import Origin, Step
 
 # Every multicast query wakes every node, so ARP or ND goes first.
 ARP_HEAD_START_S = 0.15
-# The kernel's own: three tries, a second apart.
+# This is how long the kernel tries: three times, a second apart.
 ARP_WAIT_S = 3.0
 
 # When this many peers in a row were no longer where they had answered from, as after a reboot of the cluster,
@@ -42,11 +45,11 @@ _MOVED_IN_A_ROW = 3
 class _Search(NamedTuple):
     dest: Address
     links: tuple[int, ...]  # the interfaces on which the kernel looks for it
-    uid: int  # a search goes only as far as its asker's budget, so users do not share one
+    uid: int  # a search spends its asker's budget, so users do not share one
 
 
 class AddressFinder:
-    """It owns one endpoint's address lookups and confirmations. What they learn outlives it, in `learned`."""
+    """Owns one endpoint's address lookups. What they learn goes into `learned`, which outlives a port event."""
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class AddressFinder:
         self._moved = 0
 
     def known(self, dest: Address, outlet: Outlet) -> Owner | None:
-        """The owner, however long ago that was confirmed."""
+        """The address's owner as far as it is known, however long ago that was confirmed."""
         listed = self.hosts.get(dest)
         if found := self._neighbours.find(dest, outlet):
             _, neighbour = found
@@ -79,7 +82,7 @@ class AddressFinder:
         return Owner(listed, Origin.HOSTS_FILE) if listed else self.learned.get(dest)
 
     def kernel_can_find(self, dest: Address, outlet: Outlet) -> bool:
-        """Whether the address is the kernel's to find: it has the neighbour, or nobody knows better than its ARP."""
+        """Whether the kernel has the neighbour, or could send an ARP for an address that we do not know either."""
         if not outlet.is_ipoib:
             return False
         if self._neighbours.find(dest, outlet):
@@ -132,7 +135,7 @@ class AddressFinder:
 
     def neighbour_changed(self, ifindex: int, dest: Address, no_longer_holds: bool) -> None:
         found = self._neighbours.get(ifindex, dest)
-        learned = self.learned.pop(dest, None)  # what a peer once said must not outlive the kernel's word
+        learned = self.learned.pop(dest, None)  # the kernel's news replaces what a peer once said
         stand_in = self.hosts.get(dest) or (learned.gid if learned else None)
         if no_longer_holds or (found and stand_in and found.gid != stand_in):
             self._invalidate()
@@ -163,7 +166,7 @@ class AddressFinder:
             self._arps.repay(asker)
 
     async def _ask_after_arp(self, search: _Search, asker: Process) -> Owner:
-        """The caller cuts this short as soon as the kernel has found the neighbour."""
+        """Have an ARP sent, and then ask the fabric. The caller cancels this once the kernel has the neighbour."""
         dest, links, _ = search
         try:
             for ifindex in links:
@@ -189,7 +192,7 @@ class AddressFinder:
         new = None
         if old.origin is Origin.ATS or not terms.may_wait or self._moved < _MOVED_IN_A_ROW:
             new = await self._owners.confirm(dest, old, terms.asker)
-        if self.learned.get(dest) is not old:  # it was flushed meanwhile, or the kernel has spoken
+        if self.learned.get(dest) is not old:  # it was flushed meanwhile, or the kernel has found the neighbour
             return
         if new is None or (new.gid, new.group_path) != (old.gid, old.group_path):
             del self.learned[dest]

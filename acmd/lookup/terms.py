@@ -9,18 +9,12 @@ from acmd.host.os.askers import DAEMON, Process
 
 # The promise is 10 s. The rest covers the way of the SA's reply, which is taken to be as young as its arrival.
 CONFIRMED_FOR_S = 9.9
-# A hit on an older entry has it confirmed in the background, so that the hits of steady use never wait.
-CONFIRM_AHEAD_S = 5.0
 # route_timeout and addr_timeout may be 0, and an entry must outlive the lookup that it ends.
 SHORTEST_LIFE_S = 5.0
 
 
 def life_s(configured_s: float) -> float:
     return max(SHORTEST_LIFE_S, configured_s)
-
-
-# The promise to the kernel is 500 ms, which must cover a busy daemon's own queue too.
-KERNEL_WAIT_S = 0.4
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,10 +7,10 @@ import math
 from acmd.addresses.owners import Owner
 from acmd.config.options import Options
 from acmd.fabric.sa import SaState
-from acmd.lookup.errors import ResolveError, passed_on
+from acmd.lookup.errors import ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
 from acmd.lookup.terms import CONFIRMED_FOR_S
-from acmd.node.directory import Source
+from acmd.node.directory import Directory, Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
 from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
@@ -19,22 +19,44 @@ from acmd.paths.keys import PathKey
 from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import PathRecord, dlid_of, with_grh
-from acmd.wire.question import NO_QOS, Origin
+from acmd.wire.question import NO_QOS, Origin, Question
 
 # A port's path to itself waits this long for the SA to be found, and is then built here.
 OWN_PATH_WAIT_S = 0.5
 
 
-def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
-    outcome = _attempt(node, inquiry, now)
-    if inquiry.cached_only and isinstance(outcome, Wait):
-        raise passed_on("the path is not at hand, so the request is left to the kernel")
-    return outcome
+class SourceCache:
+    """The source for each local GID and partition, which the kernel names anew in each of its requests."""
+
+    def __init__(self) -> None:
+        self._directory: Directory | None = None
+        self._sources: dict[tuple[object, ...], Source] = {}
+
+    def select(self, directory: Directory, question: Question) -> Source:
+        if question.sgid == NO_GID or question.source or question.dest:
+            return directory.select(question)
+        if directory is not self._directory:
+            self._directory = directory
+            self._sources.clear()
+        key = question.port, question.sgid, question.slid, question.pkey
+        return self._sources.get(key) or self._sources.setdefault(key, directory.select(question))
 
 
-def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
+def attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
+    """Raises ResolveError if there will be no answer, and PassedOn if the kernel is to ask instead."""
     try:
-        inquiry.source = source = node.directory.select(inquiry.question)
+        outcome = _attempt(node, sources, inquiry, now)
+        if not (inquiry.cached_only and isinstance(outcome, Wait)):
+            return outcome
+    except SaUnavailable:
+        if not inquiry.cached_only:
+            raise
+    raise passed_on("the path is not at hand, so the request is left to the kernel")
+
+
+def _attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
+    try:
+        inquiry.source = source = sources.select(node.directory, inquiry.question)
     except ResolveError:
         if wait := node.starting():
             return wait
@@ -49,7 +71,7 @@ def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     if inquiry.owner and inquiry.owner.confirmed_at is not None:
         repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
     chosen_source = None if inquiry.question.source else source.address
-    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path))
+    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path), inquiry.falls_back_on_sa)
     return Answer(path, chosen_source, repeat_until, tally, found)
 
 
@@ -82,6 +104,7 @@ def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source
         # and rsockets and libfabric fail on that.
         if options.getaddrinfo_paths:
             return False
+        inquiry.cached_only = False  # the kernel's request, if any, will follow another that has a source
         raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
     return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
 
@@ -105,6 +128,7 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
             confirmation = Confirmation(owner.confirmed_at, Origin.MULTICAST)
             return Found(owner.group_path, Origin.MULTICAST_GROUP, confirmation, math.inf)
 
+    inquiry.service_matters = qos_is_on
     qos = question.qos if qos_is_on else NO_QOS
     slid = question.slid or source.port.info.lid
     key = PathKey(source.gid, slid, source.pkey, dgid, question.dlid, qos)
@@ -112,10 +136,10 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
 
 
 def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
-    """A port's path to itself is the SA's to give, like any other, for as long as there is an SA.
+    """A port's path to itself comes from the SA like any other, unless the SA is silent.
 
-    Stock ibacm builds the path to an own name or address itself, and clients get its bytes where they are right:
-    with QoS off, for a full member. A name, which no connection is made to, always gets them.
+    Stock ibacm builds the path to an own name or address by itself. We build the same bytes where they are right, which
+    is with QoS off and for a full member, and always for a name, since no connection is made to one.
     """
     dest = inquiry.question.dest
     port = source.port
@@ -146,7 +170,7 @@ def _loopback(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found:
         lifetime=selector,
         reversible=True,
     )
-    stands_in = source.port.sa.state is not SaState.UP  # and must give way as soon as the SA is there
+    stands_in = source.port.sa.state is not SaState.UP  # then the SA's path must replace this one as soon as it can
     repeat_until = now if stands_in else now + CONFIRMED_FOR_S
     return Found(record.encode(), Origin.LOOPBACK, Confirmation(now, Origin.OWN), repeat_until)
 

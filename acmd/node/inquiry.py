@@ -23,37 +23,53 @@ class Inquiry(Terms):
     question: Question
     source: Source | None = None
     owner: Owner | None = None
+    service_matters: bool = True  # False once it is known that every service gets the same path
     waited_s: dict[Step, float] = field(default_factory=dict)
 
 
 class Tally(NamedTuple):
-    """Where the hits on one answer are counted."""
+    """Where the uses of one answer are counted."""
 
     counters: RequestCounts
     uses: MutableSequence[int]
     dlid: int
+    for_kernel: bool
 
-    def add(self, hits: int) -> None:
+    def add_hits(self, hits: int) -> None:
+        """Count answers that did not wait for the SA."""
         self.counters.hits += hits
+        self._add_spared(hits)
         self.uses[self.dlid] += hits
+
+    def add_miss(self, *, own_query: bool) -> None:
+        """Count an answer that waited for the SA. It may have come with a table, or with another request's query."""
+        self.counters.others += 1
+        self._add_spared(0 if own_query else 1)
+        self.uses[self.dlid] += 1
+
+    def _add_spared(self, queries: int) -> None:
+        if self.for_kernel:
+            self.counters.spared_kernel += queries
+        else:
+            self.counters.spared_programs += queries
 
 
 class Answer(NamedTuple):
     path: bytes
     chosen_source: Address | None  # if the question gave none
-    repeat_until: float  # until then a door may give it again by itself, unless it is told of an invalidation
+    repeat_until: float  # until then a server may give it again by itself, unless it is told of an invalidation
     tally: Tally
     found: Found  # where it came from
 
 
 class LookupObserver:
-    """Is told of each request that is no hit, and does nothing. A subclass must neither wait nor raise."""
+    """Base class for hooks on requests that wait or fail. Each does nothing by default, and must not wait or raise."""
 
     def waiting(self, inquiry: Inquiry) -> None:
-        """It begins to wait."""
+        """The request begins to wait."""
 
     def ended(self, inquiry: Inquiry, error: ResolveError | None) -> None:
-        """It has failed, or got its answer after a wait."""
+        """The request has failed, or has got its answer after a wait."""
 
     def abandoned(self, inquiry: Inquiry, step: Step) -> None:
-        """Its client has left, or the daemon is stopping, while it waited at that step."""
+        """The client has left, or the daemon is stopping, while the request waited at that step."""

@@ -1,96 +1,230 @@
-"""The kernel's path queries. Each gets a reply in good time: an error sends the kernel to the SA at once."""
+"""Serves the kernel's path requests, which is how most lookups reach acmd.
+
+Each request gets one reply. An error reply makes the kernel ask the SA at once, and so does silence after the kernel's
+own timeout. A request that we hold delays no other.
+"""
 
 from __future__ import annotations
 
 import errno
 import logging
+import select
 import socket
 from collections import Counter
+from time import monotonic
+from typing import NamedTuple
 
 import trio
 
-from acmd.host.os.askers import KERNEL
+from acmd.base.tasks import Signal
+from acmd.host.os.askers import KERNEL, Process
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.pending import Wait
-from acmd.lookup.terms import KERNEL_WAIT_S
-from acmd.node.inquiry import Inquiry
+from acmd.node.inquiry import Answer, Inquiry
+from acmd.node.referrals import Referrals
 from acmd.node.resolver import Resolver
+from acmd.serve.memo import Memo
+from acmd.serve.pauses import Pauses
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
-from acmd.wire.netlink import Message, messages
+from acmd.wire.netlink import message_at
+from acmd.wire.question import Question
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING = 4096
-_KERNEL_ADDRESS = (0, 0)
+# rdma_cm's requests are held for as long as the SA answers ours. If all ranks of a large launch fell back on the SA
+# together, their routes would fail. The path finder refuses early whenever the SA is not answering.
+CONNECTION_WAIT_S = 60.0
+# IPoIB cannot answer a peer's ARP without the path, and that peer gives up after three seconds.
+IPOIB_WAIT_S = 1.0
+# The kernel's timeout is raised once a request has used up half of the default, and then outlasts our own.
+RAISE_AFTER_S = kernel.DEFAULT_TIMEOUT_S / 2
+RAISED_TIMEOUT_S = CONNECTION_WAIT_S + 5
+MAX_HELD = 16384  # further misses are left to the kernel
+
 _DATAGRAM_SIZE = 8192
-_DATAGRAMS_PER_TURN = 64
+_ANY_SERVICE = b"*"  # ends the memo's key in place of the service ID, where the SA has QoS off
+_TURN_S = 0.003  # then other tasks run
+_LINGER_MS = 1  # to wait in poll itself saves a trip through trio, which costs more than many hits
+
+
+def kernel_inquiry(question: Question, *, for_ipoib: bool = False, asker: Process = KERNEL) -> Inquiry:
+    """The terms on which the kernel asks."""
+    wait_s = IPOIB_WAIT_S if for_ipoib else CONNECTION_WAIT_S
+    return Inquiry(question, asker=asker, urgent=for_ipoib, deadline=trio.current_time() + wait_s)
+
+
+class _Request(NamedTuple):
+    datagram: bytes
+    flags: int  # for the path in the reply
+    inquiry: Inquiry
+    read_at: float
 
 
 class KernelClients:
-    """The door for the kernel. It owns the netlink socket's traffic, and the requests that wait."""
+    """Owns the traffic on the netlink socket, the requests that are held, and the kernel's timeout."""
 
-    def __init__(self, resolver: Resolver, netlink: socket.socket) -> None:
+    def __init__(self, resolver: Resolver, referrals: Referrals, memo: Memo, netlink: socket.socket) -> None:
         self._resolver = resolver
+        self._referrals = referrals
+        self._memo = memo
         self._socket = netlink
-        self._waiting = 0
+        self._poll = select.poll()
+        self._poll.register(netlink, select.POLLIN)
+        if resolver.event_fd is not None:
+            self._poll.register(resolver.event_fd, select.POLLIN)
+        self._pauses = Pauses(self._resume)
+        self._held: dict[bytes, _Request] = {}  # by datagram, oldest first
+        self._none_held = Signal()
+        self._some_held = trio.Event()
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            while True:
-                await trio.lowlevel.wait_readable(self._socket)
-                try:
-                    for _ in range(_DATAGRAMS_PER_TURN):
-                        datagram, sender = self._socket.recvfrom(_DATAGRAM_SIZE)
-                        await self._resolver.catch_up()  # IPoIB asks again on the very events that we get
-                        for message in filter(kernel.is_request, messages(datagram) if sender[0] == 0 else ()):
-                            self._answer(message, nursery)
-                except (BlockingIOError, Malformed):
-                    pass
-                except OSError as error:
-                    if error.errno != errno.ENOBUFS:
-                        raise
-                    self.counts["overflows"] += 1
+        self._set_timeout(kernel.DEFAULT_TIMEOUT_S)  # a daemon that crashed may have left it raised
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._pauses.run)
+                self._nursery.start_soon(self._adjust_timeout)
+                while True:
+                    await trio.lowlevel.wait_readable(self._socket)
+                    self._take_turn()
+        finally:
+            for request in list(self._held.values()):
+                self._reply(request, None)
+            self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
 
-    def _answer(self, message: Message, nursery: trio.Nursery) -> None:
-        reply = None
+    def _take_turn(self) -> None:
+        """The hit path. Measure any change with the benchmark."""
+        memo = self._memo
+        replies = memo.replies(KERNEL)
+        poll = self._poll.poll
+        receive = self._socket.recvfrom
+        event_fd = self._resolver.event_fd
+        request_alone = [(self._socket.fileno(), select.POLLIN)]
+        memo.expire(trio.current_time() + _TURN_S)  # so that a hit within the turn need not look at its reply's age
+        end = monotonic() + _TURN_S
+        is_over = False
+        linger_ms = self._linger_ms()
+        while not is_over and (events := poll(linger_ms)):
+            # A port event takes effect before any more is served, since IPoIB asks again on the very same events.
+            if events != request_alone and event_fd in dict(events):
+                break
+            try:
+                datagram, (sender, _) = receive(_DATAGRAM_SIZE)
+            except OSError as error:
+                if error.errno not in (errno.ENOBUFS, errno.EAGAIN):
+                    raise
+                self.counts["overflows"] += error.errno == errno.ENOBUFS
+                break
+            if is_over := monotonic() > end:
+                memo.expire(trio.current_time())
+            if sender:  # only the kernel has port ID 0
+                continue
+            question, service = kernel.question_bytes(datagram)
+            if reply := replies.get(question + service) or replies.get(question + _ANY_SERVICE):
+                self._send(kernel.with_sequence_of(datagram, reply), "answered")
+                memo.served.append(reply)
+                if self._referrals.expected and (dgid := kernel.connection_dgid(reply)):
+                    self._referrals.claim(dgid)
+            else:
+                self._answer(datagram)
+                linger_ms = min(linger_ms, self._linger_ms())
+        memo.settle()
+
+    def _linger_ms(self) -> int:
+        """Do not wait for the next request if that would delay a lookup, or a program that goes back to the socket."""
+        return 0 if self._held or self._resolver.expects_replies else _LINGER_MS
+
+    def _answer(self, datagram: bytes) -> None:
+        try:
+            message = message_at(datagram)  # the kernel sends each request in a datagram of its own
+        except Malformed:
+            return
+        if not kernel.is_request(message):
+            return
         try:
             wanted = kernel.decode_kernel_request(message)
-            if isinstance(wanted, kernel.GidWanted):
-                gid = self._resolver.gid_behind_gateway(*wanted)
-                reply = gid and kernel.kernel_gid_reply(message, gid)
-            else:
-                inquiry = Inquiry(
-                    wanted.question,
-                    asker=KERNEL,
-                    may_wait=self._waiting < MAX_WAITING,
-                    deadline=trio.current_time() + KERNEL_WAIT_S,
-                )
-                outcome = self._resolver.begin(inquiry)
-                if isinstance(outcome, Wait):
-                    self._waiting += 1
-                    nursery.start_soon(self._finish, message, wanted.flags, inquiry, outcome)
-                    return
-                reply = kernel.kernel_path_reply(message, wanted.flags, outcome.path)
-        except (Malformed, ResolveError):
-            pass
-        self._send(message, reply)
+        except Malformed:
+            self._send(kernel.error_reply(datagram), "refused")
+            return
+        if isinstance(wanted, kernel.PathWanted):
+            self._begin(datagram, wanted)
+        elif gid := self._resolver.gid_behind_gateway(*wanted):
+            self._send(kernel.gid_reply(message, gid), "answered")
+        else:
+            self._send(kernel.error_reply(datagram), "refused")
 
-    async def _finish(self, message: Message, flags: int, inquiry: Inquiry, wait: Wait) -> None:
-        reply = None
+    def _begin(self, datagram: bytes, wanted: kernel.PathWanted) -> None:
+        referred = None if wanted.for_ipoib else self._referrals.claim(wanted.question.dgid)
+        inquiry = kernel_inquiry(wanted.question, for_ipoib=wanted.for_ipoib, asker=referred or KERNEL)
+        inquiry.cached_only = len(self._held) >= MAX_HELD
+        request = _Request(datagram, wanted.flags, inquiry, trio.current_time())
         try:
-            answer = await self._resolver.finish(inquiry, wait)
-            reply = kernel.kernel_path_reply(message, flags, answer.path)
+            self._go_on(request, self._resolver.begin(inquiry), may_pause=True)
         except ResolveError:
-            pass
-        finally:
-            self._waiting -= 1
-            self._send(message, reply)
+            self._reply(request, None)
 
-    def _send(self, request: Message, reply: bytes | None) -> None:
-        self.counts["answered" if reply else "refused"] += 1
+    def _resume(self, request: _Request, wait: Wait) -> None:
         try:
-            self._socket.sendto(reply or kernel.kernel_error_reply(request), _KERNEL_ADDRESS)
+            self._go_on(request, self._resolver.resume(request.inquiry, wait, request.read_at), may_pause=False)
+        except ResolveError:
+            self._reply(request, None)
+
+    def _go_on(self, request: _Request, outcome: Answer | Wait, *, may_pause: bool) -> None:
+        if isinstance(outcome, Answer):
+            self._reply(request, outcome)
+            return
+        self._held[request.datagram] = request
+        self._some_held.set()
+        if may_pause and outcome.callbacks is not None:
+            self._pauses.add(request, outcome)
+        else:
+            self._nursery.start_soon(self._finish, request, outcome)
+
+    async def _finish(self, request: _Request, wait: Wait) -> None:
+        try:
+            self._reply(request, await self._resolver.finish(request.inquiry, wait))
+        except ResolveError:
+            self._reply(request, None)
+
+    def _reply(self, request: _Request, answer: Answer | None) -> None:
+        datagram = request.datagram
+        if answer:
+            reply = kernel.path_reply(request.flags, answer.path)
+            self._send(kernel.with_sequence_of(datagram, reply), "answered")
+            question, service = kernel.question_bytes(datagram)
+            key = question + (service if request.inquiry.service_matters else _ANY_SERVICE)
+            self._memo.remember(KERNEL, key, reply, answer, trio.current_time())
+        else:
+            self._send(kernel.error_reply(datagram), "refused")
+        if self._held.pop(datagram, None) and not self._held:
+            self._none_held.notify()
+
+    async def _adjust_timeout(self) -> None:
+        """Keep the kernel from giving up on requests that we hold.
+
+        The timeout is put back only when none is held at all. The kernel takes the difference off each waiting request
+        in the wrong unit (milliseconds as ticks), so even a young one would expire.
+        """
+        while True:
+            await self._some_held.wait()
+            # IPoIB's requests are refused in time for the default, and so are no reason to raise it.
+            oldest = next((each for each in self._held.values() if not each.inquiry.urgent), None)
+            await trio.sleep_until((oldest.read_at if oldest else trio.current_time()) + RAISE_AFTER_S)
+            if oldest and oldest.datagram in self._held:
+                self._set_timeout(RAISED_TIMEOUT_S)
+                await self._none_held.wait_for(lambda: not self._held)
+                self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
+            if not self._held:
+                self._some_held = trio.Event()
+
+    def _set_timeout(self, timeout_s: float) -> None:
+        self._send(kernel.timeout_request(timeout_s))
+
+    def _send(self, message: bytes, outcome: str | None = None) -> None:
+        if outcome:
+            self.counts[outcome] += 1
+        try:
+            self._socket.send(message)
         except OSError as error:
-            log.warning("cannot reply to the kernel: %s", error.strerror)
+            log.warning("cannot send to the kernel: %s", error.strerror)

@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from acmd.serve.connection import Connection
-from acmd.serve.requests import Paused
+from acmd.base.tasks import Backlog
 
-_PER_TURN = 32
+_RESUMED_PER_TURN = 32
 
 
-class Pauses:
-    """It owns the requests whose pause is over, and resumes them from one task of the door's, not the port's."""
+class Pause(Protocol):
+    """A wait that is sure to end soon, and so needs neither a task nor a timer."""
 
-    def __init__(self, resume: Callable[[Connection, Paused], None]) -> None:
+    @property
+    def callbacks(self) -> list[Callable[[], None]] | None:
+        """Whoever ends the wait calls these."""
+
+
+R = TypeVar("R")
+P = TypeVar("P", bound=Pause)
+
+
+class Pauses(Generic[R, P]):
+    """Resumes requests in a task of the server's, because the port's task that ends a wait must not serve clients."""
+
+    def __init__(self, resume: Callable[[R, P], None]) -> None:
         self._resume = resume
-        self._over: deque[tuple[Connection, Paused]] = deque()
-        self._some_over = trio.Event()
+        self._over: Backlog[Callable[[], None]] = Backlog()
 
-    def add(self, client: Connection, paused: Paused) -> None:
-        paused.callbacks.append(partial(self._end, client, paused))
-
-    def _end(self, client: Connection, paused: Paused) -> None:
-        self._over.append((client, paused))
-        self._some_over.set()
+    def add(self, requester: R, pause: P) -> None:
+        assert pause.callbacks is not None
+        pause.callbacks.append(partial(self._over.add, partial(self._resume, requester, pause)))
 
     async def run(self) -> None:
         while True:
-            await self._some_over.wait()
-            for _ in range(min(len(self._over), _PER_TURN)):
-                self._resume(*self._over.popleft())
-            if not self._over:
-                self._some_over = trio.Event()
+            for count, resume in enumerate(await self._over.take(), 1):
+                resume()
+                if count % _RESUMED_PER_TURN == 0:
+                    await trio.lowlevel.checkpoint()

@@ -1,4 +1,4 @@
-"""One ACM request in, one reply out. This is where the resolver's errors become wire statuses."""
+"""Turns one ACM request into its reply. This is where the resolver's errors become wire statuses."""
 
 from __future__ import annotations
 
@@ -9,17 +9,21 @@ from typing import NamedTuple, TypeAlias
 import trio
 
 from acmd.config.options import Options
+from acmd.lookup.context import Counters, perf_counters
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.pending import Wait
-from acmd.node.endpoint_queries import EndpointQueries
 from acmd.node.inquiry import Answer, Inquiry
+from acmd.node.node import Node
 from acmd.node.resolver import Resolver
 from acmd.serve.connection import Audience, Connection
-from acmd.serve.memo import Asked, Memo
+from acmd.serve.memo import Memo
 from acmd.wire import acm
-from acmd.wire.acm import Status
+from acmd.wire.acm import EndpointInfo, EndpointQuery, PerfCounters, PerfQuery, Status
+from acmd.wire.address import Address
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
+
+PROVIDER = "acmd"
 
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 
@@ -31,8 +35,44 @@ class Paused(NamedTuple):
     resume: Callable[[], bytes | Deferred]
 
 
+class EndpointQueries:
+    """Shows the endpoints and their counters as ibacm does. None means that there is no such endpoint."""
+
+    def __init__(self, node: Node, counters: Counters) -> None:
+        self._node = node
+        self._counters = counters
+
+    def counters(self, query: PerfQuery) -> PerfCounters | None:
+        try:
+            if query.endpoint:
+                return perf_counters([self._node.listed_endpoints()[query.endpoint - 1].counters])
+            if query.source:
+                return perf_counters([self._node.directory.owner(query.source).endpoint.counters])
+        except (IndexError, ResolveError):
+            return None
+        return perf_counters(self._counters.all_requests)
+
+    def is_assigned(self, address: Address) -> bool:
+        """Whether it is an IP address that is ours only because the address file says so, and is on no interface."""
+        try:
+            return address.is_ip and self._node.directory.owner(address).outlet.bound_to is None
+        except ResolveError:
+            return False
+
+    def endpoint(self, query: EndpointQuery) -> EndpointInfo | None:
+        endpoints = self._node.listed_endpoints(query.port)
+        if not 0 < query.endpoint <= len(endpoints):
+            return None
+        endpoint = endpoints[query.endpoint - 1]
+        port = endpoint.info
+        # A link-local address means nothing without its interface, for which the reply has no room.
+        addresses = endpoint.own.addresses.items()
+        texts = [own.spelling for address, own in addresses if not (own.interface and address.is_link_local)]
+        return EndpointInfo(port.node_guid, port.number, port.port_count, endpoint.pkey, PROVIDER, tuple(texts))
+
+
 class Requests:
-    """It decodes a request, asks the resolver, encodes the reply, and leaves that in the memo."""
+    """Decodes a request, asks the resolver, encodes the reply, and leaves that in the memo."""
 
     def __init__(
         self, resolver: Resolver, endpoints: EndpointQueries, memo: Memo, options: Options, *, hears_kernel: bool
@@ -43,11 +83,11 @@ class Requests:
         # These ask the kernel when they are refused, and the kernel then asks us without blocking their process.
         # A client on TCP may be ib_acme, or a librdmacm from before 2012.
         self._go_on_to_kernel = {Audience.LIBRDMACM, Audience.CONTAINED} if hears_kernel else set()
-        # The socket unit opens librdmacm's doors whatever the options say.
+        # The socket unit listens for librdmacm whatever the options say, so hiding from it means refusing it.
         self._hidden_from: set[Audience] = set()
         if options.hide_from_librdmacm:
             self._hidden_from = {Audience.LIBRDMACM, Audience.CONTAINED}
-            if options.server_mode not in ("loop", "open"):  # with these, TCP is ib_acme's door
+            if options.server_mode not in ("loop", "open"):  # with these, ib_acme has only TCP
                 self._hidden_from.add(Audience.TCP)
 
     def answer(self, message: bytes, client: Connection) -> bytes | Paused | Deferred:
@@ -61,7 +101,7 @@ class Requests:
             return self._resolve(message, request, client)
         if isinstance(request, acm.SaQuery):
             return partial(self._query_sa, message, request.record, client)
-        if isinstance(request, acm.PerfQuery):
+        if isinstance(request, PerfQuery):
             self.memo.settle()
             counters = self._endpoints.counters(request)
             return acm.perf_reply(message, counters) if counters else acm.error_reply(message, Status.ESRCADDR)
@@ -107,7 +147,10 @@ class Requests:
         return self._success(message, outcome, client)
 
     def _depends_on_host(self, question: Question) -> bool:
-        """On its addresses and routes. The address file can give a container's own address a port."""
+        """Whether the answer rests on the host's addresses and routes, which mean nothing inside a container.
+
+        The address file can give a port to a container's own address, and that one does not.
+        """
         if question.source:
             return not self._endpoints.is_assigned(question.source)
         return question.dest is not None
@@ -120,7 +163,7 @@ class Requests:
 
     def _success(self, message: bytes, answer: Answer, client: Connection) -> bytes:
         reply = acm.path_reply(message, answer.path, answer.chosen_source)
-        self.memo.remember(Asked(client.audience, message), reply, answer, trio.current_time())
+        self.memo.remember(client.audience, message, reply, answer, trio.current_time())
         return reply
 
     async def _query_sa(self, message: bytes, record: PathRecord, client: Connection) -> bytes:

@@ -6,15 +6,16 @@ import sys
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
+from struct import Struct
 from typing import Literal, NamedTuple
 
-from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
+from construct import Bytes, Int8ub, Int16ub, Int64ub
 
 from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID
 from acmd.wire.path import DGID, FOR_CONNECTION, SGID, PathRecord
-from acmd.wire.question import Question
+from acmd.wire.question import Qos, Question
 
 VERSION = 1
 RESOLVE, PERF_QUERY, EP_QUERY = 1, 2, 3
@@ -30,8 +31,10 @@ HEADER = Format(
     "length" / Bytes(2),  # its byte order depends on the opcode
     "tid" / Bytes(8),
 )
-ENTRY_HEAD = Format("flags" / Int32un, "kind" / Int16un, "reserved" / Int16un)  # then an address or a path
-ENTRY_SIZE = ENTRY_HEAD.size + FIELD_SIZE
+# These two are in nearly every request, and running construct on them was half the cost of a launch.
+_ENTRY = Struct(f"=IH2x{FIELD_SIZE}s")  # flags, type, and an address or a path
+_PATH_QUESTION = Struct(">Q16s16sHH4xBBHH")  # a PathRecord, as far as it can narrow a question
+ENTRY_SIZE = _ENTRY.size
 COUNTER = Format("value" / Int64ub)
 ENDPOINT = Format(
     "guid" / Int64ub,
@@ -44,7 +47,9 @@ ENDPOINT = Format(
 )
 MAX_REQUEST = HEADER.size + 8 * ENTRY_SIZE
 MAX_LISTED_ADDRESSES = (0xFFFF - HEADER.size - ENDPOINT.size) // FIELD_SIZE
-_LENGTH, _TID = HEADER.span("length"), HEADER.span("tid")
+_DATA = HEADER.span("data")
+_LENGTH = HEADER.span("length")
+_TID = HEADER.span("tid")
 
 
 class Status(IntEnum):
@@ -74,7 +79,7 @@ class BadLength(Malformed):
 class Resolve(NamedTuple):
     question: Question
     nodelay: bool
-    fits_librdmacm: bool  # it sends no names, and does not set the number of paths as ib_acme does
+    fits_librdmacm: bool  # librdmacm sends no names, and does not set the number of paths as ib_acme does
     has_hint: bool = False  # the caller has described a path by more than its GIDs, which the kernel would not hear of
 
 
@@ -134,24 +139,13 @@ def request_size(stream: bytes) -> int:
     return size if len(stream) >= size else 0
 
 
-# Headers and entry heads take few values, and running construct on each was half the cost of a launch.
+# Stock clients all send transaction ID 0, so headers take few values.
 @lru_cache(maxsize=64)
 def _header(opcode: int, status: int, data: bytes, size: int, tid: bytes) -> bytes:
     length = size.to_bytes(2, _byte_order(opcode))
     return HEADER.build(
         version=VERSION, opcode=opcode, status=status, data=data.ljust(3, b"\0"), length=length, tid=tid
     )
-
-
-@lru_cache(maxsize=64)
-def _build_head(flags: int, kind: int) -> bytes:
-    return ENTRY_HEAD.build(flags=flags, kind=kind)
-
-
-@lru_cache(maxsize=64)
-def _parse_head(data: bytes) -> tuple[int, int]:
-    raw = ENTRY_HEAD.parse(data)
-    return raw.flags, raw.kind
 
 
 def encode_message(
@@ -161,19 +155,16 @@ def encode_message(
 
 
 def address_entry(flags: int, address: Address) -> bytes:
-    return _build_head(flags, address.kind) + address.field
+    return _ENTRY.pack(flags, address.kind, address.value)
 
 
 def path_entry(flags: int, path: bytes) -> bytes:
-    return _build_head(flags, PATH) + path
+    return _ENTRY.pack(flags, PATH, path)
 
 
 def _entries(message: bytes) -> list[tuple[int, int, bytes]]:
-    """The flags, type and content of each."""
-    return [
-        (*_parse_head(message[at : at + ENTRY_HEAD.size]), message[at + ENTRY_HEAD.size : at + ENTRY_SIZE])
-        for at in range(HEADER.size, len(message) - ENTRY_SIZE + 1, ENTRY_SIZE)
-    ]
+    """The flags, type and content of each whole entry."""
+    return list(_ENTRY.iter_unpack(message[HEADER.size : len(message) - (len(message) - HEADER.size) % ENTRY_SIZE]))
 
 
 def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
@@ -226,12 +217,15 @@ def _is_hint(record: bytes) -> bool:
 
 
 def _decode_path_request(flags: int, info: bytes, size: int) -> Resolve | SaQuery:
-    record = PathRecord.decode(info)
     if not flags & QUERY_SA:
-        return _resolve(question_of(record), flags, not record.paths, _is_hint(info))
+        service_id, dgid, sgid, dlid, slid, traffic_class, count, pkey, class_and_sl = _PATH_QUESTION.unpack_from(info)
+        qos = Qos(service_id or None, class_and_sl >> 4 or None, traffic_class or None)
+        return _resolve(
+            Question(None, None, sgid, dgid, slid, dlid, pkey, qos), flags, not count & 0x7F, _is_hint(info)
+        )
     if size != HEADER.size + ENTRY_SIZE:
         raise BadRequest(Status.EINVAL)
-    return SaQuery(record)
+    return SaQuery(PathRecord.decode(info))
 
 
 def _resolve(question: Question, flags: int, fits_librdmacm: bool, has_hint: bool) -> Resolve:
@@ -252,9 +246,10 @@ def path_reply(request: bytes, path: bytes, chosen_source: Address | None) -> by
 
 def error_reply(request: bytes, status: Status, *, ack: bool = True) -> bytes:
     """ibacm sets ACK on a refusal, but not on a lookup that failed."""
-    operation, header = request[1] & OPERATION_BITS, HEADER.parse(request)
-    data = {RESOLVE: b"", PERF_QUERY: bytes([0, header.data[1]]), EP_QUERY: header.data[:1]}[operation]
-    return encode_message(operation | ACK * ack, status=status, data=data, tid=header.tid)
+    operation = request[1] & OPERATION_BITS
+    asked = request[_DATA]
+    data = {RESOLVE: b"", PERF_QUERY: b"\0" + asked[1:2], EP_QUERY: asked[:1]}[operation]
+    return encode_message(operation | ACK if ack else operation, status=status, data=data, tid=request[_TID])
 
 
 def sa_query_reply(request: bytes, status: Status, record: bytes | None = None) -> bytes:
@@ -272,7 +267,8 @@ def refusal(request: bytes, status: Status) -> bytes:
 
 
 def perf_reply(request: bytes, counters: Sequence[int]) -> bytes:
-    header, body = HEADER.parse(request), b"".join(COUNTER.build(value=value) for value in counters)
+    header = HEADER.parse(request)
+    body = b"".join(COUNTER.build(value=value) for value in counters)
     return encode_message(PERF_QUERY | ACK, body, data=bytes([len(counters), header.data[1]]), tid=header.tid)
 
 
@@ -297,7 +293,8 @@ def decode_counters(reply: bytes) -> PerfCounters:
 
 
 def decode_endpoint(reply: bytes) -> EndpointInfo:
-    raw, first = ENDPOINT.parse(reply, HEADER.size), HEADER.size + ENDPOINT.size
+    raw = ENDPOINT.parse(reply, HEADER.size)
+    first = HEADER.size + ENDPOINT.size
     fields = [raw.provider, *(reply[first + n * FIELD_SIZE :][:FIELD_SIZE] for n in range(raw.address_count))]
     provider, *addresses = (field.partition(b"\0")[0].decode(errors="replace") for field in fields)
     return EndpointInfo(raw.guid, raw.port, raw.port_count, raw.pkey, provider, tuple(addresses))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
+from struct import Struct
 from typing import NamedTuple
 
 from construct import Bytes, Int8un, Int16un, Int32un
 
 from acmd.wire.address import Address
 from acmd.wire.format import Format, Malformed
-from acmd.wire.ib import Gid
-from acmd.wire.netlink import REQUEST, Message, attribute, attributes
-from acmd.wire.path import FOR_CONNECTION, FOR_DATAGRAMS
+from acmd.wire.ib import NO_GID, Gid
+from acmd.wire.netlink import HEADER, REQUEST, SEQUENCE, Message, attribute, attributes, message_at
+from acmd.wire.path import DGID, FOR_CONNECTION, FOR_DATAGRAMS, RECORD
 from acmd.wire.question import Qos, Question
 
 NETLINK_RDMA, GROUP_MASK = 20, 4
@@ -27,13 +29,26 @@ PATH_DATA = Format("flags" / Int32un, "reserved" / Int32un, "path" / Bytes(64))
 _MANDATORY, _NUMBER_BITS = 0x2000, 0x1FFF
 _PATH_RECORD, _TIMEOUT, _SERVICE_ID, _DGID, _SGID, _TCLASS, _PKEY, _QOS_CLASS, _IPV4, _IPV6 = range(1, 11)
 _SIZES = {_SERVICE_ID: 8, _DGID: 16, _SGID: 16, _TCLASS: 1, _PKEY: 2, _QOS_CLASS: 2, _IPV4: 4, _IPV6: 16}
-# By path use: all, unidirectional, GMP. With any other flags the kernel fails, or succeeds with DLID 0.
+# A reply's flags for each path use: all, unidirectional and GMP. With others the kernel fails, or takes DLID 0.
 _FLAGS_BY_USE = {0: FOR_CONNECTION, 1: FOR_DATAGRAMS, 2: FOR_CONNECTION}
+_PADDING = RESOLVE_HEADER.span("padding")  # which the kernel does not clear
+_BEFORE_PADDING = slice(HEADER.size, HEADER.size + _PADDING.start)
+# rdma_cm's requests begin with these two attributes, and all else in them takes few values.
+_SERVICE_HEAD = attribute(_SERVICE_ID | _MANDATORY, bytes(8))[:4]
+_DGID_HEAD = attribute(_DGID | _MANDATORY, NO_GID)[:4]
+_USUAL_START = Struct(f"={_PADDING.start}s2x4sQ4s16s")
+_SERVICE_AT = HEADER.size + RESOLVE_HEADER.size
+_AFTER_SERVICE = _SERVICE_AT + len(_SERVICE_HEAD) + 8
 
 
 class PathWanted(NamedTuple):
     question: Question
-    flags: int
+    flags: int  # for the path in the reply
+
+    @property
+    def for_ipoib(self) -> bool:
+        """IPoIB asks for a path in one direction, and those that make connections ask for both."""
+        return self.flags == FOR_DATAGRAMS
 
 
 class GidWanted(NamedTuple):
@@ -56,47 +71,90 @@ def _known_attributes(payload: bytes, at: int) -> dict[int, bytes]:
     return known
 
 
+def _number(value: bytes | None) -> int | None:
+    return None if value is None else int.from_bytes(value, sys.byteorder)
+
+
+def _decode_resolve(payload: bytes) -> PathWanted:
+    header = RESOLVE_HEADER.parse(payload)
+    found = _known_attributes(payload, RESOLVE_HEADER.size)
+    if _DGID not in found or header.path_use not in _FLAGS_BY_USE:
+        raise Malformed("a path request has no destination, or an unknown use")
+    qos_class = _number(found.get(_QOS_CLASS))
+    question = Question(
+        sgid=found.get(_SGID, NO_GID),
+        dgid=found[_DGID],
+        pkey=_number(found.get(_PKEY)) or 0,
+        qos=Qos(_number(found.get(_SERVICE_ID)), qos_class and qos_class & 0xFFF, _number(found.get(_TCLASS))),
+        port=(header.device.partition(b"\0")[0].decode(errors="replace"), header.port),
+    )
+    return PathWanted(question, _FLAGS_BY_USE[header.path_use])
+
+
+@lru_cache(maxsize=64)
+def _decode_shared_part(header: bytes, last_attributes: bytes) -> PathWanted:
+    return _decode_resolve(header.ljust(RESOLVE_HEADER.size, b"\0") + _DGID_HEAD + NO_GID + last_attributes)
+
+
 def decode_kernel_request(message: Message) -> PathWanted | GidWanted:
+    payload = message.payload
+    if message.kind == RESOLVE:
+        if len(payload) >= _USUAL_START.size:
+            header, service_head, service_id, dgid_head, dgid = _USUAL_START.unpack_from(payload)
+            if service_head == _SERVICE_HEAD and dgid_head == _DGID_HEAD:
+                shared, flags = _decode_shared_part(header, payload[_USUAL_START.size :])
+                qos = Qos(service_id, shared.qos.qos_class, shared.qos.traffic_class)
+                return PathWanted(Question(None, None, shared.sgid, dgid, 0, 0, shared.pkey, qos, shared.port), flags)
+        return _decode_resolve(payload)
     if message.kind == IP_RESOLVE:
-        ifindex = IP_RESOLVE_HEADER.parse(message.payload).ifindex
-        found = _known_attributes(message.payload, IP_RESOLVE_HEADER.size)
+        ifindex = IP_RESOLVE_HEADER.parse(payload).ifindex
+        found = _known_attributes(payload, IP_RESOLVE_HEADER.size)
         if packed := found.get(_IPV4) or found.get(_IPV6):
             return GidWanted(ifindex, Address.of_ip(packed))
-    elif message.kind == RESOLVE:
-        header = RESOLVE_HEADER.parse(message.payload)
-        found = _known_attributes(message.payload, RESOLVE_HEADER.size)
-        if _DGID in found and header.path_use in _FLAGS_BY_USE:
-            numbers = {kind: int.from_bytes(value, sys.byteorder) for kind, value in found.items()}
-            qos_class = numbers.get(_QOS_CLASS)
-            question = Question(
-                sgid=found.get(_SGID, bytes(16)),
-                dgid=found[_DGID],
-                pkey=numbers.get(_PKEY, 0),
-                qos=Qos(numbers.get(_SERVICE_ID), qos_class and qos_class & 0xFFF, numbers.get(_TCLASS)),
-                port=(header.device.partition(b"\0")[0].decode(errors="replace"), header.port),
-            )
-            return PathWanted(question, _FLAGS_BY_USE[header.path_use])
     raise Malformed(f"request {message.kind:#x} is unknown or incomplete")
 
 
+def question_bytes(request: bytes) -> tuple[bytes, bytes]:
+    """What is the same whenever the kernel asks the same question: all but the service ID, and then that, if any."""
+    rest = _AFTER_SERVICE if request.startswith(_SERVICE_HEAD, _SERVICE_AT) else _SERVICE_AT
+    return request[_BEFORE_PADDING] + request[rest:], request[_SERVICE_AT:rest]
+
+
 def path_data(path: bytes, flags: int = FOR_CONNECTION) -> bytes:
-    """An ibv_path_data, which rdma_set_option and rsetsockopt take too."""
+    """Encode a struct ibv_path_data, which is also what rdma_set_option and rsetsockopt take."""
     return PATH_DATA.build(flags=flags, path=path)
 
 
-def kernel_path_reply(request: Message, flags: int, path: bytes) -> bytes:
-    return Message(request.kind, 0, request.sequence, attribute(_PATH_RECORD, path_data(path, flags))).encode()
+@lru_cache
+def _before_path(flags: int) -> bytes:
+    reply = Message(RESOLVE, 0, 0, attribute(_PATH_RECORD, path_data(bytes(RECORD.size), flags)))
+    return reply.encode()[: -RECORD.size]
 
 
-def kernel_gid_reply(request: Message, gid: Gid) -> bytes:
+def path_reply(flags: int, path: bytes) -> bytes:
+    """A reply that fits any request for that path, once `with_sequence_of` has numbered it."""
+    return _before_path(flags) + path
+
+
+def with_sequence_of(request: bytes, reply: bytes) -> bytes:
+    return reply[: SEQUENCE.start] + request[SEQUENCE] + reply[SEQUENCE.stop :]
+
+
+def connection_dgid(reply: bytes) -> Gid | None:
+    """The destination in a `path_reply`, unless that is for IPoIB."""
+    return reply[-RECORD.size :][DGID] if reply.startswith(_before_path(FOR_CONNECTION)) else None
+
+
+def gid_reply(request: Message, gid: Gid) -> bytes:
     return Message(request.kind, 0, request.sequence, attribute(_DGID, gid)).encode()
+
+
+def error_reply(request: bytes) -> bytes:
+    message = message_at(request)
+    return Message(message.kind, FAILED, message.sequence, b"").encode()
 
 
 def timeout_request(timeout_s: float) -> bytes:
     """This sets the kernel's wait for the whole host, for requests that wait already too, and outlives its sender."""
     milliseconds = round(timeout_s * 1000).to_bytes(4, sys.byteorder)
     return Message(SET_TIMEOUT, REQUEST, 0, attribute(_TIMEOUT, milliseconds)).encode()
-
-
-def kernel_error_reply(request: Message) -> bytes:
-    return Message(request.kind, FAILED, request.sequence, b"").encode()

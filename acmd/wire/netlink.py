@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from struct import Struct
 from typing import NamedTuple
 
-from construct import Int16un, Int32sn, Int32un
+from construct import Int32sn
 
 from acmd.wire.format import Format, Malformed
 
-HEADER = Format("length" / Int32un, "kind" / Int16un, "flags" / Int16un, "sequence" / Int32un, "port_id" / Int32un)
-ATTRIBUTE = Format("length" / Int16un, "kind" / Int16un)
+# Each of the kernel's path requests passes through these two, and construct would take ten times as long.
+HEADER = Struct("=IHHII")  # length, kind, flags, sequence and port ID
+_ATTRIBUTE = Struct("=HH")  # length and kind
+SEQUENCE = slice(8, 12)
 ERROR_CODE = Format("code" / Int32sn)
 
-# Kinds of message, and then flags.
+# Kinds of message:
 ERROR = 2
 DONE = 3
+# Flags:
 REQUEST = 0x01
 DUMP_INTERRUPTED = 0x10
 DUMP = 0x300
@@ -29,34 +33,45 @@ class Message(NamedTuple):
     payload: bytes
 
     def encode(self) -> bytes:
-        return HEADER.build(**self._asdict(), length=HEADER.size + len(self.payload)) + self.payload
+        return HEADER.pack(HEADER.size + len(self.payload), self.kind, self.flags, self.sequence, 0) + self.payload
 
 
 def _aligned(size: int) -> int:
     return size + 3 & ~3
 
 
+def message_at(datagram: bytes, at: int = 0) -> Message:
+    if len(datagram) - at < HEADER.size:
+        raise Malformed("a netlink header overruns its datagram")
+    length, kind, flags, sequence, _ = HEADER.unpack_from(datagram, at)
+    if not HEADER.size <= length <= len(datagram) - at:
+        raise Malformed("a netlink message overruns its datagram")
+    return Message(kind, flags, sequence, datagram[at + HEADER.size : at + length])
+
+
 def messages(datagram: bytes) -> Iterator[Message]:
     at = 0
     while at < len(datagram):
-        raw = HEADER.parse(datagram, at)
-        if not HEADER.size <= raw.length <= len(datagram) - at:
-            raise Malformed("a netlink message overruns its datagram")
-        yield Message(raw.kind, raw.flags, raw.sequence, datagram[at + HEADER.size : at + raw.length])
-        at += _aligned(raw.length)
+        message = message_at(datagram, at)
+        yield message
+        at += _aligned(HEADER.size + len(message.payload))
 
 
 def attributes(payload: bytes, at: int) -> dict[int, bytes]:
+    """The values of the attributes from that offset on, by kind."""
     found = {}
-    while at < len(payload):
-        raw = ATTRIBUTE.parse(payload, at)
-        if not ATTRIBUTE.size <= raw.length <= len(payload) - at:
-            raise Malformed("a netlink attribute overruns its message")
-        found[raw.kind] = payload[at + ATTRIBUTE.size : at + raw.length]
-        at += _aligned(raw.length)
+    end = len(payload)
+    while at + _ATTRIBUTE.size <= end:
+        length, kind = _ATTRIBUTE.unpack_from(payload, at)
+        if not _ATTRIBUTE.size <= length <= end - at:
+            break
+        found[kind] = payload[at + _ATTRIBUTE.size : at + length]
+        at += _aligned(length)
+    if at < end:
+        raise Malformed("a netlink attribute overruns its message")
     return found
 
 
 def attribute(kind: int, value: bytes) -> bytes:
-    size = ATTRIBUTE.size + len(value)
-    return (ATTRIBUTE.build(length=size, kind=kind) + value).ljust(_aligned(size), b"\0")
+    size = _ATTRIBUTE.size + len(value)
+    return (_ATTRIBUTE.pack(size, kind) + value).ljust(_aligned(size), b"\0")

@@ -6,8 +6,18 @@ import pytest
 
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND
 
-pytestmark = pytest.mark.usefixtures("running")
+pytestmark = pytest.mark.usefixtures("getaddrinfo_paths")
 MOVE_BOUND_S = 10
+
+
+@pytest.fixture
+def getaddrinfo_paths(guest, running):
+    """With this option rdma_getaddrinfo waits for acmd, and so shows what acmd itself makes of an address."""
+    guest.run("echo getaddrinfo_paths yes >/etc/rdma/ibacm_opts.cfg")
+    running.command("reload")
+    yield
+    guest.run("rm /etc/rdma/ibacm_opts.cfg")
+    running.command("reload")
 
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])

@@ -1,14 +1,17 @@
-"""rdma_cm and IPoIB get their paths from acmd over netlink, and never wait long for it."""
+"""rdma_cm and IPoIB get their paths from acmd over netlink, and wait for it only while it waits for the SA."""
 
 import errno
+import json
+import re
 
 import pytest
 
 from tests.kernel.clients import path_request
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND, SL_FROM_KERNEL_QUERY, Event, PathQuery, Port
+from tests.kernel.timing import RouteTimer
 
 BOUND_S = 0.5
-RECHECK_AGE_S = 5
+KERNEL_TIMEOUT_S = 2
 SERVICE_ID_BITS = 0b11
 SLID_BIT = 1 << 5
 SLID = slice(42, 44)
@@ -33,18 +36,15 @@ def test_without_acmd_the_kernel_asks_the_sa_each_time(subnet, kernel):
 
 
 @pytest.mark.parametrize("family", ["ib", "ipv4", "ipv6"])
-def test_rdma_cm_gets_its_route_from_acmd_and_repeats_cost_the_sa_nothing(guest, subnet, running, kernel, family):
+def test_rdma_cm_gets_its_route_from_acmd_and_repeats_cost_the_sa_nothing(subnet, running, kernel, family):
     def resolve(service: int):
         return (
             kernel.route_ib(PEER, service=service) if family == "ib" else kernel.route(getattr(PEER, family), service)
         )
 
-    started = guest.now()
     for service in range(7000, 7020):
         assert resolve(service).leads(FIRST, PEER)
-    rechecks = (guest.now() - started) // RECHECK_AGE_S
-    asked = askers(subnet, PEER)
-    assert set(asked) == {"acmd"} and len(asked) <= 1 + rechecks
+    assert askers(subnet, PEER) == ["acmd"]
 
 
 def test_ipoib_gets_its_path_from_acmd_and_a_repeat_costs_the_sa_nothing(guest, subnet, running):
@@ -92,22 +92,79 @@ def test_under_qos_the_sa_gets_the_question_that_the_kernel_would_have_put(subne
     assert ask_each_way("acmd") == without_acmd
 
 
-@pytest.mark.parametrize("delay_s", [0.35, 3])
-def test_with_a_slow_sa_no_miss_is_asked_by_both_acmd_and_the_kernel(guest, subnet, running, kernel, delay_s):
-    lids = range(10, 210)
+def time_that_the_kernel_waits(guest, service, kernel) -> float:
+    """The kernel's timeout cannot be read, but a daemon that does not answer shows it."""
+    pid = service.pid
+    guest.run(f"kill -STOP {pid}")
+    try:
+        route = kernel.route_ib(OTHER_PEER)
+    finally:
+        guest.run(f"kill -CONT {pid}")
+    assert route.leads(FIRST, OTHER_PEER, SL_FROM_KERNEL_QUERY)
+    return route.seconds
 
-    def repeated_queries() -> int:
-        """With no daemon, each LID would be asked for once. A table, at LID 0, may be too."""
-        assert kernel.routes(lids) == len(lids)
-        guest.sleep(delay_s + 0.5)  # for whatever acmd may still send
-        asked = [query.dlid for query in subnet.take_path_queries()]
-        assert set(asked) <= {0, *lids}
-        return len(asked) - len(set(asked))
 
-    subnet.set_sa(ports=lids.stop, delay_s=delay_s)
-    assert repeated_queries() <= 1  # the one by which acmd finds that the SA has become slow
-    running.command("flush")
-    assert repeated_queries() == 0
+def crowd_the_sa(subnet, kernel):
+    """It slows down in steps, as in a launch. One that is suddenly this slow would be taken to be dead."""
+    subnet.set_sa(delay_s=0.1)
+    assert kernel.route_ib(PEER).leads(FIRST, PEER)
+    subnet.set_sa(delay_s=KERNEL_TIMEOUT_S + BOUND_S)
+
+
+def test_a_request_is_held_past_the_kernels_timeout_while_a_slow_sa_answers(guest, subnet, running, kernel):
+    crowd_the_sa(subnet, kernel)
+    route = kernel.route_ib(Port(10))
+    assert route.leads(FIRST, Port(10)) and route.seconds > KERNEL_TIMEOUT_S
+    assert "kernel" not in askers(subnet, Port(10))
+
+    subnet.set_sa(delay_s=0)
+    assert time_that_the_kernel_waits(guest, running, kernel) == pytest.approx(KERNEL_TIMEOUT_S, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    "ending", ["systemctl restart acmd", "systemctl kill --signal KILL acmd"], ids=["stop", "crash"]
+)
+def test_the_kernels_timeout_is_put_back_after_a_stop_or_a_crash(guest, subnet, running, kernel, ending):
+    pid = running.pid
+    timer = RouteTimer(guest, Port(10).gid, 1, kernel_only=True, timeout_ms=5000)
+    crowd_the_sa(subnet, kernel)
+    timer.go()
+    guest.sleep(1.2)
+    subnet.set_sa(delay_s=0)
+    guest.run(ending)
+    assert timer.result().found == 1
+    running.wait_for_successor(pid)
+    assert time_that_the_kernel_waits(guest, running, kernel) == pytest.approx(KERNEL_TIMEOUT_S, abs=0.3)
+
+
+def test_a_burst_of_16000_requests_loses_none(guest, subnet, running, kernel):
+    assert kernel.route_ib(PEER).leads(FIRST, PEER)
+    timer = RouteTimer(guest, PEER.gid, 1, rounds=16000, kernel_only=True)
+    before = running.command("status")["kernel"]
+    pid = running.pid
+    guest.run(f"kill -STOP {pid}")  # so that all are in the socket's buffer together
+    try:
+        timer.go()
+        guest.wait_until(lambda: guest.run(f"cut -d' ' -f3 /proc/{timer.pid}/stat") == "S")
+    finally:
+        guest.run(f"kill -CONT {pid}")
+    assert timer.result().found == 16000
+    after = running.command("status")["kernel"]
+    assert after == {**before, "answered": before["answered"] + 16000}
+
+
+def test_a_lookup_that_comes_through_the_kernel_is_put_down_to_its_program(guest, subnet, running, program):
+    def requests() -> int:
+        return running.command("status")["requests"]["total"]
+
+    before = requests()
+    assert program.route_ib(PEER).leads(FIRST, PEER)
+    assert askers(subnet, PEER) == ["acmd"]
+    subnet.set_sa(ports=PEER.lid)
+    assert program.route_ib(OTHER_PEER).errno
+    assert requests() == before + 2
+    history = json.dumps({"command": "history"})
+    guest.wait_until(lambda: re.search(rf'"pid": ?{program.pid}\b', guest.call("exchange", "/run/acmd.sock", history)))
 
 
 def test_a_destination_that_does_not_exist_fails_promptly(running, kernel):

@@ -5,11 +5,13 @@ import json
 from contextlib import closing
 from typing import NamedTuple
 
+import pytest
+
 from tests.kernel.clients import RdmaProgram
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER, SECOND, Port
+from tests.kernel.test_addresses import getaddrinfo_paths  # noqa: F401
 
 AT_ONCE_S = 0.05
-LONGEST_WAIT_S = 0.3
 ONE = FIRST.interface
 TWO = SECOND.interface
 
@@ -109,10 +111,10 @@ def test_every_form_of_route_and_neighbour_gives_the_kernels_own_answer(guest, s
         assert {form.name: ends(ask(alone, form, alone.route)) for form in cases} == expected
 
     guest.run("ip neighbour flush all")
+    service.configure("getaddrinfo_paths yes", "timeout 300", "retries 0")  # so that each failure is soon over
     service.start()
     answers = {form.name: ask(program, form, program.getaddrinfo) for form in cases}
     assert {name: ends(route) for name, route in answers.items()} == expected
-    assert [name for name, route in answers.items() if route.errno and route.seconds > AT_ONCE_S] == []
     # By now the kernel has bound the connection to a port, and a path from another would be of no use to it.
     reached = [form for form in cases if form.leaves_by]
     assert [form.name for form in reached if ends(ask(program, form, program.route)) != expected[form.name]] == []
@@ -124,11 +126,13 @@ def test_a_source_in_a_vrf_uses_its_table(guest, subnet, running, program, clean
     subnet.wait_for_carrier(FIRST, ONE)
     guest.run(f"ip route add {OTHER_PEER.ipv4} via {PEER.ipv4} dev {ONE} table 7")
     program.use_source(FIRST.ipv4)
-    guest.wait_until(lambda: program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER), 3)
+    guest.run(f"ib_acme -f i -s {FIRST.ipv4} -d {PEER.ipv4}")
+    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     assert program.getaddrinfo(OTHER_PEER.ipv4).errno == errno.ENODATA
 
 
-def test_a_new_rule_ends_a_memoized_answer_at_once(guest, running, program, cleanup):
+@pytest.mark.usefixtures("getaddrinfo_paths")
+def test_a_new_rule_ends_a_memoized_answer_at_once(guest, program, cleanup):
     guest.run(f"ip route add default via {OTHER_PEER.ipv4} table 101")
     for _ in range(3):
         assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
@@ -157,17 +161,15 @@ def test_librdmacm_is_not_stalled_where_it_would_not_be_with_no_daemon(guest, se
     guest.sleep(max(0, down_at + 12 - guest.now()))
     served = [call(program) for call in calls]
     assert [ends(route) for route in served] == [ends(route) for route in alone]
-    assert served[0].seconds <= LONGEST_WAIT_S
-    assert served[1].seconds < AT_ONCE_S
-    assert served[2].seconds < LONGEST_WAIT_S / 2
-    # While the search goes on, and once the kernel has given up, there is nothing to wait for.
+    assert max(route.seconds for route in served[:2]) < AT_ONCE_S
+    assert served[2].seconds < 3 * AT_ONCE_S  # this one waits for acmd's echo, but in the kernel
+    program.use_source(FIRST.ipv4)
     assert program.getaddrinfo(nobody).seconds < AT_ONCE_S
-    guest.sleep(5)
-    assert "FAILED" in guest.run(f"ip neighbour show {nobody}")
-    assert program.getaddrinfo(nobody).seconds < AT_ONCE_S
+    assert guest.run(f"ip neighbour show {nobody}") == ""
 
 
-def test_confirming_a_neighbour_leaves_its_flags_alone(guest, running, program):
+@pytest.mark.usefixtures("getaddrinfo_paths")
+def test_confirming_a_neighbour_leaves_its_flags_alone(guest, program):
     hardware = hardware_address(guest, PEER)
     guest.run(f"ip neighbour replace {PEER.ipv4} lladdr {hardware} dev {ONE} nud stale router")
     guest.run(f"ip neighbour replace 10.0.1.70 lladdr {hardware} dev {ONE} nud stale extern_learn")
@@ -185,7 +187,8 @@ def neighbour_table_overflows(guest):
     return sum(int(row[names.index("table_fulls")], 16) for row in rows)
 
 
-def test_more_live_addresses_than_the_neighbour_table_holds(guest, running, program, cleanup):
+@pytest.mark.usefixtures("getaddrinfo_paths")
+def test_more_live_addresses_than_the_neighbour_table_holds(guest, program, cleanup):
     limit = "/proc/sys/net/ipv4/neigh/default/gc_thresh3"
     assert guest.run(f"cat {limit}") == "1024"
     guest.run(f"ip route add 10.40.0.0/16 dev {ONE}; {PEER.ip} route add local 10.40.0.0/16 dev {PEER.interface}")

@@ -8,10 +8,9 @@ import trio
 
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
-from acmd.host.os.askers import KERNEL
 from acmd.lookup.errors import ResolveError
-from acmd.lookup.terms import KERNEL_WAIT_S
 from acmd.node.inquiry import Inquiry
+from acmd.serve.kernel import kernel_inquiry
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import node_gid, node_ip
 from acmd.wire import acm
@@ -126,9 +125,13 @@ class Rig:
         except ResolveError as error:
             return error
 
-    async def as_kernel(self, question):
+    async def as_kernel(self, question, *, ipoib=False):
         """The path, or the error on which the kernel would ask the SA itself."""
-        return await self.attempt(question, asker=KERNEL, deadline=trio.current_time() + KERNEL_WAIT_S)
+        try:
+            answer = await self.daemon.resolver.resolve(kernel_inquiry(question, for_ipoib=ipoib))
+        except ResolveError as error:
+            return error
+        return PathRecord.decode(answer.path)
 
     @property
     def port_report(self):

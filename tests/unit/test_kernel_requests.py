@@ -1,4 +1,4 @@
-"""The order of port events and kernel requests, which the kernel tier cannot control."""
+"""The kernel's requests, on a socket pair: what is held and counted, and orders that the guest cannot arrange."""
 
 import os
 import socket
@@ -8,33 +8,105 @@ import pytest
 import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
-from acmd.sim.model import node_gid
+from acmd.serve import kernel as serving
+from acmd.serve.kernel import IPOIB_WAIT_S, RAISED_TIMEOUT_S
+from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire import netlink
 from acmd.wire.path import PathRecord
+from tests.unit.rig import Stopwatch, by_gid, path_in, path_request
+from tests.unit.test_librdmacm import route_request
+
+RESOLVE = 0x1000
+SET_TIMEOUT = 0x1001
+FAILED = 0x100
+FOR_CONNECTION = 0
+FOR_IPOIB = 1
 
 
 class FromKernel(socket.socket):
     def recvfrom(self, size):
         return self.recv(size), (0, 0)
 
-    def sendto(self, data, address):
-        return self.send(data)
+
+class Kernel:
+    """The kernel's end of the netlink socket."""
+
+    def __init__(self, cleanup):
+        self._socket, other = socket.socketpair(type=socket.SOCK_DGRAM)
+        cleanup.enter_context(self._socket).setblocking(False)
+        self.daemons_end = cleanup.enter_context(FromKernel(fileno=other.detach()))
+        self.daemons_end.setblocking(False)
+        self._sequence = 0
+        self._replies = {}
+        self._timeouts_s = []
+
+    def send(self, number, path_use=FOR_CONNECTION, service_id=7471):
+        """Returns the sequence number. The padding differs each time, as the kernel's may."""
+        self._sequence += 1
+        header = struct.pack("=64sBBH", b"sim0", 1, path_use, self._sequence)
+        attributes = netlink.attribute(0x2004, node_gid(number)) + netlink.attribute(0x2005, node_gid(1))
+        attributes += netlink.attribute(0x2007, b"\xff\xff")
+        if path_use == FOR_CONNECTION:
+            attributes = netlink.attribute(0x2003, struct.pack("=Q", service_id)) + attributes
+        self._socket.send(netlink.Message(RESOLVE, 1, self._sequence, header + attributes).encode())
+        return self._sequence
+
+    def _read(self):
+        while True:
+            try:
+                message = netlink.message_at(self._socket.recv(999))
+            except BlockingIOError:
+                return
+            if message.kind == SET_TIMEOUT:
+                self._timeouts_s.append(struct.unpack("=4xI", message.payload)[0] / 1000)
+            else:
+                assert message.sequence not in self._replies
+                self._replies[message.sequence] = message
+
+    async def reply(self, sequence):
+        """The path, or None for a refusal."""
+        while self._read() or sequence not in self._replies:
+            await trio.lowlevel.wait_readable(self._socket)
+        message = self._replies[sequence]
+        return None if message.flags & FAILED else PathRecord.decode(message.payload[-64:])
+
+    async def ask(self, number, path_use=FOR_CONNECTION, **service):
+        return await self.reply(self.send(number, path_use, **service))
+
+    @property
+    def timeouts_s(self):
+        """Each value that the daemon has set."""
+        self._read()
+        return self._timeouts_s
 
 
 @pytest.fixture
-def descriptors():
-    pair, pipe = socket.socketpair(type=socket.SOCK_DGRAM), os.pipe()
-    with pair[0], FromKernel(fileno=pair[1].detach()) as ours:
-        ours.setblocking(False)
-        yield pair[0], ours, *pipe
-    for fd in pipe:
-        os.close(fd)
+def kernel(cleanup):
+    return Kernel(cleanup)
 
 
-async def test_request_that_follows_an_event_gets_the_new_path(descriptors, start, autojump_clock):
-    (kernel, ours, event_fd, raise_event), subnet = descriptors, Subnet(8)
+@pytest.fixture
+async def rig(start, kernel):
+    return await start(netlink=kernel.daemons_end)
+
+
+def counts(rig):
+    requests = rig.port_report.requests
+    return requests.hits, requests.others, requests.passed_on
+
+
+def spared(rig):
+    requests = rig.port_report.requests
+    return requests.spared_kernel, requests.spared_programs
+
+
+async def test_request_that_follows_an_event_gets_the_new_path(kernel, start, cleanup, autojump_clock):
+    subnet = Subnet(8)
     host = subnet.host(1)
+    event_fd, raise_event = os.pipe()
+    for fd in (event_fd, raise_event):
+        cleanup.callback(os.close, fd)
 
     async def events():
         await trio.lowlevel.wait_readable(event_fd)
@@ -42,11 +114,151 @@ async def test_request_that_follows_an_event_gets_the_new_path(descriptors, star
         return [PortEvent(1, EventKind.LID_CHANGE)]
 
     host.event_fd, host.devices["sim0"].events = event_fd, events
-    await start(subnet=subnet, host=host, netlink=ours)
-    payload = struct.pack("=64sBBH", b"sim0", 1, 1, 0) + netlink.attribute(0x2004, node_gid(5))
+    await start(subnet=subnet, host=host, netlink=kernel.daemons_end)
     for lid in range(100, 130):
         subnet.set_lids({1: lid})
         os.write(raise_event, b"!")
-        kernel.send(netlink.Message(0x1000, 1, lid, payload).encode())
-        await trio.lowlevel.wait_readable(kernel)
-        assert PathRecord.decode(kernel.recv(999)[-64:]).slid == lid
+        assert (await kernel.ask(5, FOR_IPOIB)).slid == lid
+
+
+async def test_a_repeated_reply_is_no_older_than_its_confirmation(rig, kernel, autojump_clock):
+    for _ in range(3):
+        assert (await kernel.ask(5)).dlid == rig.lid(5)
+    rig.subnet.set_lids({5: 500})
+    await trio.sleep(10)
+    assert (await kernel.ask(5)).dlid == 500
+
+
+async def test_under_qos_a_reply_is_repeated_only_for_its_own_service(start, kernel, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.sl_by_service = {1: 3, 2: 4}
+    await start(subnet=subnet, netlink=kernel.daemons_end)
+    assert (await kernel.ask(5, FOR_IPOIB)).sl == 0
+    assert [(await kernel.ask(5, service_id=service_id)).sl for service_id in (1, 2, 3, 2, 1)] == [3, 4, 0, 4, 3]
+
+
+# ---- Holding ----
+
+
+async def crowd_the_sa(rig):
+    """It slows down in steps, as in a launch. One that is suddenly this slow would be taken to be dead."""
+    rig.sa.latency_s = 0.1
+    await rig.resolve(by_gid(9))
+    rig.sa.latency_s = 1.5
+
+
+async def test_the_timeout_is_left_at_its_default_while_the_sa_is_quick(rig, kernel, autojump_clock):
+    for number in range(2, 8):
+        await kernel.ask(number)
+        await trio.sleep(0.7)
+    assert kernel.timeouts_s == [2]
+
+
+async def test_the_timeout_is_raised_only_while_a_request_is_held(rig, kernel, autojump_clock):
+    await crowd_the_sa(rig)
+    sequence = kernel.send(5)
+    await trio.sleep(0.9)
+    assert kernel.timeouts_s == [2]
+    await trio.sleep(0.2)
+    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S]
+    assert (await kernel.reply(sequence)).dlid == rig.lid(5)
+    await trio.sleep(0.01)
+    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S, 2]
+
+
+async def test_a_stop_refuses_what_is_held_and_puts_the_timeout_back(rig, kernel, autojump_clock):
+    await crowd_the_sa(rig)
+    sequence = kernel.send(5)
+    await trio.sleep(1.1)
+    rig.daemon.stop()
+    await rig.stopped.wait()
+    assert await kernel.reply(sequence) is None
+    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S, 2]
+
+
+async def test_ipoib_is_refused_after_a_second(rig, kernel, autojump_clock):
+    await crowd_the_sa(rig)
+    watch = Stopwatch()
+    assert await kernel.ask(5, FOR_IPOIB) is None
+    assert watch.seconds == pytest.approx(IPOIB_WAIT_S)
+    assert kernel.timeouts_s == [2]
+
+
+async def test_past_the_limit_a_miss_is_left_to_the_kernel(rig, kernel, monkeypatch, autojump_clock):
+    monkeypatch.setattr(serving, "MAX_HELD", 2)
+    rig.sa.latency_s = 0.1
+    before = rig.path_queries
+    sequences = [kernel.send(number) for number in (5, 6, 7)]
+    assert [bool(await kernel.reply(sequence)) for sequence in sequences] == [True, True, False]
+    await trio.sleep(1)
+    assert rig.path_queries == before + 2
+
+
+# ---- Counting ----
+
+
+async def test_an_answer_after_an_echo_is_a_hit(rig, kernel, autojump_clock):
+    await kernel.ask(5)
+    assert (counts(rig), spared(rig)) == ((0, 1, 0), (0, 0))
+    await trio.sleep(12)
+    for _ in range(3):
+        await kernel.ask(5)
+    assert (counts(rig), spared(rig)) == ((3, 1, 0), (3, 0))
+    await trio.sleep(12)
+    client = await rig.connect()
+    for _ in range(2):
+        await client.ask(path_request(dgid=node_gid(5), pkey=0xFFFF))
+    assert (counts(rig), spared(rig)) == ((5, 1, 0), (3, 2))
+
+
+async def test_requests_that_share_a_query_are_no_hits_but_spare_the_sa(rig, kernel, autojump_clock):
+    rig.sa.latency_s = 0.1
+    for sequence in [kernel.send(5) for _ in range(4)]:
+        await kernel.reply(sequence)
+    assert (counts(rig), spared(rig)) == ((0, 4, 0), (3, 0))
+
+
+async def refuse_on_the_socket(rig, number):
+    client = await rig.connect("ibacm.sock")
+    assert path_in(await client.ask(route_request(number))) is None
+
+
+def askers_of_the_sa(rig):
+    return {who.uid for who, _ in rig.daemon.recorder.accounts.busiest(trio.current_time())} - {None}
+
+
+async def test_a_refused_request_that_returns_through_the_kernel_is_one_lookup(rig, kernel, autojump_clock):
+    await refuse_on_the_socket(rig, 5)
+    await rig.host.network.solicit(1, node_ip(5))  # the news of the neighbour may come after the request
+    await trio.sleep(0.01)
+    await kernel.ask(5)
+    while not askers_of_the_sa(rig):  # a thread finds out who it is
+        await trio.sleep(0.01)
+    await trio.sleep(5)
+    assert askers_of_the_sa(rig) == {os.getuid()}
+    assert counts(rig) == (0, 1, 0)
+
+
+async def test_under_qos_a_repeated_lookup_is_one_hit(start, kernel, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet, netlink=kernel.daemons_end)
+    await rig.host.network.solicit(1, node_ip(5))
+    await trio.sleep(0.01)
+    for _ in range(3):
+        await refuse_on_the_socket(rig, 5)
+        await kernel.ask(5)
+    await trio.sleep(5)
+    assert counts(rig) == (2, 1, 0)
+
+
+@pytest.mark.parametrize(("number", "path_use"), [(6, FOR_CONNECTION), (5, FOR_IPOIB)])
+async def test_another_request_of_the_kernel_is_another_lookup(rig, kernel, number, path_use, autojump_clock):
+    await rig.host.network.solicit(1, node_ip(5))
+    await trio.sleep(0.01)
+    await refuse_on_the_socket(rig, 5)
+    for _ in range(2):
+        await kernel.ask(number, path_use)
+    await trio.sleep(5)
+    assert counts(rig) == (1, 2, 1)
+    assert not askers_of_the_sa(rig)

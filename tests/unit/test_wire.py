@@ -102,6 +102,13 @@ def test_decoders_raise_only_malformed(data, start):
             assert decode(start + data) is not None
 
 
+@given(st.binary(min_size=64, max_size=64))
+def test_a_path_request_asks_what_its_record_says(data):
+    record = PathRecord.decode(data)._replace(dlid=7)
+    request = acm.decode_request(acm.encode_message(acm.RESOLVE, acm.path_entry(0, record.encode())))
+    assert (request.question, request.fits_librdmacm) == (acm.question_of(record), record.paths == 0)
+
+
 def kernel_request(path_use, *attributes):
     payload = struct.pack("=64sBBH", b"mlx5_0\0junk", 2, path_use, 0xFFFF)
     return netlink.Message(0x1000, 1, 77, payload + b"".join(netlink.attribute(*each) for each in attributes))
@@ -120,6 +127,12 @@ def test_kernel_request_keeps_every_field():
     question = wanted.question
     assert (question.dgid, question.sgid, question.pkey, question.port) == (GID_A, GID_B, 0x8001, ("mlx5_0", 2))
     assert (question.qos, wanted.flags) == (Qos(5, 6, 7), 0x0A)
+
+
+def test_kernel_request_means_the_same_in_any_order():
+    attributes = [(0x2003, struct.pack("=Q", 5)), (0x2004, GID_A), (0x2005, GID_B), (0x2007, b"\1\1"), (0x2006, b"\7")]
+    usual = kernel.decode_kernel_request(kernel_request(0, *attributes))
+    assert usual == kernel.decode_kernel_request(kernel_request(0, *reversed(attributes)))
 
 
 @pytest.mark.parametrize(

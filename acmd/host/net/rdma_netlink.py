@@ -12,7 +12,9 @@ from acmd.wire.kernel import DEFAULT_TIMEOUT_S, FAILED, GROUP_MASK, NETLINK_RDMA
 
 _SO_RCVBUFFORCE = 33
 _ACKNOWLEDGE = 0x04
-_RECEIVE_BUFFER = 4 << 20  # a request that overflows it costs its sender the kernel's whole 2 s wait
+# A request that overflows the buffer costs its sender the kernel's whole wait. The kernel doubles this figure and
+# charges about 1 KiB for each unread request, so there is room for some 30,000.
+_RECEIVE_BUFFER = 16 << 20
 
 
 def open_kernel_socket(inherited: socket.socket | None) -> socket.socket:
@@ -41,15 +43,15 @@ def restore_kernel_timeout() -> None:
 
 
 def listening_inodes() -> set[int]:
-    """Of the sockets to which the kernel offers its queries."""
+    """The inodes of all sockets to which the kernel offers its queries."""
     rows = [line.split() for line in Path("/proc/net/netlink").read_text().splitlines()[1:]]
     return {int(row[9]) for row in rows if int(row[1]) == NETLINK_RDMA and int(row[3], 16) & GROUP_MASK}
 
 
 def try_a_reply() -> None:
-    """Raises OSError if the kernel refuses it. It answers no query, since the kernel numbers those from 1."""
+    """Send a reply that matches no query, and raise OSError if the kernel refuses to take replies from us."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_RDMA) as trial:
         trial.sendto(netlink.Message(RESOLVE, FAILED | _ACKNOWLEDGE, 0, b"").encode(), (0, 0))
-        acknowledgement = next(netlink.messages(trial.recv(4096)))  # the kernel wrote it during the send
+        acknowledgement = netlink.message_at(trial.recv(4096))  # the kernel wrote it during the send
     if (code := netlink.ERROR_CODE.parse(acknowledgement.payload).code) < 0:
         raise OSError(-code, os.strerror(-code))
