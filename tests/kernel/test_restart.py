@@ -171,19 +171,19 @@ def test_a_hung_daemon_is_replaced_and_those_who_came_meanwhile_are_served(guest
 
 
 def test_a_kill_while_the_kernels_requests_are_held_leaves_its_timeout_as_it_was(guest, subnet, service, kernel):
-    service.override("ExecStart=", "ExecStart=/bin/sh -c 'test -e /tmp/killed || exec acmd --systemd; sleep infinity'")
+    service.override("ExecStart=", "ExecStart=/bin/sh -c 'test -e /run/killed || exec acmd --systemd; sleep infinity'")
     service.start()
     subnet.set_sa(delay_s=1.9)
     kernel.tell(f"route-ib {FIRST.gid} {PEER.gid} 65535 7471")
     guest.sleep(1.5)
-    guest.run(f"touch /tmp/killed; kill -KILL {service.pid}")
+    guest.run(f"touch /run/killed; kill -KILL {service.pid}")
     subnet.set_sa(delay_s=0)
     try:
         kernel.hear()
         route = kernel.route_ib(OTHER_PEER)  # acmd.socket still listens, and no daemon replies
         assert route.leads(FIRST, OTHER_PEER, SL_FROM_KERNEL_QUERY) and route.seconds < 2.5
     finally:
-        guest.run("rm /tmp/killed")
+        guest.run("rm /run/killed")
 
 
 def test_a_healthy_daemon_keeps_the_watchdog_fed(guest, service):
