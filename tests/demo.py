@@ -1,4 +1,4 @@
-"""A miss and then a hit over TCP, on the simulated subnet. Usage: python -m tests.demo"""
+"""On a simulated subnet: a miss and then a hit over TCP, and a job's launch. Usage: python -m tests.demo"""
 
 import subprocess
 import sys
@@ -8,8 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from acmd.client import Client
+from acmd.sim.sa import QUERY_S, TABLE_PATH_S
+from tests.bench.model_daemons import on_virtual_clock, simulate
+from tests.bench.model_launch import Launch
 
 NODES, PEER = 64, "198.18.0.7"
+LAUNCH = Launch(ports=128, job=24, crowd=64, ephemeral_qos=True)
 BIN = Path(sys.executable).parent
 
 
@@ -28,7 +32,7 @@ def simulated_daemon(run_dir, nodes=NODES, **popen):
             daemon.terminate()
 
 
-def main():
+def show_miss_and_hit():
     with tempfile.TemporaryDirectory() as run_dir, simulated_daemon(run_dir, stderr=subprocess.DEVNULL):
         port = int(Path(run_dir, "ibacm-tcp.port").read_text())
         print(f"acmd serves a simulated subnet of {NODES} nodes on 127.0.0.1:{port}.\n")
@@ -41,6 +45,23 @@ def main():
                 print(f"  LID {path.slid} -> {path.dlid}, SL {path.sl}, MTU {path.mtu_bytes}, {path.rate_gbps} Gb/s")
         print(f"\n$ acmctl explain {PEER}", flush=True)
         subprocess.run([BIN / "acmctl", "--run-dir", run_dir, "explain", PEER], check=True)
+
+
+def show_launch(launch=LAUNCH):
+    print(f"\nA job starts on {launch.job} simulated nodes, each with {launch.ranks} ranks and {launch.ports} peers.")
+    print(f"The SA is as busy as with {launch.job * launch.crowd:,} nodes, and the times are the simulator's.\n")
+    print(f"{'':10}{'Launch':>9}{'Queries':>9}{'Tables':>8}{'Time of the SA':>16}{'Failed routes':>15}", flush=True)
+    for name, daemons in (("no daemon", False), ("acmd", True)):
+        figures = on_virtual_clock(simulate, launch, daemons)
+        queries = round(figures.queries * launch.job)
+        sa_s = launch.crowd * (queries * QUERY_S + figures.tables * (QUERY_S + launch.ports * TABLE_PATH_S))
+        costs = f"{queries:9,}{figures.tables:8}{sa_s:14.2f} s{figures.failed_routes:15}"
+        print(f"{name:10}{figures.seconds:7.2f} s{costs}", flush=True)
+
+
+def main():
+    show_miss_and_hit()
+    show_launch()
 
 
 if __name__ == "__main__":

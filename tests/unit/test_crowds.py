@@ -1,7 +1,13 @@
-"""Many nodes launch at once. The first tests check the simulator that the others rely on."""
+"""Many nodes launch at once. The first tests check the simulator that the others rely on.
+
+These are the quick cases of `python -m tests.bench.model`, which runs the larger ones too.
+"""
 
 import math
+from dataclasses import replace
+from statistics import mean, stdev
 
+import pytest
 import trio
 
 from acmd.host.interfaces import Remote
@@ -12,6 +18,10 @@ from acmd.wire.ib import GSI_QPN, MULTICAST_QPN
 from acmd.wire.path import PathRecord
 from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import MEMBER_RECORD, Group
+from tests.bench import model
+from tests.bench.model_daemons import CROWD, simulate
+from tests.bench.model_launch import Ibacm, Launch, NoDaemon
+from tests.unit.programs import IPOIB, Kernel, tcp_port
 
 
 def ask_together(requests, gap_s=10e-6, packet_s=2e-6):
@@ -75,3 +85,56 @@ async def test_sa_on_trios_clock_takes_the_hosts_time(autojump_clock):
     path = PathRecord.decode((await ask_sa(channel, query)).data)
     assert (path.sl, path.rate_gbps, path.service_id) == (3, 100, 7)
     assert round(trio.current_time() - begun, 3) == 0.040
+
+
+@pytest.mark.parametrize(
+    ("qos", "latency_s", "fails"), [(tcp_port(40_000), 1.9, False), (tcp_port(40_000), 2.1, True), (IPOIB, 1.1, True)]
+)
+async def test_route_fails_if_the_sa_answers_the_kernel_late(qos, latency_s, fails, autojump_clock):
+    kernel = Kernel(Subnet(8), 1)
+    kernel.subnet.sa.latency_s = latency_s
+    assert (await kernel.route(2, qos) is None) == kernel.failed_routes == fails
+
+
+QUICK_CASES = (
+    "One node, 580 peers",
+    "One node, 580 peers; QoS",
+    "One node, 2,048 peers; a table request is lost",
+    "2,048 nodes",
+    "2,048 nodes, no sharing",
+    "2,048 nodes; announcements take 200 ms",
+    "2,048 nodes; the first 16 fetchers die",
+    "2,048 nodes; multicast loses 30%",
+    "256 nodes; the SA drops every table",
+    "4,096 nodes, 1 rank",
+    "4,096 nodes, after a table of 40 ports",
+    "4,096 nodes, 200 IPoIB peers, after a failover",
+    "10,000 nodes; QoS",
+)
+
+
+@pytest.mark.parametrize("name", QUICK_CASES)
+def test_launch_keeps_its_bounds(name):
+    (case,) = (case for case in model.CASES if case.name == name)
+    assert not model.missed_bounds(case), model.run(case.launch)
+
+
+def test_routes_fail_without_acmd_once_the_queue_is_longer_than_the_kernels_timeout():
+    below, above = (model.run_without_acmd(Launch(nodes, peers=32), NoDaemon) for nodes in (2048, 4096))
+    assert not below.failed_routes and above.failed_routes
+
+
+def test_one_node_on_an_idle_sa_is_ten_times_as_fast_as_with_ibacm():
+    alone = Launch(580, job=1, ephemeral_qos=True)
+    assert 10 * model.run(alone).seconds < model.run(alone, Ibacm).seconds
+
+
+async def test_model_agrees_with_64_whole_daemons(autojump_clock):
+    """The nodes draw at random, so the daemons' figures must look like those of one more run of the model."""
+    launch = replace(CROWD, peers=128, ephemeral_qos=True)
+    daemons = await simulate(launch)
+    runs = [model.run(replace(launch, seed=seed)) for seed in range(30)]
+    assert not daemons.failed_routes and not daemons.refusals
+    for figure in ("seconds", "queries", "tables", "longest_queue_s"):
+        modelled = [getattr(run, figure) for run in runs]
+        assert abs(getattr(daemons, figure) - mean(modelled)) < 4 * stdev(modelled), figure
