@@ -9,22 +9,23 @@ from __future__ import annotations
 import bisect
 import math
 
-from acmd.wire.ib import UNICAST_LIDS
-
 # OpenSM's time for one query. When every port has a request at the SA, the queue is this long for each port.
 _QUERY_S = 38e-6
 # A port takes more room at the SA only while replies come this soon.
 _SHORT_QUEUE_S = 0.2
 # An SA with no queue answers in about a millisecond. One that takes this long is serving hundreds of ports.
 _CROWDED_S = 0.02
-# The kernel's own query to a dead SA starts this much later than with no daemon, on all but large subnets.
+# The kernel's own query to a dead SA starts between these two times later than with no daemon.
 _SHORTEST_PATIENCE_S = 0.4
 _LONGEST_PATIENCE_S = 3.0
 # A latency from longer ago says nothing about the present queue.
 _LATENCY_HOLDS_S = 6.0
 _MOST_LIDS_SEEN = 2048
-# A port that has seen only low LIDs may be in a far larger subnet. With this margin, few ports give up too early.
-_UNSEEN_MARGIN = 16
+# A port that has seen only low LIDs may be in a far larger subnet. So each wait allows for this many times
+# the ports seen. A needless resend adds one request to the queue. Giving up too early adds ten for each rank, since
+# the kernel resends too, and with the smaller margin that makes routes fail in a launch of 40,000.
+_RESEND_MARGIN = 16
+_PATIENCE_MARGIN = 128
 
 
 class SubnetSize:
@@ -40,10 +41,6 @@ class SubnetSize:
         self._highest_counted = 0
         self._least = 1
         self._seen: list[int] = []
-
-    @property
-    def at_most(self) -> int:
-        return self.ports if self.counted else min(len(UNICAST_LIDS), _UNSEEN_MARGIN * self.ports)
 
     def note_own_lid(self, lid: int, lmc: int) -> None:
         """The own LID is never taken for an outlier, since all ranks of a job may begin with the lowest peers."""
@@ -106,19 +103,20 @@ class Pace:
         """A request was lost, or the SA said BUSY."""
         self._window = max(1, self._window // 2)
 
-    def _queue_bound_s(self) -> float:
+    def _queue_bound_s(self, margin: int) -> float:
         """A generous bound on the queue of a launch, which has a request from each port and some tables."""
-        return min(_LONGEST_PATIENCE_S, max(_SHORTEST_PATIENCE_S, 4 * self._size.at_most * _QUERY_S))
+        ports = self._size.ports if self._size.counted else margin * self._size.ports
+        return min(_LONGEST_PATIENCE_S, max(_SHORTEST_PATIENCE_S, 4 * ports * _QUERY_S))
 
     def patience_s(self, now: float) -> float:
         """How long the SA may say nothing before those who have another way out stop waiting for it.
 
         In a crowd there is no such limit, since all ranks of all nodes would then turn to the SA together.
         """
-        return math.inf if self.latency_s(now) > _CROWDED_S else self._queue_bound_s()
+        return math.inf if self.latency_s(now) > _CROWDED_S else self._queue_bound_s(_PATIENCE_MARGIN)
 
     def resend_after_s(self, now: float) -> float:
-        return max(self._queue_bound_s() / 2, 3 * self.latency_s(now))
+        return max(self._queue_bound_s(_RESEND_MARGIN) / 2, 3 * self.latency_s(now))
 
     def resend_table_after_s(self, now: float) -> float:
         """A table also takes time to compute and to send, and later queries overtake it meanwhile."""
