@@ -3,9 +3,10 @@
 import pytest
 
 from tests.lab.client import dst, lookup
+from tests.lab.clock import skip_time
 from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, start_acmd
 from tests.lab.programs import saquery, true_path
-from tests.lab.waiting import becomes, becomes_in_a_hurry, wait_for, within
+from tests.lab.waiting import becomes, wait_for, within
 
 ENDLESS_LEASE = 0xFFFFFFFF
 EXTRA = "198.18.77.77"
@@ -37,7 +38,9 @@ def test_an_address_that_moves_is_withdrawn_and_published_again(fabric):
     becomes(lambda: lookup(host, dst(EXTRA)), true_path(host, 2))
     old.configure(f"address del {EXTRA}/16 dev ib0")
     new.configure(f"address add {EXTRA}/16 dev ib0")
-    becomes_in_a_hurry(lambda: lookup(host, dst(EXTRA)), true_path(host, 3))
+    becomes(lambda: len(records(new)), 3)
+    skip_time(10)
+    assert lookup(host, dst(EXTRA)) == true_path(host, 3)
 
 
 def test_an_address_taken_over_from_a_dead_node_resolves_to_the_new_one(fabric):
@@ -46,7 +49,9 @@ def test_an_address_taken_over_from_a_dead_node_resolves_to_the_new_one(fabric):
     becomes(lambda: lookup(host.host, dst(EXTRA)), true_path(host.host, 2))
     old.kill()
     new.host.configure(f"address add {EXTRA}/16 dev ib0")
-    becomes_in_a_hurry(lambda: lookup(host.host, dst(EXTRA)), true_path(host.host, 3))
+    becomes(lambda: len(records(new.host)), 3)
+    skip_time(10)
+    assert lookup(host.host, dst(EXTRA)) == true_path(host.host, 3)
 
 
 def test_records_are_published_again_to_a_new_sm(fabric):

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.lab.client import NODELAY, SUCCESS, Client, dst, flood, lookup, path, resolve, src
-from tests.lab.clock import hurried
+from tests.lab.clock import hurried, skip_time
 from tests.lab.daemons import ACMD, BIN, WITHOUT_PYVERBS, has_joined, start_acmd, start_ibacm
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import saquery, true_path
 from tests.lab.tap import REPLY, Tap, peer_reply, peer_request
-from tests.lab.waiting import becomes, becomes_in_a_hurry, stays, wait_for, within
+from tests.lab.waiting import becomes, stays, wait_for, within
 
 each_route_prot = pytest.mark.parametrize("route_prot", ["sa", "acm"])
 # A stock peer drops its first reply to a node that it overheard before that node's restart, so a retry is needed.
@@ -76,7 +76,8 @@ def test_min_mtu_and_min_rate_select_the_group(fabric):
     host = start_acmd(fabric.host(1), options, ready=has_joined).host
     assert_resolves(host, stock, stock.ip)
     assert_resolves(stock, host, host.ip6)
-    assert [group["MGID"] for group in saquery(host, "MCMR") if "ff15" in group["MGID"]] == ["ff15:4001:ffff:5:300::"]
+    expected = {"ff15:4001:ffff:5:300::", "ff15:4001:ffff:5:300:0:6163:6d64"}  # ibacm's, and that for shared tables
+    becomes(lambda: {group["MGID"] for group in saquery(host, "MCMR") if "ff15" in group["MGID"]}, expected)
 
 
 @pytest.mark.parametrize("old_owner", ["gives it up", "dies"])
@@ -87,7 +88,9 @@ def test_an_address_that_moves_resolves_to_its_new_node_within_10_s(shared_fabri
     becomes(lambda: lookup(asker.host, dst(moving)), true_path(asker.host, 2))
     old.kill() if old_owner == "dies" else old.host.configure(f"address del {moving}/16 dev ib0")
     new.host.configure(f"address add {moving}/16 dev ib0")
-    becomes_in_a_hurry(lambda: lookup(asker.host, dst(moving)), true_path(asker.host, 3))
+    wait_for(lambda: lookup(new.host, src(moving), dst(moving)), "the new owner")
+    skip_time(10)
+    assert lookup(asker.host, dst(moving)) == true_path(asker.host, 3)
 
 
 def test_an_address_in_use_is_rechecked_without_waking_every_node(shared_fabric):
