@@ -77,12 +77,12 @@ def measure(guest: Guest, subnet: Subnet, daemon) -> list[float]:
             microseconds_per_route(guest, PEER.lid, 1, REPEATS),
             microseconds_per_route(guest, PEER.lid, 1, REPEATS, together=False, service_step=1),
         ]
-        few = microseconds_per_route(guest, 10, FEW_PEERS, together=False)
-        in_turn = microseconds_per_route(guest, 100, MANY_PEERS, together=False)
-    with daemon(guest):
-        at_once = microseconds_per_route(guest, 100, MANY_PEERS)
+    first = []
+    for peers, together in ((FEW_PEERS, False), (MANY_PEERS, False), (MANY_PEERS, True)):
+        with daemon(guest):  # anew, so that each pays for any table that it uses
+            first.append(microseconds_per_route(guest, 100, peers, together=together))
     assert {query.asker for query in subnet.take_path_queries()} == {"acmd"} or daemon is stock_ibacm
-    return [*repeated, few, in_turn, at_once]
+    return [*repeated, *first]
 
 
 def netlink(rounds: int = ROUNDS) -> Table:

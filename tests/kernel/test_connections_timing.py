@@ -15,6 +15,7 @@ FIRST_IP = "10.0.1.100"
 IPS = [f"10.0.1.{100 + number}" for number in range(PEERS)]
 SLOW_SA_S = 0.1
 NO_BLOCKING_S = 0.02  # a call shares the guest's one processor with acmd and the SA
+WORK_PER_ROUTE_S = 0.0015  # for a refusal on the socket, the kernel's request and an echo
 PAST_CONFIRMATION_S = 12
 
 
@@ -89,14 +90,15 @@ def test_an_event_loop_resolves_its_routes_together_on_a_slow_sa(compare):
     alone, served = compare(slow_sa)
     assert alone.found == served.found == PEERS
     assert served.longest_call_s < NO_BLOCKING_S
-    assert served.seconds < alone.seconds + 4 * SLOW_SA_S
+    # A port begins with one query in flight and doubles that with each round trip, so 32 can take six.
+    assert served.seconds < alone.seconds + 6 * SLOW_SA_S
 
 
 def test_routes_after_a_pause_cause_no_arp(guest, compare):
     alone, served = compare(after_a_pause)
     assert alone.found == served.found == PEERS
     assert served.longest_call_s < NO_BLOCKING_S
-    assert served.seconds < alone.seconds + 0.03
+    assert served.seconds < alone.seconds + PEERS * WORK_PER_ROUTE_S
     neighbours = json.loads(guest.run(f"ip -json -statistics -4 neighbour show dev {FIRST.interface}"))
     confirmed_s_ago = {each["dst"]: each["confirmed"] for each in neighbours}
     assert min(confirmed_s_ago[ip] for ip in IPS) >= PAST_CONFIRMATION_S

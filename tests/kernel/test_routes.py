@@ -89,6 +89,13 @@ def ask(program, form, call):
     return call(form.dest)
 
 
+def acmds_answer(guest, program, form):
+    """With a source, rdma_getaddrinfo gets only what is at hand. So ib_acme, which waits, has it looked up first."""
+    if form.source:
+        guest.run(f"ib_acme -f i -s {form.source} -d {form.dest.partition('%')[0]}", check=False)
+    return ask(program, form, program.getaddrinfo)
+
+
 def without_daemon(guest, *calls):
     """The outcome of each call, in a program of its own: librdmacm looks for the daemon only once."""
     with closing(RdmaProgram(guest)) as alone:
@@ -113,7 +120,7 @@ def test_every_form_of_route_and_neighbour_gives_the_kernels_own_answer(guest, s
     guest.run("ip neighbour flush all")
     service.configure("getaddrinfo_paths yes", "timeout 300", "retries 0")  # so that each failure is soon over
     service.start()
-    answers = {form.name: ask(program, form, program.getaddrinfo) for form in cases}
+    answers = {form.name: acmds_answer(guest, program, form) for form in cases}
     assert {name: ends(route) for name, route in answers.items()} == expected
     # By now the kernel has bound the connection to a port, and a path from another would be of no use to it.
     reached = [form for form in cases if form.leaves_by]
