@@ -1,18 +1,7 @@
 """Tables and multicast pass through the real verbs and umad code, and adapters come and go under the daemon."""
 
 from tests.kernel.guest import Program
-<<<<<<< Updated upstream
 from tests.kernel.subnet import FIRST, PEER, SECOND, Port, gid_of
-=======
-from tests.kernel.subnet import FIRST, PEER, SECOND, SL_FROM_ACMD, SL_FROM_KERNEL_QUERY, Port, gid_of
-
-
-@pytest.mark.parametrize(("transport", "sl"), [("verbs", SL_FROM_ACMD), ("umad", SL_FROM_KERNEL_QUERY)])
-def test_each_transport_reaches_the_sa_from_inside_the_sandbox(service, program, transport, sl):
-    service.configure(f"sa_transport {transport}", "getaddrinfo_paths 1")
-    service.start()
-    assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER, sl)
->>>>>>> Stashed changes
 
 
 def test_a_launch_of_the_kernels_clients_fetches_a_table(subnet, running, kernel):
@@ -40,17 +29,10 @@ def test_a_name_is_resolved_by_multicast_to_stock_ibacm(guest, running, cleanup)
     guest.wait_until(lambda: guest.succeeds(lookup), 20)
 
 
-<<<<<<< Updated upstream
 def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest, subnet, running, program):
     pid = running.pid
     program.use_source(FIRST.ipv4)
     assert program.route(PEER.ipv4).leads(FIRST, PEER)
-=======
-def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest, subnet, service, program):
-    service.configure("getaddrinfo_paths 1")
-    service.start()
-    pid = service.pid
->>>>>>> Stashed changes
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     try:
         subnet.unload_driver()
@@ -59,14 +41,9 @@ def test_the_driver_is_unloaded_and_loaded_again_under_the_running_daemon(guest,
         guest.wait_until(lambda: "/dev/infiniband" not in guest.run(f"ls -l /proc/{pid}/fd"))
     finally:
         subnet.load_driver()
-<<<<<<< Updated upstream
     guest.wait_until(lambda: program.route(PEER.ipv4).leads(FIRST, PEER))
     assert program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER)
     assert running.pid == pid
-=======
-    guest.wait_until(lambda: program.getaddrinfo(PEER.ipv4).leads(FIRST, PEER))
-    assert service.pid == pid
->>>>>>> Stashed changes
 
 
 def test_an_adapter_that_is_renamed_as_udev_does_is_still_served(guest, running, kernel, cleanup):
