@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.base.tasks import Signal
 from acmd.host.os.askers import KERNEL, Process
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.pending import Wait
@@ -75,7 +74,7 @@ class KernelClients:
             self._poll.register(resolver.event_fd, select.POLLIN)
         self._pauses = Pauses(self._resume)
         self._held: dict[bytes, _Request] = {}  # by datagram, oldest first
-        self._none_held = Signal()
+        self._is_raised = False
         self._some_held = trio.Event()
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
 
@@ -84,14 +83,13 @@ class KernelClients:
         try:
             async with trio.open_nursery() as self._nursery:
                 self._nursery.start_soon(self._pauses.run)
-                self._nursery.start_soon(self._adjust_timeout)
+                self._nursery.start_soon(self._raise_timeout_when_needed)
                 while True:
                     await trio.lowlevel.wait_readable(self._socket)
                     self._take_turn()
         finally:
             for request in list(self._held.values()):
                 self._reply(request, None)
-            self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
 
     def _take_turn(self) -> None:
         """The hit path. Measure any change with the benchmark."""
@@ -189,6 +187,11 @@ class KernelClients:
 
     def _reply(self, request: _Request, answer: Answer | None) -> None:
         datagram = request.datagram
+        # The timeout is put back just before the reply to the last request that is held. Any earlier, others would
+        # expire, because the kernel takes the difference off them as ticks and not as milliseconds. Any later, it would
+        # have no effect for minutes, because the kernel resets its timer only while it has a request waiting.
+        if self._held.pop(datagram, None) and not self._held and self._is_raised:
+            self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
         if answer:
             reply = kernel.path_reply(request.flags, answer.path)
             self._send(kernel.with_sequence_of(datagram, reply), "answered")
@@ -197,28 +200,21 @@ class KernelClients:
             self._memo.remember(KERNEL, key, reply, answer, trio.current_time())
         else:
             self._send(kernel.error_reply(datagram), "refused")
-        if self._held.pop(datagram, None) and not self._held:
-            self._none_held.notify()
 
-    async def _adjust_timeout(self) -> None:
-        """Keep the kernel from giving up on requests that we hold.
-
-        The timeout is put back only when none is held at all. The kernel takes the difference off each waiting request
-        in the wrong unit (milliseconds as ticks), so even a young one would expire.
-        """
+    async def _raise_timeout_when_needed(self) -> None:
+        """Keep the kernel from giving up on a request that we hold."""
         while True:
             await self._some_held.wait()
             # IPoIB's requests are refused in time for the default, and so are no reason to raise it.
             oldest = next((each for each in self._held.values() if not each.inquiry.urgent), None)
             await trio.sleep_until((oldest.read_at if oldest else trio.current_time()) + RAISE_AFTER_S)
-            if oldest and oldest.datagram in self._held:
+            if oldest and oldest.datagram in self._held and not self._is_raised:
                 self._set_timeout(RAISED_TIMEOUT_S)
-                await self._none_held.wait_for(lambda: not self._held)
-                self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
-            if not self._held:
+            if self._is_raised or not self._held:
                 self._some_held = trio.Event()
 
     def _set_timeout(self, timeout_s: float) -> None:
+        self._is_raised = timeout_s > kernel.DEFAULT_TIMEOUT_S
         self._send(kernel.timeout_request(timeout_s))
 
     def _send(self, message: bytes, outcome: str | None = None) -> None:

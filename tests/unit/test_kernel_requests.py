@@ -40,6 +40,7 @@ class Kernel:
         self._sequence = 0
         self._replies = {}
         self._timeouts_s = []
+        self.last_kind = None
 
     def send(self, number, path_use=FOR_CONNECTION, service_id=7471):
         """Returns the sequence number. The padding differs each time, as the kernel's may."""
@@ -58,6 +59,7 @@ class Kernel:
                 message = netlink.message_at(self._socket.recv(999))
             except BlockingIOError:
                 return
+            self.last_kind = message.kind
             if message.kind == SET_TIMEOUT:
                 self._timeouts_s.append(struct.unpack("=4xI", message.payload)[0] / 1000)
             else:
@@ -162,8 +164,8 @@ async def test_the_timeout_is_raised_only_while_a_request_is_held(rig, kernel, a
     await trio.sleep(0.2)
     assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S]
     assert (await kernel.reply(sequence)).dlid == rig.lid(5)
-    await trio.sleep(0.01)
     assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S, 2]
+    assert kernel.last_kind == RESOLVE  # a timeout that is set with no request waiting leaves the kernel's timer alone
 
 
 async def test_a_stop_refuses_what_is_held_and_puts_the_timeout_back(rig, kernel, autojump_clock):
