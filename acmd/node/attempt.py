@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from acmd.addresses.owners import Owner
+from acmd.base.containers import Bounded
 from acmd.config.options import Options
 from acmd.fabric.sa import SaState
-from acmd.lookup.errors import ResolveError, SaUnavailable, passed_on
+from acmd.lookup.errors import PassedOn, ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
 from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.node.directory import Directory, Source
@@ -23,6 +24,7 @@ from acmd.wire.question import NO_QOS, Origin, Question
 
 # A port's path to itself waits this long for the SA to be found, and is then built here.
 OWN_PATH_WAIT_S = 0.5
+_MOST_SOURCES = 1024  # A port that shows fe80:: can be named under any prefix.
 
 
 class SourceCache:
@@ -30,16 +32,18 @@ class SourceCache:
 
     def __init__(self) -> None:
         self._directory: Directory | None = None
-        self._sources: dict[tuple[object, ...], Source] = {}
+        self._sources: Bounded[tuple[object, ...], list[Source]] = Bounded(_MOST_SOURCES)
 
-    def select(self, directory: Directory, question: Question) -> Source:
+    def select(self, directory: Directory, question: Question) -> list[Source]:
         if question.sgid == NO_GID or question.source or question.dest:
-            return directory.select(question)
+            return directory.sources(question)
         if directory is not self._directory:
             self._directory = directory
             self._sources.clear()
         key = question.port, question.sgid, question.slid, question.pkey
-        return self._sources.get(key) or self._sources.setdefault(key, directory.select(question))
+        if key not in self._sources:
+            self._sources.put(key, directory.sources(question))
+        return self._sources[key]
 
 
 def attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
@@ -56,11 +60,35 @@ def attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> A
 
 def _attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
     try:
-        inquiry.source = source = sources.select(node.directory, inquiry.question)
+        candidates = sources.select(node.directory, inquiry.question)
     except ResolveError:
         if wait := node.starting():
             return wait
         raise
+    if len(candidates) == 1:
+        return _attempt_from(node, inquiry, candidates[0], now)
+    return _attempt_from_each(node, inquiry, candidates, now)
+
+
+def _attempt_from_each(node: Node, inquiry: Inquiry, sources: list[Source], now: float) -> Answer | Wait:
+    """Two fabrics may share a subnet prefix, so the ports are tried in turn. After a wait, go on from the same one."""
+    ports = [source.port for source in sources]
+    reached = ports.index(inquiry.source.port) if inquiry.source and inquiry.source.port in ports else 0
+    for source in sources[reached:]:
+        try:
+            outcome = _attempt_from(node, inquiry, source, now)
+        except PassedOn:
+            raise
+        except ResolveError as error:
+            failure = error
+        else:
+            return outcome.whatever_the_outcome() if isinstance(outcome, Wait) else outcome
+    tried = f"on {ports[-1].info.label}, the last of {len(ports)} ports that were tried"
+    raise type(failure)(failure.status, failure.step, *failure.trouble.of(tried))
+
+
+def _attempt_from(node: Node, inquiry: Inquiry, source: Source, now: float) -> Answer | Wait:
+    inquiry.source = source
     found = _find(node, inquiry, source, now)
     if isinstance(found, Wait):
         return found

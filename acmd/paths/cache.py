@@ -9,7 +9,7 @@ from itertools import islice
 from acmd.paths.burst import CHECKS_LAST_S
 from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
-from acmd.wire.ib import UNICAST_LIDS, Gid
+from acmd.wire.ib import GUID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, dlid_of
 from acmd.wire.question import Origin, Qos
 
@@ -22,7 +22,7 @@ class Singles:
     def __init__(self) -> None:
         self.entries: dict[PathKey, CachedPath] = {}  # oldest first
         self.evictions = 0
-        self._by_end: dict[Gid | int, list[PathKey]] = {}  # by DGID, and by DLID
+        self._by_end: dict[Gid | int, list[PathKey]] = {}  # by the DGID's GUID, and by DLID
 
     def put(self, key: PathKey, entry: CachedPath) -> None:
         if key in self.entries:
@@ -53,7 +53,7 @@ class Singles:
 
 
 def _ends(entry: CachedPath) -> tuple[Gid | int, ...]:
-    return entry.path[DGID], dlid_of(entry.path)
+    return entry.path[DGID][GUID], dlid_of(entry.path)
 
 
 MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
@@ -137,9 +137,10 @@ class PathCache:
             self._forgotten_at.clear()
             self._all_forgotten_at = self.mark
         self.mark += 1
-        self._forgotten_at.update(dict.fromkeys(gids, self.mark))
+        guids = [gid[GUID] for gid in gids]  # A port may also be named by its fe80:: GID.
+        self._forgotten_at.update(dict.fromkeys(guids, self.mark))
         self._forgotten_at.update(dict.fromkeys(lids, self.mark))
-        self.singles.forget(gids)
+        self.singles.forget(guids)
         self.singles.forget(lids)
         for table in self.tables.values():
             table.forget(gids, lids)
@@ -155,7 +156,7 @@ class PathCache:
         """Whether what the SA says of this port, asked at `mark`, may be older than something forgotten since."""
         if mark == self.mark:
             return False
-        return mark < max(self._all_forgotten_at, self._forgotten_at.get(gid, 0), self._forgotten_at.get(lid, 0))
+        return mark < max(self._all_forgotten_at, self._forgotten_at.get(gid[GUID], 0), self._forgotten_at.get(lid, 0))
 
     def entries(self) -> Iterator[tuple[PathKey, CachedPath]]:
         """Each entry once. The cache may change between one and the next."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from acmd.paths.keys import CachedPath, PathKey
-from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid
+from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, DLID, RECORD, for_service
 from acmd.wire.question import Origin
 
@@ -57,10 +57,11 @@ class Table:
         return bytes(self._paths[number * _SIZE : (number + 1) * _SIZE])
 
     def _slot(self, gid: Gid) -> int:
-        """The GID's slot in the hash table, or the free one where it belongs."""
+        """The GID's slot in the hash table, or the free one where it belongs. Only its GUID counts."""
+        guid = gid[GUID]
         slots = self._by_gid
-        slot = hash(gid) % len(slots)
-        while (number := slots[slot]) and not self._paths.startswith(gid, number * _SIZE + DGID.start):
+        slot = hash(guid) % len(slots)
+        while (number := slots[slot]) and not self._paths.startswith(guid, number * _SIZE + DGID.start + GUID.start):
             slot = (slot + 1) % len(slots)
         return slot
 

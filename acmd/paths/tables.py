@@ -28,8 +28,8 @@ from acmd.paths.keys import SA_AGE_S, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
 from acmd.paths.table import Table
 from acmd.paths.votes import is_at_full_speed, paths_like, sl_and_lifetime
-from acmd.wire.ib import NO_GID, Gid
-from acmd.wire.path import DGID, dlid_of, same_fields
+from acmd.wire.ib import LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
+from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
 from acmd.wire.question import Origin, Step
 from acmd.wire.sa import PROBE
 from acmd.wire.sharing import Kind
@@ -76,6 +76,7 @@ class Tables:
     ) -> None:
         self._context = context
         self._port = context.info
+        self._prefix = context.info.gids[0][PREFIX]  # The port may show fe80::, and then the SA's answers correct it.
         self._sa = sa
         self._answers = answers
         self._cache = answers.cache
@@ -111,7 +112,7 @@ class Tables:
 
         A table holds the paths between base LIDs, and none through a router.
         """
-        is_local = key.dgid == NO_GID or key.dgid[:8] == key.sgid[:8]
+        is_local = key.dgid == NO_GID or key.dgid[PREFIX] in (self._prefix, LINK_LOCAL_PREFIX)
         if key.slid != self._port.lid or key.dlid % (1 << self._port.lmc) or not is_local:
             yield None
             return
@@ -271,6 +272,8 @@ class Tables:
 
     def check(self, key: PathKey, path: bytes) -> None:
         """Hold an answer that came outside any burst against the table that has the same path."""
+        if self._prefix == LINK_LOCAL_PREFIX and not path[HOP_LIMIT]:  # A path through a router has a hop limit.
+            self._prefix = path[DGID][PREFIX]
         now = trio.current_time()
         self._check(BurstState(self._cache.table_name(key), now), key, path, now)
 

@@ -136,6 +136,7 @@ class SimPaths:
             rate=EXACTLY | min(port.rate_code, dest.rate_code, key=RATE_GBPS.__getitem__),
             lifetime=EXACTLY | (0 if dest is port else SUBNET_TIMEOUT),
             reversible=True,
+            hop_limit=0 if asked.dgid == NO_GID or asked.dgid[:8] == port.gid[:8] else 255,  # through a router
             service_id=asked.service_id,
         ).encode()
 

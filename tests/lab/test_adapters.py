@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from tests.lab.client import dst, lookup, path, src
+from tests.lab.client import dst, lookup, lookups_in_turn, path, src
 from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, address_lines, has_joined, listens, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, partition
-from tests.lab.programs import AS_AF_IB, librdmacm_path, sa_path, true_path
+from tests.lab.programs import AS_AF_IB, librdmacm_path, sa_path, sa_paths, true_path
 from tests.lab.waiting import becomes, within
 
 BLUE = 0x8123
@@ -167,3 +167,17 @@ def test_either_end_may_be_named_by_its_fe80_gid(host_under_another_prefix):
     foreign = node_gid(2, 0xFEC1 << 48)
     assert sa_path(host, dgid=foreign) is None
     assert lookup(host, path(dgid=foreign)) is None
+
+
+@pytest.mark.parametrize("link_local", [True, False], ids=["by fe80::", "by the SM's prefix"])
+def test_a_table_and_a_flush_take_either_spelling_of_a_gid(host_under_another_prefix, link_local):
+    host = host_under_another_prefix
+    gids = [node_gid(node) if link_local else host.fabric.gid(node) for node in range(2, 65)]
+    truth = {each.dgid: each for each in sa_paths(host)}
+    expected = [truth[str(host.fabric.gid(node))] for node in range(2, 65)]
+    assert lookups_in_turn(host, [path(dgid=gid) for gid in gids]) == expected
+    queries = host.fabric.sent(1, "path")
+    assert host.fabric.sent(1, "table") >= 1 and queries < 48
+    host.run(sys.executable, "-m", "acmd.ctl", "flush", f"gid:{gids[-1]}", check=True)
+    assert lookup(host, path(dgid=gids[-1])) == expected[-1]
+    assert host.fabric.sent(1, "path") > queries

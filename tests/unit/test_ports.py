@@ -14,7 +14,7 @@ from acmd.host.interfaces import DeviceError, EventKind
 from acmd.lookup.errors import ResolveError
 from acmd.paths.answers import Answers
 from acmd.sim.channel import SimChannel
-from acmd.sim.host import SimDevice
+from acmd.sim.host import SimDevice, SimHost
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -312,3 +312,24 @@ async def test_failover_is_timed_from_the_silence_that_led_to_it(rig, caplog, au
     rig.subnet.move_sm(9)
     await trio.sleep(5)
     assert 20 <= float(re.search(r"answered after (\S+) s", notices(caplog)[-1])[1]) < 21
+
+
+@pytest.fixture
+async def two_fabrics(start):
+    """Both have the prefix fe80::. The first port is in the small one."""
+    small, large = Subnet(8), Subnet(64)
+    devices = [SimDevice(small, "sim0", small.ports[1]), SimDevice(large, "sim1", large.ports[2])]
+    small.devices[1], large.devices[2] = devices
+    return await start(subnet=small, host=SimHost(small, devices))
+
+
+@pytest.mark.parametrize("ask", [by_gid, lambda number: Question(dest=node_name(number))], ids=["GID", "name"])
+async def test_lookup_with_no_source_tries_each_fabric(two_fabrics, ask, autojump_clock):
+    assert (await two_fabrics.resolve(ask(5))).sgid == node_gid(1)
+    assert (await two_fabrics.resolve(ask(50))).sgid == node_gid(2)
+    assert "on sim1 port 1, the last of 2 ports that were tried" in (await two_fabrics.attempt(ask(500))).reason
+
+
+async def test_lookup_with_a_source_or_by_lid_stays_in_one_fabric(two_fabrics, autojump_clock):
+    for question in (by_gid(50, sgid=node_gid(1)), Question(dlid=51)):
+        assert (await two_fabrics.attempt(question)).status is Status.ENODATA

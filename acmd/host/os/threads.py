@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# A thread waits this long for another job, since a launch brings thousands and a new thread costs more than one.
+_LINGER_S = 1.0
+
 
 def _start_thread(name: str, work: Callable[[], None]) -> None:
     thread = threading.Thread(target=work, name=name, daemon=True)
@@ -34,14 +37,14 @@ def _start_thread(name: str, work: Callable[[], None]) -> None:
 class Worker:
     """The bridge from trio to a thread. Jobs run one at a time and in order, so nothing is freed while in use.
 
-    It has a thread only while it has jobs. A cancelled `run` withdraws its job, so jobs do not pile up behind one
+    Its thread ends soon after its last job. A cancelled `run` withdraws its job, so jobs do not pile up behind one
     that hangs.
     """
 
     def __init__(self, name: str, patience_s: float = math.inf) -> None:
         self._patience_s = patience_s
         self._name = name
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._jobs: deque[Callable[[], object]] = deque()
         self.busy = False
 
@@ -49,6 +52,7 @@ class Worker:
         """Queue the job, and return at once."""
         with self._lock:
             self._jobs.append(job)
+            self._lock.notify()
             if not self.busy:
                 with suppress(RuntimeError):  # no thread can be started now; the next job tries again
                     _start_thread(self._name, self._work)
@@ -56,7 +60,7 @@ class Worker:
 
     def _next_job(self) -> Callable[[], object] | None:
         with self._lock:
-            self.busy = bool(self._jobs)
+            self.busy = bool(self._lock.wait_for(lambda: self._jobs, _LINGER_S))
             return self._jobs.popleft() if self._jobs else None
 
     def _work(self) -> None:
