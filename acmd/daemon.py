@@ -130,7 +130,7 @@ class Daemon:
         self._resources.reopen_log(settings)
         await self.node.apply(settings)
         log.log(logs.NOTICE, "the configuration was read again")
-        return settings.problems
+        return self.node.settings.problems
 
     def _status_line(self) -> str:
         problems = self.reporter.problems()

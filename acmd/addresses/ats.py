@@ -11,8 +11,8 @@ from functools import partial
 import trio
 
 from acmd.base.tasks import Signal
+from acmd.fabric.groups import ask_until_agreed
 from acmd.fabric.sa import SaClient
-from acmd.fabric.standing import ask_until_agreed
 from acmd.host.os.askers import DAEMON, Process
 from acmd.lookup.errors import SaUnavailable
 from acmd.wire import sa_records

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import trio
 
+from acmd.fabric.groups import ask_until_agreed, group_address
 from acmd.fabric.sa import SaClient
-from acmd.fabric.standing import ask_until_agreed, group_address
 from acmd.fabric.transactions import random_bits
 from acmd.host.interfaces import DeviceError, QueuePair, Remote
 from acmd.lookup.context import PortContext
@@ -95,7 +95,7 @@ class Peers:
         mgid = acm_mgid(self._pkey, rate_code, mtu_code)
 
         def refused(why: str) -> None:
-            remedy = "check min_rate, min_mtu and the partition"
+            remedy = "check the link's rate with iblinkinfo, then min_rate, min_mtu and the partition"
             if why == status_text(INVALID_GID):
                 remedy = f"check that the port's GID, {gid_text(self._port.gids[0])}, has the SM's subnet prefix"
             self.refusal = Trouble(f"the SA refuses to join {gid_text(mgid)}: {why}", remedy)

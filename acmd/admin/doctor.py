@@ -25,7 +25,7 @@ from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import Node
 from acmd.paths.fetcher import paths_in
 from acmd.paths.keys import PathKey, TableKey, same_route
-from acmd.paths.trials import TRANSPORT_TIMEOUT_S
+from acmd.paths.uncached import TRANSPORT_TIMEOUT_S
 from acmd.wire.address import IPV4, IPV6
 from acmd.wire.control.diagnosis import NODE, Finding, Outcome, PingReport
 from acmd.wire.ib import NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text, parse_gid
@@ -47,7 +47,7 @@ class _PortDoctor:
         self._port = port
         self._info = port.info
         self._paths = port.paths
-        self._trials = port.trials
+        self._uncached = port.uncached
         self._options = options
         self._asker = asker
         self._name = TableKey(port.info.gids[0], port.info.lid, port.default_pkey)
@@ -88,7 +88,7 @@ class _PortDoctor:
 
         async def try_one(name: str) -> float | None:
             try:
-                return await self._trials.transport(name, self._asker)
+                return await self._uncached.transport(name, self._asker)
             except ResolveError:
                 return None
 
@@ -113,7 +113,7 @@ class _PortDoctor:
     async def _path_to_lid(self, lid: int) -> bytes | None:
         if lid not in UNICAST_LIDS or self._info.owns_lid(lid):
             return None
-        return await self._trials.path(self._name.path_to(NO_GID)._replace(dlid=lid), self._asker)
+        return await self._uncached.path(self._name.path_to(NO_GID)._replace(dlid=lid), self._asker)
 
     async def look_beyond(self, ports: int) -> None:
         """Find out whether the subnet has more than so many ports. An SM hands LIDs out from 1."""
@@ -146,7 +146,7 @@ class _PortDoctor:
         if not (paths := await self._find_peers()):
             return finding(Outcome.SKIPPED, "no other port was found; name a peer")
         for path in paths:
-            if (round_trip_s := await self._trials.echo(path, self._asker)) is not None:
+            if (round_trip_s := await self._uncached.echo(path, self._asker)) is not None:
                 return finding(Outcome.OK, f"LID {dlid_of(path)} answered in {round_trip_s * 1000:.2f} ms")
         lids = ", ".join(str(dlid_of(path)) for path in paths)
         text = self._port.channels.troubles.get("echoes", f"no reply from LID {lids}, which may be switches")
@@ -205,7 +205,7 @@ class _PortDoctor:
     async def _table(self) -> Finding:
         finding = partial(self._finding, "table")
         singly = "a launch then costs the SA a query a peer; check that ib_umad is loaded, and the SM's log"
-        reply = await self._trials.table(self._name, self._asker)
+        reply = await self._uncached.table(self._name, self._asker)
         if not (paths := list(paths_in(reply)) if reply else []):
             return finding(Outcome.WARNING, "the SA gave no table", singly)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
@@ -215,7 +215,7 @@ class _PortDoctor:
             return finding(Outcome.BROKEN, text, f"try again, in case the fabric changed; then {_REPORT}")
         listed = {path[DGID] for path in paths}
         for peer in await self._find_peers():
-            if peer[DGID] not in listed and await self._trials.path(self._name.path_to(peer[DGID]), self._asker):
+            if peer[DGID] not in listed and await self._uncached.path(self._name.path_to(peer[DGID]), self._asker):
                 return finding(Outcome.WARNING, f"it has {len(paths)} paths, but lacks {gid_text(peer[DGID])}", singly)
         self.subnet_size = len(listed)
         self.subnet_counted = True
@@ -223,10 +223,10 @@ class _PortDoctor:
 
     async def _is_confirmed(self, listed: bytes) -> bool:
         key = PathKey(self._name.sgid, self._name.slid, pkey_of(listed), listed[DGID], dlid_of(listed))
-        single = await self._trials.path(key, self._asker)
+        single = await self._uncached.path(key, self._asker)
         if single is None or not same_route(listed, single, any_sl=True):
             return False
-        return same_route(listed, single) or await self._trials.draws_sl(key, self._asker)
+        return same_route(listed, single) or await self._uncached.draws_sl(key, self._asker)
 
     # ---- QoS ----
 

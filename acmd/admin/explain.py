@@ -141,7 +141,7 @@ class Pinger:
             tried = partition(question.pkey or source.pkey)
             if gids and source.port.endpoints.keys() != {tried}:
                 key = PathKey(source.gid, info.lid, 0, gids.pop(), question.dlid)
-                path = await source.port.trials.path(key, asker)
+                path = await source.port.uncached.path(key, asker)
                 if path and partition(pkey_of(path)) != tried:
                     return info.partitions.get(partition(pkey_of(path)))
         return None
@@ -158,15 +158,15 @@ async def _ping_from(port: ActivePort, target: Target, pkey: int, asker: Process
     key = PathKey(port.info.gids[0], port.info.lid, pkey, target.gid, target.lid)
     cached = port.paths.cache.get(key) if may_echo else None
     try:
-        if cached and (round_trip_s := await port.trials.echo(cached.path, asker)) is not None:
+        if cached and (round_trip_s := await port.uncached.echo(cached.path, asker)) is not None:
             return report(cached.path, round_trip_s, None)
-        path = await port.trials.path(key, asker)
+        path = await port.uncached.path(key, asker)
         if path is None:
             return report(None, None, "the SA has no path")
         if not may_echo:
             return report(path, None, ECHOES_OFF)
         is_new = not (cached and same_route(cached.path, path))
-        if is_new and (round_trip_s := await port.trials.echo(path, asker)) is not None:
+        if is_new and (round_trip_s := await port.uncached.echo(path, asker)) is not None:
             return report(path, round_trip_s, None)
         return report(path, None, port.channels.troubles.get("echoes", "no reply, though the SA has a path"))
     except ResolveError as error:

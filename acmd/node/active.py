@@ -11,8 +11,8 @@ from acmd.addresses.finder import AddressFinder
 from acmd.addresses.owners import OwnAddress, OwnAddresses, Owners
 from acmd.addresses.peers import Peers
 from acmd.config.hosts import Hosts
+from acmd.fabric.groups import cancel_traps, subscribe_to_traps
 from acmd.fabric.sa import SaClient, SaState
-from acmd.fabric.standing import cancel_traps, subscribe_to_traps
 from acmd.host.interfaces import DeviceError, Network, QueuePair
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import SaUnavailable
@@ -21,7 +21,7 @@ from acmd.paths.confirmations import Confirmations
 from acmd.paths.finder import PathFinder
 from acmd.paths.keys import TableKey
 from acmd.paths.sharing import Sharing
-from acmd.paths.trials import Trials
+from acmd.paths.uncached import UncachedRequests
 from acmd.wire.address import Address
 from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
 
@@ -103,7 +103,7 @@ class ActivePort:
         )
         sharing = Sharing(context, sa, channels.open_for_sharing)
         self.paths = PathFinder(context, sa, memory.size, confirmations, sharing)
-        self.trials = Trials(sa, self.paths, lifetime, counters.lookups)
+        self.uncached = UncachedRequests(sa, self.paths, lifetime, counters.lookups)
         self.size = memory.size
         sa.on_qos_change = self.paths.qos_changed
         sa.on_port_change = lambda gid: self.paths.forget([gid])

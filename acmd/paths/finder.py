@@ -179,7 +179,9 @@ class PathFinder:
                 self.confirmations.note_peer_gone(now)
             where = f"in partition {key.pkey:#06x}" if key.pkey else "in any partition"
             cause = f"the SA has no path to {port_text(key.dgid, key.dlid)} {where}"
-            raise ResolveError(Status.ENODATA, Step.PATH, cause, "check that the port is up and in that partition")
+            raise ResolveError(
+                Status.ENODATA, Step.PATH, cause, "check that the peer's port is up and in that partition"
+            )
         self._gone_at.pop((key.dgid, key.pkey), None)
         if burst:
             self.tables.note_answer(burst, key, path, self._sa.pace.latency_s(now), resent=counters.resends > resends)

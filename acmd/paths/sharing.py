@@ -15,8 +15,8 @@ from functools import partial
 import trio
 
 from acmd.base.tasks import Signal
+from acmd.fabric.groups import ask_until_agreed, group_address
 from acmd.fabric.sa import SaClient
-from acmd.fabric.standing import ask_until_agreed, group_address
 from acmd.host.interfaces import DeviceError, QueuePair, Remote
 from acmd.lookup.context import PortContext
 from acmd.paths.burst import Burst

@@ -112,7 +112,6 @@ class SimNetwork:
         ]
         self._addresses = [(node_ip(port.number), each) for port, each in zip(ports, self.interfaces, strict=True)]
         self._neighbours: dict[tuple[int, Address], Neighbour] = {}
-        self._failed: set[tuple[int, Address]] = set()
         self._happenings: Inbox[Callable[[], None]] = Inbox()
         self.behind_gateway: set[Address] = set()
         self.table_limit = 1 << 16
@@ -139,9 +138,6 @@ class SimNetwork:
     def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
         return [(address, found) for (index, address), found in self._neighbours.items() if index == ifindex]
 
-    def has_failed(self, ifindex: int, address: Address) -> bool:
-        return (ifindex, address) in self._failed
-
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return NeighbourTable(len(self._neighbours), self.table_limit, 0, table_setting(kind)) if kind == IPV4 else None
 
@@ -150,7 +146,6 @@ class SimNetwork:
         if known is None and len(self._neighbours) >= self.table_limit:
             raise TableFull(address.kind)
         self._subnet.traffic["arp"] += 1
-        self._failed.discard((ifindex, address))
         owner = self._subnet.owner(address)
         answers = owner and owner.answers_arp and self._ports[ifindex].reaches(owner, 0xFFFF)
         # The kernel probes a known neighbour by unicast, so an address's new owner does not hear that.
@@ -161,16 +156,13 @@ class SimNetwork:
             self._happenings.put(partial(self._fail, ifindex, address, known), _ARP_FAILS_S)
 
     def _fail(self, ifindex: int, address: Address, probed: Neighbour | None) -> None:
-        if self.neighbour(ifindex, address) is probed:
-            self._failed.add((ifindex, address))
-            if probed:
-                self.set_neighbour(ifindex, address, None)
+        if probed and self.neighbour(ifindex, address) is probed:
+            self.set_neighbour(ifindex, address, None)
 
     def set_neighbour(self, ifindex: int, address: Address, new: Neighbour | None) -> None:
         old = self._neighbours.pop((ifindex, address), None)
         if new:
             self._neighbours[ifindex, address] = new
-            self._failed.discard((ifindex, address))
         self._on_neighbour(ifindex, address, old is not None and (new is None or new.gid != old.gid))
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:

@@ -99,7 +99,7 @@ def test_explain_shows_each_step(host):
     ("arguments", "step", "advice"),
     [
         ([node_ip(8)], "address", "check that it is up"),
-        ([node_gid(999)], "path", "check that the port is up"),
+        ([node_gid(999)], "path", "check that the peer's port is up"),
         ([node_gid(3), "--pkey", "8123"], "path", "in that partition"),
         ([node_gid(3), "--pkey", "8456"], "endpoint", "partitions.conf"),
         (["127.0.0.1"], "endpoint", "acmctl status"),

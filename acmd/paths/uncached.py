@@ -24,7 +24,7 @@ R = TypeVar("R")
 TRANSPORT_TIMEOUT_S = 3.0
 
 
-class Trials:
+class UncachedRequests:
     """Each method runs as a task of the port, so a port event ends it, and a caller who leaves cancels only its wait.
 
     Each may raise ResolveError.

@@ -1,4 +1,4 @@
-"""Requests that must succeed in the end: joins, subscriptions and registrations."""
+"""Multicast groups, and the requests that must succeed in the end: joins, subscriptions and registrations."""
 
 from __future__ import annotations
 
