@@ -52,14 +52,15 @@ def test_once_enabled_an_adapter_starts_the_service(guest, subnet, service, clea
     service.wait_for_ports()
 
 
-def test_the_sandbox_holds_and_ordinary_users_are_served(guest, running):
+def test_the_sandbox_holds_and_ordinary_users_are_served(guest, running, program):
     pid = running.pid
     status = dict(line.split(":\t") for line in guest.run(f"cat /proc/{pid}/status").splitlines() if ":\t" in line)
     assert (status["CapEff"], status["NoNewPrivs"], status["Seccomp"]) == ("0000000000003000", "1", "2")
     for directory in ("/etc", "/usr/lib/acmd", "/run/systemd"):
         assert "Read-only" in guest.run(f"nsenter --target {pid} --mount touch {directory}/new", check=False)
     assert guest.run("find /run -maxdepth 1 -name '*acm*' -perm -o+w ! -type s") == ""
-    lookups = f"source {FIRST.ipv4}\nroute {PEER.ipv4} 7471\ninfo {PEER.ipv4}"
+    assert is_served(program)  # so the path is at hand
+    lookups = f"source {FIRST.ipv4}\ninfo {PEER.ipv4}"
     assert f'"dlid": {PEER.lid},' in guest.run(f"echo '{lookups}' | {AS_NOBODY} rdma_program").splitlines()[-1]
     assert FIRST.device in guest.run(f"{AS_NOBODY} acmctl status")
     assert not guest.succeeds(f"{AS_NOBODY} acmctl flush")
