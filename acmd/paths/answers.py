@@ -22,12 +22,13 @@ from acmd.paths.table import Table
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, gid_text, partition
 from acmd.wire.path import DGID, RECORD, SL, PathRecord, dlid_of
-from acmd.wire.question import Step
+from acmd.wire.question import Origin, Step
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
 
 _NO_SUCH_PATH = (NO_RECORDS, INVALID_GID, INVALID_REQUEST)
-_PATHS_PER_TURN = 512
-_DRAWS = 10  # An SA that draws from only two SLs passes for a steady one once in 500 times.
+_PATHS_AT_A_TIME = 512  # Clients are served between one batch and the next.
+# One query is repeated so often to see whether the SA draws SLs at random. With only two SLs, that fails once in 500.
+_DRAWS = 10
 _MOST_CHANGES_LISTED = 16  # for each table
 
 
@@ -74,10 +75,13 @@ class Answers:
         return path
 
     def _store(self, key: PathKey, path: bytes | None, asked_at: float) -> None:
+        """Cache the SA's answer. If it contradicts the cache, report that and drop whatever it puts in doubt."""
         old = self.cache.get(key)
         # Where a table that needs checks disagrees, that is a failed check, and `Tables` deals with it.
         if old and not (path and (old.needs_checks or same_route(old.path, path))):
-            self._context.lifetime.spawn(partial(self._report_changes, [(key, old, path)]))
+            is_guess = old.origin is Origin.TABLE and old.needs_echo  # The peer may never have been in the partition.
+            if not is_guess:
+                self._context.lifetime.spawn(partial(self._report_changes, [(key, old, path)]))
             if path and same_route(old.path, path, any_sl=True):
                 self._context.invalidate()
             else:
@@ -98,6 +102,7 @@ class Answers:
         return not (same_route(old.path, path) or await self.draws_sl(key))
 
     async def draws_sl(self, key: PathKey) -> bool:
+        """Whether the SA draws each answer's SL at random. The first call finds out, by repeating this query."""
         if self.sl_is_random is None:
             self.sl_is_random = await self._draws.join(None, partial(self._draw, key)).outcome()
         return self.sl_is_random
@@ -120,7 +125,7 @@ class Answers:
                     self._context.counters.sa.changes += 1
                     if changes <= _MOST_CHANGES_LISTED:
                         self._context.report(change_text(old.path, path), NOTICE)
-                if count % _PATHS_PER_TURN == 0:
+                if count % _PATHS_AT_A_TIME == 0:
                     await trio.lowlevel.checkpoint()
         if changes > _MOST_CHANGES_LISTED:
             self._context.report(f"{changes - _MOST_CHANGES_LISTED} more paths have changed", NOTICE)
@@ -130,14 +135,16 @@ class Answers:
     async def fill(self, table: Table, paths: Iterable[bytes], mark: int) -> None:
         """Add the paths that were asked for at `mark`, a few at a time. Call `install` next, without waiting."""
         remaining = iter(paths)
-        while batch := list(islice(remaining, _PATHS_PER_TURN)):
+        while batch := list(islice(remaining, _PATHS_AT_A_TIME)):
             table.extend(batch)
             await trio.lowlevel.checkpoint()
+        if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.
+            table.forget((), [self._port.lid])
         if mark != self.cache.mark:
             table.forget([path[DGID] for path in table if self.cache.overtaken(mark, path[DGID], dlid_of(path))], ())
 
     def install(self, name: TableKey, table: Table) -> None:
-        """Put the table in the place of the last one of that name."""
+        """Replace the last table of that name, and report each path that the SA now gives differently."""
         last = self.cache.tables.get(name)
         replaced = self.cache.put_table(name, table)
         self._context.invalidate()

@@ -83,8 +83,8 @@ class Confirmations:
         self.enabled = context.options.echo_peers and not context.info.omni_path
         self.echoes = Echoes(context, open_channel, self._note_outcome)
         self._answered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)
-        self._unanswered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)  # until the SA has confirmed the peer
-        self._mute: Bounded[bytes, None] = Bounded(MAX_PEERS)  # the peers that it has then confirmed
+        self._unanswered_at: Bounded[bytes, float] = Bounded(MAX_PEERS)  # A peer stays until the SA confirms it.
+        self._mute: Bounded[bytes, None] = Bounded(MAX_PEERS)  # These peers are there, but do not answer echoes.
         self._peer_gone_at = -math.inf
 
     @property
@@ -118,7 +118,7 @@ class Confirmations:
         return None
 
     def note_peer_gone(self, now: float) -> None:
-        """Peers leave by the rack. Until an echo is answered again, the SA is asked without waiting for one."""
+        """Peers often leave together. So for a moment, or until an echo is answered, no lookup waits for an echo."""
         self._peer_gone_at = now
 
     def note_served(self, path: bytes, confirmation: Confirmation, now: float) -> None:

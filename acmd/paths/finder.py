@@ -50,8 +50,10 @@ class Found(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """Whether a cached path agrees with the SA's, and the SA's path, if it has one."""
+
     agrees: bool
-    path: bytes | None  # the SA's
+    path: bytes | None
 
 
 class PathFinder:
@@ -68,7 +70,7 @@ class PathFinder:
         self.answers = Answers(context, sa, size)
         self.cache = self.answers.cache
         self.tables = Tables(context, sa, self.answers, size, sharing, lambda: confirmations.by_echo)
-        self.contradiction: Trouble | None = None  # of `qos_refuse_librdmacm no`
+        self.contradiction: Trouble | None = None  # It is set once the SA has disproved `qos_refuse_librdmacm no`.
         self._gone_at: Bounded[tuple[Gid, int], float] = Bounded(_MOST_GONE)  # by GID and P_Key
         pending = context.lifetime, Step.PATH, context.counters.lookups
         self._misses: PendingLookups[PathKey, None] = PendingLookups(*pending)
@@ -90,13 +92,14 @@ class PathFinder:
         return Wait(Step.PATH, probe.done, until, probe)
 
     def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
+        """Return the path if it keeps to both ages. Otherwise start what it needs, and return what to wait for."""
         entry = self.cache.get(key, now)
         if entry is None or entry.given_at < max(terms.not_before, now - self._life_s):
             return self._preloading(now) or self._look_up(key, terms, now)
         good_until = entry.given_at + SA_AGE_S
         if entry.needs_checks:
             good_until = min(good_until, self.tables.checked_until(key, now))
-        if now >= good_until:
+        if now >= good_until:  # The SA must give it again. Only if the SA is overdue does the old path serve.
             if entry.needs_checks and not self.cache.tables[self.cache.table_name(key)].has_passed_checks:
                 return self._look_up(key, terms, now)
             if now < (overdue_at := self._sa.overdue_at(now)):
@@ -121,9 +124,10 @@ class PathFinder:
         if wait := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=is_silent):
             return wait
         # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
-        is_sas = not entry.needs_echo or entry.origin is Origin.PRELOAD
-        if is_silent and is_sas and not self.confirmations.by_echo and now - max(last.at, entry.given_at) < SA_AGE_S:
-            return Found(entry.path, entry.origin, Confirmation(max(last.at, entry.given_at), last.by), -math.inf)
+        is_believed = not entry.needs_echo or entry.origin is Origin.PRELOAD
+        known_at = max(last.at, entry.given_at)
+        if is_silent and is_believed and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
+            return Found(entry.path, entry.origin, Confirmation(known_at, last.by), -math.inf)
         return self._look_up(key, terms, now).whatever_the_outcome()
 
     # ---- Misses ----
@@ -148,7 +152,10 @@ class PathFinder:
         return wait._replace(until=self._sa.overdue_at(now)) if terms.falls_back_on_sa else wait
 
     async def _miss(self, key: PathKey, terms: Terms) -> None:
-        """It may also end without a query. Whoever still waits then attempts again, on their own terms."""
+        """Query the SA, unless a table brings the path first or the request's deadline passes.
+
+        Either way, each request that waits for this lookup then tries the cache again.
+        """
         begun = trio.current_time()
         with self.tables.missing(key) as burst:
             if terms.not_before > -math.inf:

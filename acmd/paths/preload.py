@@ -27,8 +27,7 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
     routes = await trio.to_thread.run_sync(read_routes, file, problems, own, abandon_on_cancel=True)
     for message in problems.messages:
         log.warning("%s", message, extra={"bounded": True})
-    # No echo would show that the SA denies the port a path to itself.
-    paths = (_path(route, port, name) for route in routes if route.lid != port.lid)
+    paths = (_path(route, port, name) for route in routes)
     table = Table(Origin.PRELOAD, begun, len(routes), needs_echo=True)
     await answers.fill(table, paths, mark)
     if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.

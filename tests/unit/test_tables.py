@@ -301,6 +301,29 @@ async def test_third_of_several_partitions_gets_a_table_without_errors_at_the_sm
     assert "no path" in (await rig.attempt(by_gid(members + 1, pkey=0x8003))).reason
 
 
+async def after_a_job_in_the_third_partition(start, own_pkey):
+    """Its table is made from one that names no partition, so it also lists node 64, which is no member."""
+    subnet = Subnet(64)
+    for number in range(65):
+        subnet.set_pkeys(number, 0xFFFF, 0x8001, 0x8002, *{1: [own_pkey], 64: []}.get(number, [0x8003]))
+    rig = await start(subnet=subnet)
+    await launch(rig, range(2, 64), pkey=own_pkey)
+    assert rig.tables == 1 and rig.path_queries <= 8 + 3
+    return rig
+
+
+async def test_table_gives_a_limited_member_no_path_to_itself(start, autojump_clock):
+    rig = await after_a_job_in_the_third_partition(start, 0x0003)
+    assert "no path" in (await rig.attempt(by_gid(1, pkey=0x0003))).reason
+
+
+async def test_peer_that_never_was_in_the_partition_is_not_reported_as_gone(start, autojump_clock):
+    rig = await after_a_job_in_the_third_partition(start, 0x8003)
+    assert "no path" in (await rig.attempt(by_gid(64, pkey=0x8003))).reason
+    await trio.sleep(1)
+    assert rig.port_report.sa_counters.changes == 0
+
+
 async def test_under_qos_a_partition_of_all_ports_is_named(start, autojump_clock):
     subnet = tenant_subnet(582)
     subnet.sa.sl_by_service = {}
