@@ -20,7 +20,7 @@ from acmd.paths.answers import Answers
 from acmd.paths.keys import PathKey, TableKey
 from acmd.paths.table import Table
 from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
-from acmd.wire.path import PKEY, RECORD, pkey_of
+from acmd.wire.path import PKEY, RECORD, SL, pkey_of
 from acmd.wire.question import Origin
 from acmd.wire.sa import SaMad
 from acmd.wire.text import Trouble
@@ -76,7 +76,10 @@ class Fetcher:
     async def fetch(
         self, asked: TableKey, asker: Process, expected: Collection[PathKey], *, named: bool = False
     ) -> Table | None:
-        """`expected` are the paths that the SA has just given, which a whole table therefore has."""
+        """Return None if the SA gives no whole table. `expected` are paths that it has just given, which one must have.
+
+        With `named`, the request names its partition even if that costs errors in the SM's log.
+        """
         asked_at = trio.current_time()
         cache = self._answers.cache
         mark = cache.mark
@@ -100,6 +103,8 @@ class Fetcher:
             is_guess = is_guess and self._context.options.share_tables
             paths = _guess_partition(listed, asked.pkey) if is_guess else self._only_in(listed, number)
         needs_checks = is_guess or cache.is_for_ephemeral_ports(asked)
+        if needs_checks and expected and len({path[SL] for path in paths}) > 1:
+            await self._answers.draws_sl(next(iter(expected)))  # If the SA does, no check can expect a certain SL.
         table = Table(Origin.TABLE, asked_at, len(paths), needs_checks=needs_checks, needs_echo=is_guess)
         await self._answers.fill(table, paths, mark)
         kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
@@ -113,6 +118,7 @@ class Fetcher:
         return table
 
     def _only_in(self, listed: list[bytes], number: int) -> list[bytes]:
+        """Under QoS none will do, since a rule may go by the P_Key that the request names."""
         return [] if self._sa.qos else [path for path in listed if partition(pkey_of(path)) == number]
 
 

@@ -6,6 +6,7 @@ no job is not woken. Nobody is elected and nothing is acknowledged: a port that 
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 from collections.abc import Awaitable, Callable, Iterator
@@ -29,6 +30,8 @@ from acmd.wire.path import DGID
 from acmd.wire.sa_records import Group, acm_mgid, join_request
 from acmd.wire.sharing import TOPIC, Kind, Message, lids_in_part, sharing_mgid, topic_of
 from acmd.wire.text import Trouble
+
+log = logging.getLogger(__name__)
 
 MAX_LISTENERS = 4  # bursts of one port and partition
 MAX_PACKETS = 32768  # in one spell of listening; twice what a hundred tables of a full subnet take
@@ -69,7 +72,10 @@ class _Membership:
     def send(self, message: Message) -> None:
         if self._sender:
             queue_pair, group = self._sender
-            queue_pair.send(message.encode(), group)
+            try:
+                queue_pair.send(message.encode(), group)
+            except DeviceError as error:  # Any packet may be lost, so this is no reason to restart the port.
+                log.info("cannot send to the sharing group: %s", error)
 
     async def _run(self) -> None:
         group = await self._join()
@@ -192,7 +198,7 @@ class Listener:
             self._context.lifetime.spawn(partial(self._tell_others, kind))
 
     async def _tell_others(self, kind: Kind) -> None:
-        """Thousands may see the same at once. Their delays thin out towards zero, so a few speak for all."""
+        """Thousands of ports may object at once. Short delays are exponentially rare, so only a few get to send."""
         earliness = math.log(1 - random.random()) / -math.log(len(UNICAST_LIDS))
         await trio.sleep(_LONGEST_OBJECTION_DELAY_S * max(0, 1 - earliness))
         if kind not in self._heard_objections:
@@ -203,17 +209,16 @@ class Listener:
             self._membership.send(Message(Kind.ANNOUNCEMENT, self._topic))
 
     async def share(self, table: Table) -> None:
-        """A port that has its own table has no more use for those of others."""
-        if not self._burst.is_listening:
-            return
-        self.take_votes()
+        """Send the port's own table to the group, or object if it has a second SL or packet lifetime."""
+        is_wanted = self._burst.is_listening
+        self.take_votes()  # The port has no more use for the tables of others.
         port = self._context.info
         paths = [path for path in table if path[DGID] not in port.gids]  # The path to the own port has no lifetime.
         for seen in set(map(sl_and_lifetime, paths)):
             self.compare(seen, "this port's table")
         if Kind.SECOND_SL in self._objections - self._heard_objections:
             self._membership.send(Message(Kind.SECOND_SL, self._topic))  # There are few fetchers, so none delays.
-        if self._objections or not self._sl_and_lifetime:
+        if self._objections or not (is_wanted and self._sl_and_lifetime):
             return
         self._context.counters.sa.tables_shared += 1
         parts = parts_to_share(paths, port, self._membership.lids_per_part)

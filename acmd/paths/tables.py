@@ -24,11 +24,11 @@ from acmd.lookup.pending import PendingLookup, PendingLookups
 from acmd.paths.answers import Answers, change_text
 from acmd.paths.burst import CHECKS_LAST_S, PAUSE_S, QUICK_S, Action, Burst, Checks
 from acmd.paths.fetcher import Fetcher
-from acmd.paths.keys import SA_AGE_S, PathKey, TableKey
+from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
 from acmd.paths.table import Table
 from acmd.paths.votes import is_at_full_speed, paths_like, sl_and_lifetime
-from acmd.wire.ib import LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
+from acmd.wire.ib import FULL_MEMBER, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
 from acmd.wire.question import Origin, Step
 from acmd.wire.sa import PROBE
@@ -48,7 +48,7 @@ class BurstState:
         self.rule = Burst()
         self.begun_at = now
         self.active_at = now
-        self.misses = 0  # that are under way
+        self.misses = 0  # Those that are under way keep the burst going.
         self.answers: Bounded[PathKey, tuple[bytes, float]] = Bounded(_ANSWERS_KEPT)  # with the time of each
         self.peers: Bounded[Gid, None] = Bounded(_ANSWERS_KEPT)
         self.checks = Checks()
@@ -60,6 +60,10 @@ class BurstState:
 
     def ends_at(self, now: float) -> float:
         return (now if self.misses else self.active_at) + PAUSE_S
+
+    def may_check(self, table: Table | CachedPath) -> bool:
+        """Other ports' tables speak only for their own launch. A later one may reach peers with another SL."""
+        return table.needs_checks and (table.origin is not Origin.SHARED_TABLE or table.given_at >= self.begun_at)
 
 
 class Tables:
@@ -139,7 +143,7 @@ class Tables:
         if burst.work is not None or burst.bars_tables or burst.name != self._cache.table_name(key):
             return burst.work
         listed = self._cache.listed(key)
-        if listed and listed.needs_checks and now - listed.given_at < SA_AGE_S and now >= burst.checks.valid_until:
+        if listed and burst.may_check(listed) and now - listed.given_at < SA_AGE_S and now >= burst.checks.valid_until:
             if burst.checks.lack_only_the_drawn_one(now):
                 self._start(burst, partial(self._check_at_random, burst, key, asker))
         elif burst.name not in self._fetches.running:
@@ -185,7 +189,7 @@ class Tables:
         return self._fetches.join(name, partial(self._warm, name, asker))
 
     async def _warm(self, name: TableKey, asker: Process) -> int:
-        """Every node may be doing this, so probes take the place of a launch's single queries."""
+        """Every node may be warming at once. Probes spread their tables out, as single queries do in a launch."""
         last = self._cache.tables.get(name)
         if last and not last.needs_echo and trio.current_time() - last.given_at < SA_AGE_S:
             return len(last)
@@ -201,8 +205,6 @@ class Tables:
     async def _fetch(self, burst: BurstState, asked: TableKey, asker: Process) -> int:
         if burst.listener:
             burst.listener.announce()
-        if self._sa.qos and len({sl_and_lifetime(path) for path, _ in burst.answers.values()}) > 1:
-            await self._answers.draws_sl(next(iter(burst.answers)))  # If it does, no check can expect a certain SL.
         table = await self._fetcher.fetch(asked, asker, list(burst.answers))
         burst.rule.draw_again()
         if table and self._install(burst, table) and burst.listener and not table.needs_echo:
@@ -221,6 +223,7 @@ class Tables:
         return self._cache.tables.get(burst.name) is table
 
     def _ready(self, burst: BurstState) -> None:
+        """Let the waiting misses use the table."""
         burst.table_ready_at = trio.current_time()
         burst.rule.draw_again()
         self._fetcher.note_good_table(burst.name)
@@ -229,7 +232,8 @@ class Tables:
 
     def _listen(self, burst: BurstState, now: float) -> None:
         name = burst.name
-        if not (self._context.options.share_tables and self._echoes_work() and name.pkey):
+        # A port listens only to ports with its own membership, and two limited members cannot hear each other.
+        if not (self._context.options.share_tables and self._echoes_work() and name.pkey & FULL_MEMBER):
             return
         burst.may_listen_at = now + CHECKS_LAST_S
         listener = burst.listener = self._sharing.listener(name, burst.rule, partial(self._end_sharing, burst))
@@ -259,7 +263,8 @@ class Tables:
         mark = self._cache.mark
         votes = listener.take_votes()
         model = next((path for path, _ in burst.answers.values() if is_at_full_speed(path, self._port)), None)
-        entries = [each for each in votes.entries(self._port.lmc) if each[0] != self._port.lid]
+        own_guids = {gid[8:] for gid in self._port.gids}  # No echo would show that their LID is wrong.
+        entries = [(lid, guid) for lid, guid in votes.entries(self._port.lmc) if guid not in own_guids]
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return
@@ -285,19 +290,21 @@ class Tables:
         if not same_fields(listed.path, path, any_sl=bool(self._answers.sl_is_random) and not table.needs_echo):
             self._rule_out(burst, table, listed.path, path)
             return
+        if not burst.may_check(table):
+            return
         now = trio.current_time()
         was_valid = now < burst.checks.valid_until
         burst.checks.agreed(path[DGID], at, drawn=drawn)
         if not was_valid and now < burst.checks.valid_until:
-            table.has_passed_checks = True
             self._ready(burst)
-            if table.origin is Origin.SHARED_TABLE:
+            if table.origin is Origin.SHARED_TABLE and not table.has_passed_checks:
                 self._context.counters.sa.shared_tables_used += 1
                 self._size.note_count(max(self._size.ports, len(table)), table.highest_lid)
                 self._context.report(f"using {len(table)} paths from other ports' tables")
+            table.has_passed_checks = True
 
     async def _check_at_random(self, burst: BurstState, key: PathKey, asker: Process) -> None:
-        """It is asked with a client's real service ID, like the other checks."""
+        """Check the table on a peer drawn from it. The query has a client's real service ID, like the other checks."""
         for _ in range(_DRAWS):
             async with self._sa.turn(asker, urgent=True):
                 if not (table := self._cache.tables.get(burst.name)):
@@ -311,12 +318,15 @@ class Tables:
                 except ResolveError:
                     path = None
             if path and path[DGID] not in self._port.gids:
+                if burst.listener:
+                    burst.listener.compare(sl_and_lifetime(path), "an answer of the SA")
                 self._check(burst, drawn, path, trio.current_time(), drawn=True)
                 return
         self._drop(burst)
         self._fetcher.back_off(burst.name, "the SA has no path to the peers that were drawn from a table")
 
     def _rule_out(self, burst: BurstState, table: Table, listed: bytes, path: bytes) -> None:
+        """Drop a table that has failed a check. Only a fresh table of the port's own shows that TCP ports differ."""
         self._drop(burst)
         difference = change_text(listed, path)
         if table.origin is Origin.SHARED_TABLE:

@@ -8,7 +8,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acmd.host.interfaces import Packet, Remote
+from acmd.host.interfaces import DeviceError, Packet, Remote
 from acmd.paths.burst import FETCHERS
 from acmd.paths.sharing import MAX_PACKETS
 from acmd.paths.votes import MAX_SENDERS, Votes
@@ -161,6 +161,82 @@ async def test_wrong_lids_are_never_served(start, monkeypatch, liars, wrong, aut
         )
     await job(rig)
     assert (rig.path_queries < 10) == (liars < FETCHERS)
+
+
+async def test_own_gid_is_never_taken_from_a_shared_table(start, monkeypatch, autojump_clock):
+    """No echo would show that its LID is wrong."""
+    rig, send = await start_listener(start, monkeypatch)
+    own = rig.host.devices["sim0"].port
+    for lid in range(2, 2 + FETCHERS):
+        send(lid, table_packets(lambda lid: true_guid(own.lid if lid == own.lid + 5 else lid)))
+    await job(rig, [*PEERS[:10], own.number])
+    assert rig.port_report.sa_counters.shared_tables_used == 1
+
+
+async def test_shared_table_serves_a_later_job_only_while_the_sa_is_silent(start, monkeypatch, autojump_clock):
+    rig, send = await start_listener(start, monkeypatch)
+    rig.sa.sl_rule = lambda source, dest, service: 3 if dest.number == PEERS[40] else None
+    for lid in range(2, 2 + FETCHERS):
+        send(lid, table_packets(true_guid))
+    await job(rig, PEERS[:20])
+    assert rig.port_report.sa_counters.shared_tables_used == 1
+    await trio.sleep(10)
+    rig.sa.silent = True
+    await job(rig, PEERS[20:25])
+    rig.sa.silent = False
+    await trio.sleep(20)
+    await job(rig, PEERS[25:50])
+
+
+async def test_long_launch_renews_its_checks_and_counts_as_one(start, monkeypatch, autojump_clock):
+    rig, send = await start_listener(start, monkeypatch)
+    for lid in range(2, 2 + FETCHERS):
+        send(lid, table_packets(true_guid))
+    for number in PEERS[4:100]:
+        await job(rig, [number])
+        await trio.sleep(1)
+    assert 2 * 5 <= rig.path_queries < 20 and rig.port_report.sa_counters.shared_tables_used == 1
+
+
+async def test_second_sl_in_the_drawn_check_ends_sharing(start, monkeypatch, caplog, autojump_clock):
+    rig, send = await start_listener(start, monkeypatch)
+    rig.sa.sl_rule = lambda source, dest, service: None if dest.number in PEERS[:5] else 3
+    for lid in range(2, 2 + FETCHERS):
+        send(lid, table_packets(true_guid))
+    await trio.sleep(0.1)
+    with caplog.at_level("INFO", "acmd"):
+        await job(rig, PEERS[4:5])
+    assert "an answer of the SA has a second SL" in caplog.text
+
+
+async def test_sl_that_is_drawn_is_not_taken_for_a_rule_on_ephemeral_ports(start, monkeypatch, caplog, autojump_clock):
+    """Among thousands of ports, one draws the same SL for all its first answers. It would tell all the others."""
+    monkeypatch.setattr("acmd.paths.burst._PORTS_PER_ANSWER", 1e-6)
+    subnet = Subnet(NODES)
+    subnet.sa.sl_by_service = {}
+    (rig,) = await start_cluster(start, subnet, 1)
+    subnet.sa.latency_s = 0.001
+    await job(rig, PEERS[:8])
+    assert rig.tables == 0
+    subnet.sa.drawn_sls = 8
+    before = rig.path_queries
+    with caplog.at_level("INFO", "acmd"):
+        for number in PEERS[8:]:
+            await rig.resolve(by_gid(number, qos=Qos(TCP + 40000 + number)))
+    assert "ephemeral" not in caplog.text and rig.tables == 1 and rig.path_queries - before < 20
+
+
+async def test_packet_that_cannot_be_sent_costs_no_lookup(start, monkeypatch, autojump_clock):
+    rig, _ = await start_listener(start, monkeypatch)
+    (channel,) = [each for each in rig.subnet.channels if each.group and each.group[0].endswith(MAGIC)]
+
+    def send(*arguments):
+        raise DeviceError("the send queue has failed")
+
+    channel.send = send
+    rig.sa.latency_s = 0.001
+    await job(rig)
+    assert rig.tables == 1 and rig.path_queries < 20
 
 
 async def test_flood_closes_the_group_and_lookups_go_on(start, monkeypatch, caplog, autojump_clock):
