@@ -1,9 +1,9 @@
 """The subnets and OpenSM settings under which acmd must give the SA's own answer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tests.lab.fabric.nodes import LIMITED_DEFAULT_PARTITION, guid2lid, partition
+from tests.lab.fabric.nodes import LIMITED_DEFAULT_PARTITION, guid2lid, partition, port_guid
 from tests.lab.fabric.topologies import FIRST_TORUS_GUID, ROUTER_GUID, fat_tree, torus
 
 NODES = 150
@@ -22,9 +22,16 @@ yp_link {FIRST_TORUS_GUID:#x} {FIRST_TORUS_GUID + SIDE:#x}
 """
 
 
-def policy(rule: str) -> str:
-    """Paths that match the rule get another SL, MTU, rate and lifetime."""
-    return f"""
+def policy(
+    rule: str, level: str = "sl: 3\nmtu-limit: 3\nrate-limit: 2\npacket-life: 12", **groups: Iterable[int]
+) -> str:
+    """Paths that match the rule get that QoS level. The rule may name `groups`, each of which lists nodes."""
+    listed = "".join(
+        f"port-group\nname: {name}\nport-guid: {', '.join(hex(port_guid(node)) for node in nodes)}\nend-port-group\n"
+        for name, nodes in groups.items()
+    )
+    port_groups = f"port-groups\n{listed}end-port-groups" if groups else ""
+    return f"""{port_groups}
 qos-levels
     qos-level
         name: DEFAULT
@@ -32,10 +39,7 @@ qos-levels
     end-qos-level
     qos-level
         name: other
-        sl: 3
-        mtu-limit: 3
-        rate-limit: 2
-        packet-life: 12
+        {level}
     end-qos-level
 end-qos-levels
 qos-match-rules

@@ -2,6 +2,9 @@
  * Preloaded on each host, so that tests/lab/clock.py can move its steady clocks forward. The file $LAB_CLOCK holds the
  * nanoseconds skipped so far. Waits that end at a time on those clocks are moved back by as much, for the kernel's sake.
  * SIGURG interrupts a wait, so that the program looks at the clock again.
+ *
+ * With $LAB_SLOWER, the clocks run that many times slower, so a busy machine looks quick to the program. A wait in the
+ * kernel then ends early, and a program that looks at the clock waits again.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -21,12 +24,15 @@
 
 static int64_t nothing;
 static volatile int64_t *skipped = &nothing;
+static int64_t slower = 1;
 
 static void wake(int number) {}
 
 __attribute__((constructor)) static void map_file(void)
 {
 	const char *path = getenv("LAB_CLOCK");
+	if (getenv("LAB_SLOWER"))
+		slower = atoi(getenv("LAB_SLOWER"));
 	int fd = path ? open(path, O_RDONLY) : -1;
 	if (fd >= 0) {
 		skipped = mmap(NULL, sizeof *skipped, PROT_READ, MAP_SHARED, fd, 0);
@@ -35,22 +41,32 @@ __attribute__((constructor)) static void map_file(void)
 	}
 }
 
-static struct timespec shifted(clockid_t clock, const struct timespec *time, int64_t by_ns)
+static int is_steady(clockid_t clock) { return clock == CLOCK_MONOTONIC || clock == CLOCK_BOOTTIME; }
+
+static int64_t to_ns(const struct timespec *time) { return time->tv_sec * NS + time->tv_nsec; }
+
+static struct timespec from_ns(int64_t ns) { return ns < 0 ? (struct timespec){} : (struct timespec){ ns / NS, ns % NS }; }
+
+/* How far the program's clock is ahead of the kernel's, which shows `real`. */
+static int64_t lead_ns(const struct timespec *real) { return *skipped + to_ns(real) / slower - to_ns(real); }
+
+static int real_time(clockid_t clock, struct timespec *now)
 {
-	if (clock != CLOCK_MONOTONIC && clock != CLOCK_BOOTTIME)
-		return *time;
-	int64_t ns = time->tv_sec * NS + time->tv_nsec + by_ns;
-	return ns < 0 ? (struct timespec){} : (struct timespec){ ns / NS, ns % NS };
+	NEXT(clock_gettime);
+	return next(clock, now);
 }
 
-static struct timespec for_kernel(clockid_t clock, const struct timespec *end) { return shifted(clock, end, -*skipped); }
+static struct timespec for_kernel(clockid_t clock, const struct timespec *end)
+{
+	struct timespec now;
+	return is_steady(clock) && !real_time(clock, &now) ? from_ns(to_ns(end) - lead_ns(&now)) : *end;
+}
 
 int clock_gettime(clockid_t clock, struct timespec *now)
 {
-	NEXT(clock_gettime);
-	int failed = next(clock, now);
-	if (!failed)
-		*now = shifted(clock, now, *skipped);
+	int failed = real_time(clock, now);
+	if (!failed && is_steady(clock))
+		*now = from_ns(to_ns(now) + lead_ns(now));
 	return failed;
 }
 

@@ -20,6 +20,13 @@ def reply_to(echo: bytes) -> bytes:
     return refusal(echo, UNSUPPORTED)
 
 
+def admits(own_pkeys: list[int], pkey: int) -> bool:
+    """Both ends must be in the partition, and one of them a full member."""
+    partition = pkey & ~FULL_MEMBER
+    shared = [own for own in own_pkeys if own & ~FULL_MEMBER == partition]
+    return bool(partition) and any((pkey | own) & FULL_MEMBER for own in shared)
+
+
 class Kernel(NamedTuple):
     """What the subnet manager gave a node's port."""
 
@@ -27,9 +34,3 @@ class Kernel(NamedTuple):
     lids: list[int]
     gids: list[str]  # in hexadecimal: the port's own, then its aliases
     pkeys: list[int]
-
-    def admits(self, pkey: int) -> bool:
-        """Both ends must be in the partition, and one of them a full member."""
-        partition = pkey & ~FULL_MEMBER
-        shared = [own for own in self.pkeys if own & ~FULL_MEMBER == partition]
-        return bool(partition) and any((pkey | own) & FULL_MEMBER for own in shared)

@@ -334,7 +334,11 @@ class Fabric:
 
     def has_joined(self, node: int) -> bool:
         """Whether a queue pair on the node would receive from some multicast group."""
-        return node_name(node) in self.control()["listening"]
+        return bool(self.groups(node))
+
+    def groups(self, node: int) -> set[bytes]:
+        """The MGIDs from which a queue pair on the node would receive."""
+        return {bytes.fromhex(mgid) for name, mgid in self.control()["listening"] if name == node_name(node)}
 
     def open_handles(self, port: Port) -> int:
         """Queue pairs and umad files open on a port, and contexts on its adapter."""

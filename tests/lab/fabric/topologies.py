@@ -1,5 +1,8 @@
 """Cablings in ibsim's format, for `Fabric(cabling=...)`. Each has the adapters of nodes 0 to N, one port each."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 from tests.lab.fabric.nodes import node_name, port_guid
 
 HOSTS_PER_LEAF = 32
@@ -31,9 +34,15 @@ def _adapter(node: int, switch: str, port: int, speed: str = PLAIN_LINK, device:
     return f'{identity}Hca 1 "{node_name(node)}"\n{_uplink(switch, port, speed)}'
 
 
-def fat_tree(nodes: int, *, slow_every: int = 0, router: bool = False) -> str:
-    """Two levels. With `slow_every`, links are fast but for that share of the nodes, of which a third are Tavors."""
-    usual = FAST_LINK if slow_every else PLAIN_LINK
+def fat_tree(
+    nodes: int, *, slow_every: int = 0, slow_uplinks: Collection[tuple[int, int]] = (), router: bool = False
+) -> str:
+    """Two levels. With `slow_every`, links are fast but for that share of the nodes, of which a third are Tavors.
+
+    With `slow_uplinks`, links are fast but for those between these leaves and spines.
+    """
+    usual = FAST_LINK if slow_every or slow_uplinks else PLAIN_LINK
+    uplinks = defaultdict(lambda: usual, dict.fromkeys(slow_uplinks, SLOWER_LINKS[0]))
     leaves = range(nodes // HOSTS_PER_LEAF + 1)
     below_leaf: list[list[str]] = [[] for _ in leaves]
     records = []
@@ -47,11 +56,14 @@ def fat_tree(nodes: int, *, slow_every: int = 0, router: bool = False) -> str:
         records.append(_adapter(node, f"leaf{leaf}", place + 1, speed, device))
         below_leaf[leaf].append(_link(place + 1, node_name(node), 1, speed))
     for leaf in leaves:
-        above = [_link(HOSTS_PER_LEAF + 1 + spine, f"spine{spine}", leaf + 1, usual) for spine in range(SPINES)]
+        above = [
+            _link(HOSTS_PER_LEAF + 1 + spine, f"spine{spine}", leaf + 1, uplinks[leaf, spine])
+            for spine in range(SPINES)
+        ]
         records.append(_switch(f"leaf{leaf}", HOSTS_PER_LEAF + SPINES, below_leaf[leaf] + above))
     spare_port = len(leaves) + 1
     for spine in range(SPINES):
-        links = [_link(leaf + 1, f"leaf{leaf}", HOSTS_PER_LEAF + 1 + spine, usual) for leaf in leaves]
+        links = [_link(leaf + 1, f"leaf{leaf}", HOSTS_PER_LEAF + 1 + spine, uplinks[leaf, spine]) for leaf in leaves]
         if router and spine == 0:
             links.append(_link(spare_port, "router", 1, usual))
         records.append(_switch(f"spine{spine}", spare_port, links))

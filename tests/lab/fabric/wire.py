@@ -28,7 +28,7 @@ from tests.lab.fabric.frames import (
     UMAD_ROUTE,
     UMAD_SIZE,
 )
-from tests.lab.fabric.kernels import Kernel, is_echo, reply_to
+from tests.lab.fabric.kernels import Kernel, admits, is_echo, reply_to
 
 NO_ROUTE = UMAD_ROUTE.pack(0, 0, b"", 0)
 
@@ -161,7 +161,7 @@ class Wire:
             return None
         if kernel.node in self.ports and not self.is_up(kernel.node):
             return None
-        if not kernel.admits(self.ports[sender.node]["pkeys"][pkey_index]):
+        if not admits(kernel.pkeys, self.ports[sender.node]["pkeys"][pkey_index]):
             return None
         if dgid and dgid.hex() in kernel.gids:
             return dgid
@@ -185,12 +185,18 @@ class Wire:
             return
         if qpn == MULTICAST_QPN:
             self.counts[f"{sender.node} multicast verbs"] += 1
-            targets = [peer for peer in self.peers if peer.hears(dgid)]
+            targets = [
+                peer for peer in self.peers if peer.hears(dgid) and self._admits(peer, port["pkeys"][pkey_index])
+            ]
         else:
             targets = [peer for peer in self.behind(lid, "qp", "tap") if peer.number == qpn]
         header = DATAGRAM_HEADER.pack(sender.number, qkey, port["lid"], 0, sl, has_grh, dgid, own_gid)
         for peer in targets:
             peer.send(frames.DATAGRAM, header + body)
+
+    def _admits(self, receiver: Peer, pkey: int) -> bool:
+        """Two limited members do not hear each other, even in a group that both have joined."""
+        return receiver.role == "tap" or admits(self.ports[receiver.node]["pkeys"], pkey)
 
     def clear(self, sm_node: str) -> None:
         """As when no host had yet been made."""
@@ -229,7 +235,7 @@ class Wire:
             "echoed": sorted(self.echoed.get(order.get("echoed_by"), ())),
             "held": len(self.held),
             "open": [peer.node for peer in self.peers],
-            "listening": [peer.node for peer in self.peers if any(map(peer.hears, peer.groups))],
+            "listening": [(peer.node, mgid.hex()) for peer in self.peers for mgid in peer.groups if peer.hears(mgid)],
         }
 
 
