@@ -1,7 +1,7 @@
 """acmd gives the SA's own answer, in every byte, for every peer, under many OpenSM configurations.
 
-Each kind of client meets a fresh daemon and makes two launches, the second to other TCP ports. The reference is the
-single query that this client would have sent with no daemon.
+Each kind of client meets a fresh daemon and makes two launches, the second to ephemeral TCP ports. The reference is
+the single query that this client would have sent with no daemon.
 """
 
 import functools
@@ -12,8 +12,9 @@ import pytest
 from tests.lab.agreement import questions
 from tests.lab.agreement.configurations import CONFIGURATIONS, FIRST_PORT, QOS, TCP_SERVICES
 from tests.lab.agreement.questions import PATH_RECORD, Record
-from tests.lab.client import ACME_SOCKET, PATH, QUERY_SA, RDMACM_SOCKET, Client, dst, entry, lookup, path, src
-from tests.lab.daemons import address_lines, start_acmd
+from tests.lab.client import ACME_SOCKET, PATH, RDMACM_SOCKET, Client, dst, entry, src
+from tests.lab.costs import start_slowed
+from tests.lab.daemons import address_lines
 from tests.lab.fabric.faults import GET
 from tests.lab.fabric.nodes import node_ip
 from tests.lab.fabric.subnet import Fabric
@@ -24,6 +25,7 @@ NODE_RECORD_SIZE = 112
 FULL_MEMBER = 0x8000
 MOST_ERRORS = 8  # a partition's table costs one for each port that the asker sees and the partition lacks
 DRAWS = 200
+FIRST_EPHEMERAL_PORT = 40000
 
 
 class Subnet:
@@ -59,19 +61,18 @@ class Subnet:
             return [questions.by_lid(self.host.lid, lid, pkey) for lid in self.lids]
         if kind == "IPoIB":
             return [questions.from_ipoib(own_gid, gid, pkey) for gid in self.gids]
-        first_service = TCP_SERVICES + FIRST_PORT + 10000 * number
+        first_service = TCP_SERVICES + (FIRST_PORT, FIRST_EPHEMERAL_PORT)[number]
         gids = self.ips if kind == "librdmacm" else self.gids
         return [questions.from_rdma_cm(own_gid, gid, pkey, first_service + n) for n, gid in enumerate(gids)]
 
     def start_acmd(self):
         partition = self.configuration.pkey | FULL_MEMBER
         own_pkey = next(pkey for pkey in self.host.ports[0].pkeys if int(pkey, 16) | FULL_MEMBER == partition)
-        return start_acmd(
+        return start_slowed(
             self.host,
             f"support_ips_in_addr_cfg 1\n{self.configuration.acmd_options}",
             addresses=address_lines(OWN_IP, pkey=own_pkey),
             hosts="".join(f"{ip} {ipaddress.IPv6Address(gid)}\n" for gid, ip in self.ips.items()),
-            ready=lambda host: lookup(host, path(QUERY_SA, slid=host.lid, dlid=self.fabric.sm_lid)),
         )
 
     def ask_acmd(self, client, kind, question):
@@ -112,8 +113,8 @@ def test_every_answer_is_the_sas_own(subnet, kind):
     if configuration.varies and kind != "LID":
         assert len({getattr(subnet.reference(question), configuration.varies) for question in reachable}) > 1
 
-    door = RDMACM_SOCKET if kind == "librdmacm" else ACME_SOCKET
-    with subnet.start_acmd() as daemon, Client(subnet.host, door) as client:
+    socket = RDMACM_SOCKET if kind == "librdmacm" else ACME_SOCKET
+    with subnet.start_acmd() as daemon, Client(subnet.host, socket) as client:
         queries = fabric.sent(1, "path")
         errors = len(fabric.sm_errors())
         answers = [(question, subnet.ask_acmd(client, kind, question)) for question in reachable]
@@ -128,5 +129,7 @@ def test_every_answer_is_the_sas_own(subnet, kind):
         wrong = [(ours, subnet.reference(asked)) for asked, ours in answers if not subnet.agrees(asked, ours)]
         assert not wrong, f"{len(wrong)} of {len(answers)} differ; the first is\n{wrong[0][0]}, not\n{wrong[0][1]}"
     assert len(errors) <= MOST_ERRORS, errors[0]
+    if kind == "rdma_cm" and QOS in configuration.subnet["opensm_options"]:
+        queries -= sum(question in reachable for question in first)  # Each fixed port is a service of its own.
     if configuration.most_queries and kind != "LID":
         assert queries <= configuration.most_queries

@@ -1,20 +1,20 @@
 """No answer rests on a confirmation over 10 s old, and peers' kernels give most confirmations in the SA's place."""
 
-import math
 import signal
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.lab.agreement.configurations import QOS, TORUS, policy, routed_by
+from tests.lab.agreement.configurations import QOS, TCP_SERVICES, TORUS, policy, routed_by
 from tests.lab.client import Client, launch, lookup, lookups_in_turn, path, resolve
 from tests.lab.clock import hurried, pass_time, skip_time
+from tests.lab.costs import LARGEST_WINDOW, Cost, most_answers, start_slowed
 from tests.lab.daemons import BIN, address_lines, has_joined, start_acmd
 from tests.lab.fabric.nodes import partition
 from tests.lab.fabric.topologies import fat_tree
 from tests.lab.programs import sa_answers, true_path, true_paths
-from tests.lab.waiting import becomes, stays, timed, wait_for
+from tests.lab.waiting import becomes, wait_for
 
 BLUE = 0x8123
 PEERS = range(2, 202)
@@ -22,13 +22,14 @@ BY_GID = [path(dgid=node) for node in PEERS]
 BOUND_S = 10
 SA_BOUND_S = 15 * 60
 HOUR_S = 3600
+UNANSWERED = "echoes go unanswered"
 
 each_transport = pytest.mark.parametrize("transport", ["verbs", "umad"])
 
 
-def after_a_job(fabric, options=""):
-    """A host that has the path to every peer."""
-    host = start_acmd(fabric.host(1), options, ready=has_joined).host
+def after_a_job(fabric, options="", slower=1):
+    """A host that has the path to every peer. An echo waits 45 ms for its reply, unless the clock is `slower`."""
+    host = start_slowed(fabric.host(1), options, times=slower).host
     assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
     return host
 
@@ -44,7 +45,7 @@ def reverse_lids(fabric, nodes):
 
 @each_transport
 @pytest.mark.parametrize(
-    "fault", [{}, {"delay_s": 0.15}, {"echo_any_gid": True}], ids=["plain", "slow SA", "lax peers"]
+    "fault", [{}, {"delay_s": 0.15}, {"echo_any_gid": True}], ids=["no fault", "slow SA", "lax peers"]
 )
 def test_100_peers_swap_lids(make_fabric, transport, fault):
     fabric = make_fabric(PEERS[-1])
@@ -72,17 +73,6 @@ def test_one_peer_leaves_and_another_loses_the_partition(make_fabric, transport)
     skip_time(BOUND_S)
     blue = [None, None, true_path(host, 4, pkey=BLUE)]
     assert lookups_in_turn(host, requests) == [None, *true_paths(host, [3, 4]), *blue, *blue]
-
-
-def test_beside_a_client_with_1000_service_ids(make_fabric):
-    fabric = make_fabric(opensm_options=QOS)
-    host = start_acmd(fabric.host(1), ready=has_joined).host
-    services = [path(dgid=4, service_id=0x1060000 + port) for port in range(1000)]
-    requests = [*services, path(dgid=2), path(dgid=3)]
-    assert all(lookups_in_turn(host, requests))
-    fabric.swap_lids(2, 3, reregister=False)
-    skip_time(BOUND_S)
-    assert lookups_in_turn(host, requests) == true_paths(host, [4] * 1000 + [2, 3])
 
 
 @pytest.mark.parametrize("from_a_table", [False, True], ids=["single", "table"])
@@ -124,29 +114,34 @@ def test_a_stalled_daemon_gives_none_of_100_waiting_clients_its_old_lid(fabric):
 
 
 @each_transport
-def test_the_next_job_an_hour_later_costs_at_most_8_requests_and_no_table(share_fabric, transport):
+def test_a_job_within_15_minutes_costs_the_sa_nothing_and_a_later_one_a_table(share_fabric, transport):
     fabric = share_fabric(PEERS[-1])
-    host = after_a_job(fabric, f"sa_transport {transport}")
-    requests = fabric.sent(1)
-    tables = fabric.sent(1, "table")
-    skip_time(HOUR_S)
-    assert launch(host, BY_GID, 4) == true_paths(host, PEERS)
-    assert fabric.sent(1) - requests <= 8
-    assert fabric.sent(1, "table") == tables
-    confirmations = fabric.sent(1, "echo", transport=transport) + fabric.sent(1) - requests
-    assert len(PEERS) <= confirmations <= 2 * len(PEERS)
+    host = after_a_job(fabric, f"sa_transport {transport}", slower=30)
+    expected = true_paths(host, PEERS)
+    skip_time(SA_BOUND_S - 60)
+    cost = Cost(host)
+    assert launch(host, BY_GID, 4) == expected
+    assert (cost.queries, cost.tables) == (0, 0)
+    assert fabric.echoed_lids(1) == sorted(found.dlid for found in expected)
+    assert cost.echoes == fabric.sent(1, "echo", transport=transport) <= 2 * len(PEERS)
+
+    skip_time(60)
+    cost = Cost(host)
+    assert lookups_in_turn(host, BY_GID) == expected
+    cost.assert_one_table(most_answers(max(fabric.lids().values())))
+    assert cost.echoes == 0
 
 
 def test_only_peers_that_were_asked_for_are_echoed_and_an_idle_node_sends_nothing(share_fabric):
     fabric = share_fabric(PEERS[-1])
-    host = start_acmd(fabric.host(1), ready=has_joined).host
+    host = start_slowed(fabric.host(1)).host
     host.run(BIN / "acmctl", "warm", check=True)
     expected = true_paths(host, PEERS[:5])
-    with hurried():
-        stays(lambda: lookups_in_turn(host, BY_GID[:5]), expected, BOUND_S + 1)
+    skip_time(BOUND_S)
+    assert lookups_in_turn(host, BY_GID[:5]) == expected
     assert fabric.echoed_lids(1) == sorted(found.dlid for found in expected)
 
-    pass_time(2)
+    wait_for(lambda: fabric.sent(1, "join") == 2, "the joins of ibacm's group and of acmd's own")
     sent = fabric.sent(1), fabric.sent(1, "echo", "multicast")
     for seconds in (BOUND_S, SA_BOUND_S, HOUR_S):
         skip_time(seconds)
@@ -157,10 +152,12 @@ def test_only_peers_that_were_asked_for_are_echoed_and_an_idle_node_sends_nothin
 @each_transport
 def test_with_the_sm_down_all_peers_are_served_but_one_that_left(make_fabric, transport):
     fabric = make_fabric(PEERS[-1])
-    host = after_a_job(fabric, f"sa_transport {transport}")
+    host = after_a_job(fabric, f"sa_transport {transport}", slower=10)
     expected = true_paths(host, PEERS)
     fabric.stop_sm()
     skip_time(HOUR_S)
+    with hurried():
+        assert lookup(host, path(dgid=999)) is None
     assert launch(host, BY_GID, 4) == expected
 
     fabric.unlink(PEERS[0])
@@ -177,37 +174,34 @@ def test_with_the_sm_down_all_peers_are_served_but_one_that_left(make_fabric, tr
 def test_where_no_echo_is_answered_the_sa_confirms_for_the_cost_of_a_cold_launch(make_fabric, transport):
     fabric = make_fabric(PEERS[-1])
     fabric.set_faults(echo_loss=1)
-    host = after_a_job(fabric, f"sa_transport {transport}")
-    cold_queries = fabric.sent(1, "path")
-    echoes = []
-    for tables, samples_per_s in ((2, 2), (3, 0)):  # a port samples only while it trusts its echoes
-        reverse_lids(fabric, PEERS[100:])
-        skip_time(BOUND_S)
-        before = fabric.sent(1, "path")
-        answers, seconds = timed(lambda: lookups_in_turn(host, BY_GID))
-        assert answers == true_paths(host, PEERS)
-        assert fabric.sent(1, "path") - before <= cold_queries + math.ceil(samples_per_s * seconds)
-        assert fabric.sent(1, "table") == tables
-        echoes.append(fabric.sent(1, "echo"))
-    assert 0 < echoes[0] == echoes[1], "the port must stop sending them"
+    host = after_a_job(fabric, f"sa_transport {transport}", slower=10)
+    skip_time(BOUND_S)
+    cost = Cost(host)
+    assert launch(host, BY_GID, 16) == true_paths(host, PEERS)
+    cost.assert_one_table(most_answers(max(fabric.lids().values())) + LARGEST_WINDOW)
+    assert cost.echoes > 0
+    assert UNANSWERED in (host.log_dir / "ibacm.log").read_text()
+
+    reverse_lids(fabric, PEERS[100:])
+    skip_time(BOUND_S)
+    cost = Cost(host)
+    assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
+    assert (cost.tables, cost.echoes) == (1, 0)
 
 
 @each_transport
 def test_where_30_percent_are_lost_answers_are_right_and_echoes_stay_on(make_fabric, transport):
     fabric = make_fabric(PEERS[-1])
-    host = after_a_job(fabric, f"sa_transport {transport}")
+    host = after_a_job(fabric, f"sa_transport {transport}", slower=3)
     fabric.set_faults(echo_loss=0.3)
     fabric.swap_lids(50, 150, reregister=False)
     expected = true_paths(host, PEERS)
-    for _ in range(2):
+    for _ in range(3):
         skip_time(BOUND_S)
+        cost = Cost(host)
         assert launch(host, BY_GID, 16) == expected
-
-    fabric.set_faults()
-    echoes = fabric.sent(1, "echo")
-    skip_time(BOUND_S)
-    assert lookups_in_turn(host, BY_GID) == expected
-    assert fabric.sent(1, "echo") - echoes >= 0.9 * len(PEERS)  # a sample confirms a peer too
+        assert cost.echoes > 0
+    assert UNANSWERED not in (host.log_dir / "ibacm.log").read_text()
 
 
 def test_with_echoes_turned_off_the_sa_confirms(make_fabric):
@@ -223,29 +217,42 @@ def test_with_echoes_turned_off_the_sa_confirms(make_fabric):
 # ---- What an echo cannot show ----
 
 
-def assert_follows_within_15_minutes(host, change):
+def assert_follows_within_15_minutes(host, change, requests=BY_GID):
+    """A job just before the end must not make the paths any younger."""
     before = true_paths(host, PEERS)
+    assert lookups_in_turn(host, requests) == before
     change()
     after = true_paths(host, PEERS)
     assert after != before, "the test changed nothing"
-    skip_time(SA_BOUND_S)
-    assert lookups_in_turn(host, BY_GID) == after
+    skip_time(SA_BOUND_S - 60)
+    assert all(lookups_in_turn(host, requests))
+    skip_time(60)
+    assert lookups_in_turn(host, requests) == after
 
 
-def test_an_edited_qos_policy(make_fabric):
-    fabric = make_fabric(PEERS[-1], opensm_options=QOS, qos_policy=policy("pkey: 0x123"))
-    assert_follows_within_15_minutes(after_a_job(fabric), lambda: fabric.set_qos_policy(policy("pkey: 0x7fff")))
-
-
-def test_qos_that_is_switched_on(make_fabric):
+def test_qos_that_is_switched_on_and_a_policy_that_is_edited(make_fabric):
     fabric = make_fabric(PEERS[-1], qos_policy=policy("pkey: 0x7fff"))
-    assert_follows_within_15_minutes(after_a_job(fabric), lambda: fabric.set_opensm_options(QOS))
+    host = after_a_job(fabric)
+    assert_follows_within_15_minutes(host, lambda: fabric.set_opensm_options(QOS))
+    assert_follows_within_15_minutes(host, lambda: fabric.set_qos_policy(policy("pkey: 0x123")))
 
 
-def test_a_few_paths_that_were_worse_than_the_rest_and_are_mended(make_fabric):
-    """ibsim cannot retrain a link, so it is a lower MTU that OpenSM stops giving."""
-    fabric = make_fabric(cabling=fat_tree(PEERS[-1], slow_every=7), opensm_options="enable_quirks TRUE")
-    assert_follows_within_15_minutes(after_a_job(fabric), lambda: fabric.set_opensm_options(""))
+def test_a_few_peers_get_a_lower_mtu_and_are_mended(make_fabric):
+    """ibsim cannot retrain a link, so it is OpenSM that starts and stops giving some adapters a lower MTU."""
+    fabric = make_fabric(cabling=fat_tree(PEERS[-1], slow_every=7))
+    host = after_a_job(fabric)
+    assert_follows_within_15_minutes(host, lambda: fabric.set_opensm_options("enable_quirks TRUE"))
+    assert_follows_within_15_minutes(host, lambda: fabric.set_opensm_options(""))
+
+
+def test_one_peer_of_an_mpi_job_gets_a_lower_rate_and_is_mended(make_fabric):
+    """The table for ephemeral ports goes on passing its checks, since they hardly ever meet that peer."""
+    fabric = make_fabric(PEERS[-1], opensm_options=QOS, qos_policy=policy("pkey: 0x123"))
+    host = start_acmd(fabric.host(1), ready=has_joined).host
+    requests = [path(dgid=node, service_id=TCP_SERVICES + 40000 + node) for node in PEERS]
+    lower = policy("destination: slow", "sl: 0\nrate-limit: 2", slow=[150])
+    assert_follows_within_15_minutes(host, lambda: fabric.set_qos_policy(lower), requests)
+    assert_follows_within_15_minutes(host, lambda: fabric.set_qos_policy(policy("pkey: 0x123")), requests)
 
 
 def test_dfsssps_random_sls_are_no_change(make_fabric):

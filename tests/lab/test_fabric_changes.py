@@ -11,7 +11,7 @@ from tests.lab.daemons import ACMD, WITHOUT_PYVERBS, has_joined, listens, start_
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.fabric.port import Event
 from tests.lab.programs import sa_path, true_path
-from tests.lab.waiting import becomes, becomes_in_a_hurry, stays, wait_for, within
+from tests.lab.waiting import becomes, stays, wait_for, within
 
 BLUE = 0x8123
 HOSTS = hosts_file(range(2, 9))
@@ -39,11 +39,18 @@ class Watch:
         self.before = self.truth()
         assert self.answers() == self.before
 
-    def assert_follows(self, seconds=10):
+    def assert_follows(self):
+        """After a change that raises no event here, the first answers 10 s later are right."""
+        before = self.before
+        skip_time(10)
+        self.assert_right()
+        assert self.before != before, "the test changed nothing"
+
+    def assert_recovers(self):
+        """After an event, the port needs a moment to find the SA again."""
         truth = self.truth()
         assert truth != self.before, "the test changed nothing"
-        becomes_in_a_hurry(self.answers, truth, seconds)
-        self.before = truth
+        becomes(self.answers, truth)
 
 
 def watching(fabric, *nodes, lids=(), command=ACMD):
@@ -84,13 +91,6 @@ def test_two_peers_swap_lids(fabric):
     watch.assert_follows()
 
 
-def test_the_first_lookup_10_s_after_a_change_is_right_though_nobody_asked_meanwhile(fabric):
-    watch = watching(fabric, 2, 3)
-    fabric.swap_lids(2, 3, reregister=False)
-    skip_time(10)
-    watch.assert_right()
-
-
 def test_a_peer_is_dropped_from_a_partition(make_fabric):
     fabric = make_fabric(partitions=partition(BLUE, [1, 2]))
     host = fabric.host(1)
@@ -104,7 +104,8 @@ def test_a_peer_is_dropped_from_a_partition(make_fabric):
     assert [lookup(host, *request) for request in requests] == [true_path(host, 2, pkey=BLUE)] * 3
     fabric.set_partitions(partition(BLUE, [1]))
     assert sa_path(host, 2, pkey=BLUE) is None
-    becomes_in_a_hurry(lambda: [lookup(host, *request) for request in requests], [None] * 3)
+    skip_time(10)
+    assert [lookup(host, *request) for request in requests] == [None] * 3
     assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
 
 
@@ -113,7 +114,9 @@ def test_a_path_from_the_multicast_group_follows_a_peers_lid(fabric):
     host = start_acmd(fabric.host(1), "route_prot acm", ready=has_joined).host
     assert lookup(host, dst(peer.ip)).dlid == peer.lid
     fabric.restart_sm(lids={2: 100}, reregister=False)
-    becomes_in_a_hurry(lambda: getattr(lookup(host, dst(peer.ip)), "dlid", None), 100)
+    wait_for(lambda: has_joined(peer), "the peer to join again")
+    skip_time(10)
+    assert lookup(host, dst(peer.ip)).dlid == 100
 
 
 # ---- This node's own port changes ----
@@ -136,7 +139,7 @@ def test_own_port_goes_down_and_up(fabric):
     fabric.swap_lids(2, 3)
     fabric.relink(1)
     assert not {*watch.answers()} & {*watch.before}
-    watch.assert_follows()
+    watch.assert_recovers()
 
 
 def test_own_port_is_down_at_the_start(fabric):
@@ -157,7 +160,7 @@ def test_own_lid_changes(fabric, command, seconds):
     watch = watching(fabric, 1, 2, command=command)
     fabric.restart_sm(lids={1: 100}, reregister=False)
     becomes(lambda: {*watch.answers()} & {*watch.before}, set(), seconds)
-    watch.assert_follows()
+    watch.assert_recovers()
 
 
 def test_own_partitions_change(make_fabric):

@@ -1,80 +1,57 @@
-"""A launch against an SA that is slow, crowded or odd. These count what it costs the SA; tests/bench takes the time."""
+"""A launch against an SA that is slow or odd. These count what it costs the SA, and tests/bench takes the time."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.lab.agreement.configurations import CONFIGURATIONS, FAR_PREFIX
 from tests.lab.client import launch, lookup, lookups_at_once, lookups_in_turn, path
-from tests.lab.clock import hurried
+from tests.lab.clock import hurried, skip_time
+from tests.lab.costs import Cost, most_answers, start_slowed
 from tests.lab.daemons import BIN, address_lines, has_joined, start_acmd
-from tests.lab.fabric.crowd import launch_limit_s
 from tests.lab.fabric.nodes import guid2lid, node_gid, partition
 from tests.lab.programs import true_paths
+from tests.lab.waiting import stays, wait_for
 
 BLUE = 0x8123
-CROWD = 1024
-
-
-def start(fabric, **files):
-    return start_acmd(fabric.host(1), ready=has_joined, **files).host
+SA_AGE_S = 15 * 60
 
 
 def by_gid(nodes, **fields):
     return [path(dgid=node, **fields) for node in nodes]
 
 
-@pytest.mark.parametrize(("ranks", "warm", "most"), [(1, False, 2.5), (16, False, 2.5), (4, True, 1.3)])
-def test_a_crowd_costs_the_sa_little_more_than_one_table_a_node(share_fabric, ranks, warm, most):
-    fabric = share_fabric(CROWD)
-    host = start(fabric)
-    peers = range(2, CROWD + 1)
-    before_s = fabric.sa_seconds(1)
-    fabric.set_faults(crowd=CROWD)
-    if warm:
-        host.run(BIN / "acmctl", "warm", check=True)
-    assert launch(host, by_gid(peers), ranks) == true_paths(host, peers)
-    assert fabric.sent(1, "table") == 1
-    assert (fabric.sa_seconds(1) - before_s) * CROWD <= most * launch_limit_s(CROWD)
+def test_after_a_pause_a_port_starts_with_one_request_in_flight(shared_fabric):
+    host = start_slowed(shared_fabric.host(1)).host
+    assert all(lookups_at_once(host, by_gid([2, 3, 4])))
+    skip_time(10)
+    shared_fabric.set_faults(hold="path")
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(lookups_at_once, host, by_gid([5, 6, 7]))
+        wait_for(shared_fabric.held_replies, "the first query")
+        stays(shared_fabric.held_replies, 1, 0.5)
+        shared_fabric.set_faults()
+        assert job.result() == true_paths(host, [5, 6, 7])
 
 
-def test_a_handful_of_peers_behind_a_long_queue_costs_no_table_and_no_resend(share_fabric):
-    fabric = share_fabric(CROWD)
-    host = start(fabric)
-    peers = range(2, 8)
-    before = fabric.sent(1, "path")
-    fabric.set_faults(delay_s=1.2)
-    assert lookups_at_once(host, by_gid(peers)) == true_paths(host, peers)
-    assert fabric.sent(1, "path") - before == len(peers)
-    assert fabric.sent(1, "table") == 0
-
-
-def test_an_sa_that_takes_150_ms_is_asked_for_a_table_all_the_same(make_fabric):
-    fabric = make_fabric(256)
-    host = start(fabric)
-    peers = range(2, 202)
-    before = fabric.sent(1)
-    fabric.set_faults(delay_s=0.15)
+def test_a_crowded_sa_is_asked_for_a_table_after_at_most_an_eighth_of_the_ports(make_fabric):
+    """The SM's LID is far above all others, as it often is. That must not make the subnet look larger."""
+    fabric = make_fabric(200, files={"guid2lid": guid2lid({0: 0xA000})})
+    host = start_slowed(fabric.host(1), times=10).host
+    assert fabric.sm_lid == 0xA000
+    peers = [0, *range(2, 201)]
+    fabric.set_faults(delay_s=0.06)  # On the daemon's clock that is 6 ms, and an SA without a crowd needs under 5.
+    cost = Cost(host)
     assert lookups_in_turn(host, by_gid(peers)) == true_paths(host, peers)
-    assert fabric.sent(1, "table") == 1
-    assert (fabric.sent(1) - before) * 0.15 <= 3
-
-
-def test_an_sm_at_lid_0xa000_does_not_put_the_table_off(make_fabric):
-    peers = range(2, 582)
-    queries = {}
-    for lid in (1, 0xA000):
-        fabric = make_fabric(peers[-1], files={"guid2lid": guid2lid({0: lid})})
-        host = start(fabric)
-        assert fabric.sm_lid == lid
-        assert lookups_in_turn(host, by_gid([0, *peers])) == true_paths(host, [0, *peers])
-        assert fabric.sent(1, "table") == 1
-        queries[lid] = fabric.sent(1, "path")
-    assert queries[0xA000] <= queries[1] + 2
+    cost.assert_one_table(most_answers(max(fabric.lids()[node] for node in peers[1:])))
 
 
 def test_a_tenants_launch_leaves_opensms_log_alone_unless_the_operator_warms(make_fabric):
     members = range(2, 65)
     fabric = make_fabric(200, partitions=partition(BLUE, [1, *members]))
-    host = start(fabric, addresses=address_lines(fabric.host(1).name) + address_lines("blue", pkey=f"{BLUE:x}"))
+    addresses = address_lines(fabric.host(1).name) + address_lines("blue", pkey=f"{BLUE:x}")
+    host = start_slowed(fabric.host(1), addresses=addresses).host
     expected = true_paths(host, members, pkey=BLUE)
     errors = fabric.sm_errors()
     assert launch(host, by_gid(members, pkey=BLUE), 4) == expected
@@ -82,41 +59,39 @@ def test_a_tenants_launch_leaves_opensms_log_alone_unless_the_operator_warms(mak
 
     for command in ("flush", "warm"):
         host.run(BIN / "acmctl", command, check=True)
-    before = fabric.sent(1, "path")
+    cost = Cost(host)
     assert lookups_in_turn(host, by_gid(members, pkey=BLUE)) == expected
-    assert fabric.sent(1, "path") - before <= 2
+    assert (cost.queries, cost.tables) == (0, 0)
 
 
 @pytest.mark.parametrize("transport", ["verbs", "umad"])
-def test_an_sa_that_always_redirects_is_asked_under_20_times(share_fabric, transport):
-    fabric = share_fabric()
-    host = start(fabric, options=f"sa_transport {transport}")
-    before = fabric.sent(1)
-    fabric.set_faults(always_redirect=True)
+def test_an_sa_that_always_redirects_is_asked_under_20_times(shared_fabric, transport):
+    host = start_acmd(shared_fabric.host(1), f"sa_transport {transport}", ready=has_joined).host
+    before = shared_fabric.sent(1)
+    shared_fabric.set_faults(always_redirect=True)
     with hurried():
         assert lookup(host, path(dgid=2)) is None
-    assert 1 <= fabric.sent(1) - before < 20
+    assert 1 <= shared_fabric.sent(1) - before < 20
 
 
-def test_a_table_that_is_cut_short_removes_nothing(share_fabric):
-    fabric = share_fabric(64)
-    host = start(fabric)
-    peers = range(2, 65)
-    host.run(BIN / "acmctl", "warm", check=True)
-    fabric.set_faults(truncate="table")
+def test_warm_fetches_no_fresh_table_and_one_that_is_cut_short_removes_nothing(shared_fabric):
+    host = start_slowed(shared_fabric.host(1)).host
+    for _ in range(2):
+        host.run(BIN / "acmctl", "warm", check=True)
+    assert shared_fabric.sent(1, "table") == 1
+
+    skip_time(SA_AGE_S)
+    shared_fabric.set_faults(truncate="table")
     host.run(BIN / "acmctl", "warm")
-    assert fabric.sent(1, "table") == 2
-    before = fabric.sent(1)
-    assert lookups_in_turn(host, by_gid(peers)) == true_paths(host, peers)
-    assert fabric.sent(1) - before <= 2
+    assert shared_fabric.sent(1, "table") == 2
+    cached = json.loads(host.run(BIN / "acmctl", "cache", "--kind", "path", "--json", check=True).stdout)
+    assert {entry["path"]["dlid"] for entry in cached} >= set(shared_fabric.lids().values())
 
 
-def test_peers_behind_a_router_are_asked_for_once_and_fetch_at_most_one_table(make_fabric):
-    fabric = make_fabric(**CONFIGURATIONS["router"].subnet)
-    host = start(fabric)
+def test_peers_behind_a_router_are_asked_for_once_and_fetch_no_table(make_fabric):
+    host = start_slowed(make_fabric(**CONFIGURATIONS["router"].subnet).host(1)).host
     far = by_gid([node_gid(node, FAR_PREFIX) for node in range(200)], sgid=1, pkey=0xFFFF)
-    before = fabric.sent(1, "path")
+    cost = Cost(host)
     for _ in range(2):
         assert all(lookups_in_turn(host, far))
-    assert fabric.sent(1, "path") - before <= len(far) + 2
-    assert fabric.sent(1, "table") <= 1
+    assert (cost.queries, cost.tables) == (len(far), 0)

@@ -4,10 +4,11 @@ import dataclasses
 
 from tests.lab.client import dst, lookup, lookups_in_turn, path
 from tests.lab.clock import skip_time
+from tests.lab.costs import start_slowed
 from tests.lab.daemons import memory_mib, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, route_heading
 from tests.lab.programs import true_path, true_paths
-from tests.lab.waiting import becomes_in_a_hurry, wait_for
+from tests.lab.waiting import wait_for
 
 OPTIONS = "route_preload opensm_full_v1"
 
@@ -40,13 +41,12 @@ def test_a_dump_from_before_the_lids_changed_gives_no_wrong_path(fabric):
     assert lookups_in_turn(host, [path(dgid=node) for node in (2, 3, 4)]) == [*true_paths(host, [2, 3]), None]
 
 
-def test_a_preloaded_path_is_rechecked_like_any_other(shared_fabric):
+def test_a_preloaded_sl_is_believed_for_15_minutes_like_any_other(shared_fabric):
     host = shared_fabric.host(1)
-    shared_fabric.set_faults(hold="path")
-    start_acmd(host, OPTIONS, files={"ibacm_route.data": dump(host, sl=5)})
+    start_slowed(host, OPTIONS, times=30, files={"ibacm_route.data": dump(host, sl=5)})
     assert lookup(host, path(dgid=2)) == dataclasses.replace(true_path(host, 2), sl=5)
-    shared_fabric.set_faults()
-    becomes_in_a_hurry(lambda: lookup(host, path(dgid=2)), true_path(host, 2))
+    skip_time(15 * 60)
+    assert lookup(host, path(dgid=2)) == true_path(host, 2)
 
 
 def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
@@ -58,13 +58,13 @@ def test_a_dump_of_10000_nodes_costs_the_memory_of_one_section(shared_fabric):
     rows = "".join(f"{lid:#06x} : 1 : 4 : 3\n" for lid in lids.values())
     with big.open("w") as file:
         file.writelines(route_heading(node, lid) + rows * (node % 25 == 1) + "\n" for node, lid in lids.items())
-    plain = start_acmd(shared_fabric.host(2))
+    without = start_acmd(shared_fabric.host(2))
     shared_fabric.set_faults(ignore="path")
     daemon = start_acmd(host, f"{OPTIONS}\nroute_data_file {big}")
 
     found = wait_for(lambda: lookup(host, path(dgid=3)), "the preload")
     assert (found.dlid, found.sl) == (lids[3], 1)
-    assert memory_mib(daemon.process.pid, "VmHWM") - plain.memory_mib() < 16
+    assert memory_mib(daemon.process.pid, "VmHWM") - without.memory_mib() < 16
 
 
 def test_hosts_file_entries_do_not_expire_and_extra_columns_are_ignored(shared_fabric):

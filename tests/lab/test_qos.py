@@ -1,19 +1,29 @@
-"""A QoS policy that selects the SL by service ID."""
+"""With QoS on, a path may depend on the service ID. Only rdma_cm's ephemeral ports share a table."""
+
+import random
 
 import pytest
 
-from tests.lab.client import dst, lookup, lookups_in_turn, path
-from tests.lab.clock import hurried
+from tests.lab.agreement.configurations import QOS, TCP_SERVICES, policy
+from tests.lab.agreement.questions import PATH_RECORD, Record, from_rdma_cm
+from tests.lab.client import PATH, Client, dst, entry, lookup, lookups_in_turn, path
+from tests.lab.clock import skip_time
+from tests.lab.costs import FEWEST_ANSWERS, QUICK_ANSWERS, Cost, start_slowed
 from tests.lab.daemons import BIN, has_joined, start_acmd
+from tests.lab.fabric.faults import GET
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import AS_AF_IB, ib_acme_path, librdmacm_path, true_path, true_paths
-from tests.lab.waiting import becomes
 
 STORAGE = 0x1061D2F
 MESSAGES = 0x1060400
 OTHER = 0x1060401
 POLICY = f"qos-ulps\ndefault : 0\nany, service-id {STORAGE:#x} : 3\nany, service-id {MESSAGES:#x} : 5\nend-qos-ulps\n"
 PEERS = range(2, 33)
+LUSTRE_PORT = 988
+LOW_EPHEMERAL = range(32768, 47000)
+HIGH_EPHEMERAL = range(47000, 61000)
+MOST_DRAWS = 3  # One check goes to a port at random. It is drawn again if it is the host's own.
+PAUSE_S = 5  # It ends a burst.
 
 
 @pytest.fixture
@@ -22,7 +32,7 @@ def host(share_fabric):
 
 
 def test_each_service_gets_its_own_sl_even_once_a_table_is_loaded(host):
-    start_acmd(host)
+    start_slowed(host)
     assert lookups_in_turn(host, [path(dgid=node) for node in PEERS]) == true_paths(host, PEERS)
     assert host.fabric.sent(1, "table") == 1
     services = [STORAGE, MESSAGES, OTHER, 0] * 2
@@ -46,29 +56,97 @@ def test_the_refusal_can_be_turned_off(host):
     assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
 
 
-def test_without_qos_a_new_service_id_is_not_a_miss(fabric):
-    host = start_acmd(fabric.host(1), ready=has_joined).host
+def test_without_qos_a_new_service_id_is_not_a_miss(shared_fabric):
+    host = start_slowed(shared_fabric.host(1)).host
+    cost = Cost(host)
     answers = lookups_in_turn(host, [path(dgid=2, service_id=STORAGE + port) for port in range(20)])
     assert answers == [true_path(host, 2)] * 20
-    assert fabric.sent(1, "path") == 1
+    assert cost.queries == 1
 
 
 def test_a_service_on_a_fixed_port_earns_a_table_of_its_own(host):
-    start_acmd(host, ready=has_joined)
-    for tables, service in enumerate((STORAGE, MESSAGES), 1):
-        before = host.fabric.sent(1, "path")
+    start_slowed(host)
+    for service in (STORAGE, MESSAGES):
+        cost = Cost(host)
         answers = lookups_in_turn(host, [path(dgid=node, service_id=service) for node in PEERS])
         assert answers == true_paths(host, PEERS, service_id=service)
-        assert host.fabric.sent(1, "table") == tables
-        assert host.fabric.sent(1, "path") - before <= 12
+        cost.assert_one_table()
 
 
 def test_a_false_declaration_is_found_out_and_reported(host):
     start_acmd(host, "qos_refuse_librdmacm no", ready=has_joined)
-    requests = [path(dgid=2, service_id=service) for service in (OTHER, STORAGE)]
-    expected = [true_path(host, 2, service_id=service) for service in (OTHER, STORAGE)]
-    with hurried():
-        becomes(lambda: lookups_in_turn(host, requests), expected, 30)
-    assert lookup(host, path(dgid=3, service_id=OTHER)).sl == 0
-    assert lookup(host, path(dgid=3, service_id=MESSAGES)).sl == 5
+    services = [0, OTHER, STORAGE]
+    answers = lookups_in_turn(host, [path(dgid=2, service_id=service) for service in services])
+    assert answers == [true_path(host, 2, service_id=service) for service in services]
     assert "qos_refuse_librdmacm" in host.run(BIN / "acmctl", "check").stdout
+
+
+# ---- MPI jobs, whose ranks listen on ephemeral ports ----
+
+
+def run_job(host, *port_ranges):
+    """Connect to every node, on a port from each range in turn. Every byte must be as the SA gives it.
+
+    Returns the SLs that occurred.
+    """
+    fabric = host.fabric
+    chance = random.Random(1)
+    sls = set()
+    with Client(host) as client, fabric.observer(host.number) as sa:
+        for node in range(2, fabric.nodes + 1):
+            service = TCP_SERVICES + chance.choice(port_ranges[node % len(port_ranges)])
+            mask, record = from_rdma_cm(host.gid.packed, fabric.gid(node).packed, 0xFFFF, service)
+            reply = client.ask(entry(0, PATH, record.packed()))
+            assert Record.parse(reply.entries[0][2]) == Record.parse(sa.ask(GET, PATH_RECORD, mask, record.packed()))
+            sls.add(reply.path.sl)
+    return sls
+
+
+def with_a_rule_on(share_fabric, ports):
+    """A daemon on a subnet that gives these TCP ports SL 3, and another MTU, rate and packet lifetime."""
+    rule = f"service-id: {TCP_SERVICES + ports[0]:#x}-{TCP_SERVICES + ports[-1]:#x}"
+    return start_slowed(share_fabric(64, opensm_options=QOS, qos_policy=policy(rule)).host(1))
+
+
+def test_with_no_policy_580_peers_cost_one_table_and_a_later_job_only_its_checks(make_fabric):
+    host = start_slowed(make_fabric(581, opensm_options=QOS).host(1)).host
+    cost = Cost(host)
+    assert run_job(host, LOW_EPHEMERAL) == {0}
+    cost.assert_one_table(QUICK_ANSWERS + MOST_DRAWS)
+
+    skip_time(PAUSE_S)
+    cost = Cost(host)
+    assert run_job(host, HIGH_EPHEMERAL) == {0}
+    assert cost.tables == 0
+    assert FEWEST_ANSWERS + 1 <= cost.queries <= FEWEST_ANSWERS + MOST_DRAWS
+
+
+def test_a_rule_on_lustres_port_is_kept_apart_from_the_ephemeral_ports(share_fabric):
+    host = with_a_rule_on(share_fabric, [LUSTRE_PORT]).host
+    assert run_job(host, HIGH_EPHEMERAL) == {0}
+    assert run_job(host, [LUSTRE_PORT], LOW_EPHEMERAL) == {3, 0}
+    assert host.fabric.sent(1, "table") == 2
+
+
+def test_a_rule_on_all_tcp_ports_still_leaves_one_table(share_fabric):
+    host = with_a_rule_on(share_fabric, range(65536)).host
+    cost = Cost(host)
+    assert run_job(host, LOW_EPHEMERAL, HIGH_EPHEMERAL) == {3}
+    cost.assert_one_table(QUICK_ANSWERS + MOST_DRAWS)
+
+
+def test_a_rule_on_half_the_ephemeral_ports_is_reported_and_each_is_asked_for(share_fabric):
+    """The ports are inside and outside the rule in turn, so that the checks are sure to meet both."""
+    daemon = with_a_rule_on(share_fabric, LOW_EPHEMERAL)
+    assert run_job(daemon.host, LOW_EPHEMERAL, HIGH_EPHEMERAL) == {3, 0}
+    assert "the SA gives ephemeral TCP ports different paths" in daemon.log()
+    skip_time(PAUSE_S)
+    assert run_job(daemon.host, HIGH_EPHEMERAL, LOW_EPHEMERAL) == {3, 0}
+    assert daemon.host.fabric.sent(1, "table") == 1
+
+
+def test_a_table_that_suited_one_job_is_checked_again_by_the_next(share_fabric):
+    host = with_a_rule_on(share_fabric, LOW_EPHEMERAL).host
+    assert run_job(host, HIGH_EPHEMERAL) == {0}
+    skip_time(PAUSE_S)
+    assert run_job(host, LOW_EPHEMERAL) == {3}

@@ -1,11 +1,10 @@
 """The SA is away, or is asked more than it should have to answer."""
 
-import time
-
 import pytest
 
 from tests.lab.client import NODELAY, SUCCESS, Client, dst, flood, lookup, lookups_in_turn, path
-from tests.lab.clock import hurried, pass_time
+from tests.lab.clock import hurried, pass_time, skip_time
+from tests.lab.costs import Cost, start_slowed
 from tests.lab.daemons import has_joined, memory_mib, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip
 from tests.lab.programs import true_path, true_paths
@@ -49,26 +48,13 @@ def test_a_warm_cache_serves_while_the_sa_is_down(fabric):
     becomes_in_a_hurry(lambda: lookup(host, path(dgid=5)), true_path(host, 5))
 
 
-def test_one_unknown_gid_asked_for_200_times_costs_at_most_20_requests(shared_fabric):
-    host = start_acmd(shared_fabric.host(1), ready=has_joined).host
-    before = shared_fabric.sent(1)
-    for _ in range(200):
-        assert lookup(host, path(dgid=999)) is None
-        time.sleep(0.01)
-    assert 1 <= shared_fabric.sent(1) - before <= 20
-
-
-def test_32_known_paths_asked_for_without_pause_cost_at_most_two_requests_a_second(make_fabric):
-    fabric = make_fabric(33)
-    peers = range(2, 34)
-    host = start_acmd(fabric.host(1), ready=has_joined).host
-    requests = [path(dgid=node) for node in peers]
-    expected = true_paths(host, peers)
-    assert lookups_in_turn(host, requests) == expected
-    before = fabric.sent(1)
-    with hurried():
-        stays(lambda: lookups_in_turn(host, requests), expected, 12)
-    assert 1 <= fabric.sent(1) - before <= 2 * 12
+def test_an_unknown_gid_is_asked_for_once_in_1_5_s_however_often_clients_want_it(shared_fabric):
+    host = start_slowed(shared_fabric.host(1)).host
+    cost = Cost(host)
+    for queries in (1, 2):
+        assert lookups_in_turn(host, [path(dgid=999)] * 200) == [None] * 200
+        assert cost.queries == queries
+        skip_time(1.5)
 
 
 def test_200000_unknown_destinations_cost_under_32_mib(shared_fabric):
@@ -79,8 +65,8 @@ def test_200000_unknown_destinations_cost_under_32_mib(shared_fabric):
     before_mib = daemon.memory_mib()
     with Client(host) as client:
         for first in range(1000, 201000, 20000):
-            unknown = [path(dgid=node) for node in range(first, first + 1000)]
-            unknown += [path(NODELAY, dgid=node) for node in range(first + 1000, first + 14000)]
+            unknown = [path(dgid=node) for node in range(first, first + 100)]
+            unknown += [path(NODELAY, dgid=node) for node in range(first + 100, first + 14000)]
             unknown += [dst(node_ip(first // 20000 * 6000 + 1000 + n), NODELAY) for n in range(6000)]
             assert SUCCESS not in flood(client, unknown)
             assert within(2, lambda: lookup(host, path(dgid=2))) == expected

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.lab.client import QUERY_SA, Client, lookup, lookups_at_once, path, resolve
+from tests.lab.costs import Cost, start_slowed
 from tests.lab.daemons import has_joined, start_acmd
 from tests.lab.programs import true_path, true_paths
 from tests.lab.waiting import becomes, wait_for, within
@@ -24,10 +25,12 @@ def test_each_reply_reaches_the_request_that_it_answers(host):
     assert lookups_at_once(host, requests) == [*true_paths(host, PEERS), None, true_path(host, 5)]
 
 
-def test_identical_lookups_cost_one_request(host):
+def test_identical_lookups_cost_one_request(share_fabric):
+    host = start_slowed(share_fabric(PEERS[-1]).host(1)).host
     host.fabric.set_faults(delay_s=0.05)
+    cost = Cost(host)
     assert lookups_at_once(host, [path(dgid=2)] * 50) == [true_path(host, 2)] * 50
-    assert host.fabric.sent(1, "path") == 1
+    assert cost.queries == 1
 
 
 @pytest.mark.parametrize("fault", [{"ignore": "path"}, {"busy": 1}, {"hold": "path"}], ids=["lost", "busy", "late"])
@@ -61,7 +64,8 @@ def test_auto_takes_verbs_unless_the_sa_answers_only_umad(shared_fabric, only_qp
     shared_fabric.set_faults(only_qp1=only_qp1)
     host = start_acmd(shared_fabric.host(1)).host
     becomes(lambda: lookup(host, path(dgid=2)), true_path(host, 2))
+    cost = Cost(host)
     before = shared_fabric.sent(1, "path", transport=transport)
     assert lookup(host, path(dgid=3)) == true_path(host, 3)
-    assert shared_fabric.sent(1, "path", transport=transport) == before + 1
+    assert shared_fabric.sent(1, "path", transport=transport) - before == cost.queries > 0
     wait_for(lambda: shared_fabric.has_joined(1), "the join", 10)

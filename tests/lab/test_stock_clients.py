@@ -1,4 +1,4 @@
-"""Stock clients get the path that saquery gives: at each door, by each SA transport, however acmd was installed."""
+"""Stock clients get the path that saquery gives: on each socket, by each SA transport, however acmd was installed."""
 
 import shutil
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.lab.client import PATH, TCP_PORT, Client, Reply, dst, resolve, src, stated_length
+from tests.lab.costs import FEWEST_ANSWERS
 from tests.lab.daemons import WITHOUT_PYVERBS, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, node_ip6, node_name
 from tests.lab.fabric.subnet import CHECKOUT
@@ -28,7 +29,7 @@ def first_librdmacm_path(host, node):
 
 
 def assert_every_client_gets_its_path(host, *, tcp: bool):
-    """Each asks for a node of its own, so that each answer comes through the SA."""
+    """Each asks for a node of its own, so that each answer is from a query or a table of the SA."""
     acme = ("-S", "127.0.0.1") if tcp else ()
     answers = {
         2: librdmacm_path(host, node_ip(2)),
@@ -50,16 +51,16 @@ def answers_over_tcp(host):
 
 
 @pytest.mark.parametrize("transport", ["verbs", "umad"])
-@pytest.mark.parametrize("door", ["unix", "tcp"])
-def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, door, transport):
+@pytest.mark.parametrize("family", ["unix", "tcp"])
+def test_stock_clients_get_the_path_that_the_sa_gives(share_fabric, family, transport):
     fabric = share_fabric(NODES)
     options = f"sa_transport {transport}\n"
-    if door == "tcp":
+    if family == "tcp":
         options += "server_mode loop\n"
     host = start_acmd(fabric.host(1), options, hosts=HOSTS, ready=answers_over_tcp).host
-    assert (host.run_dir / "ibacm.sock").exists() == (door == "unix")
-    assert_every_client_gets_its_path(host, tcp=door == "tcp")
-    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport=transport) >= 8
+    assert (host.run_dir / "ibacm.sock").exists() == (family == "unix")
+    assert_every_client_gets_its_path(host, tcp=family == "tcp")
+    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport=transport) >= FEWEST_ANSWERS
 
 
 def run(*argv, **options):
@@ -94,4 +95,4 @@ def test_installed_outside_the_checkout(share_fabric, installed_acmd, prefix):
     host = start_acmd(fabric.host(1), hosts=HOSTS, command=command).host
     assert_every_client_gets_its_path(host, tcp=False)
     assert ib_acme_path(host, "-S", "127.0.0.1", "-f", "i", "-d", node_ip(11)) == true_path(host, 11)
-    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport="verbs") >= 8
+    assert fabric.sent(1, "path") == fabric.sent(1, "path", transport="verbs") >= FEWEST_ANSWERS

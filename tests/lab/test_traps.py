@@ -1,6 +1,6 @@
 """`subscribe_traps`: the SM reports ports that come and go."""
 
-from tests.lab.client import lookup, lookups_in_turn, path
+from tests.lab.client import lookup, path
 from tests.lab.daemons import has_joined, start_acmd
 from tests.lab.programs import saquery, true_path
 from tests.lab.waiting import becomes, stays, wait_for
@@ -45,8 +45,7 @@ def test_a_table_asked_for_before_a_report_is_discarded(make_fabric):
     fabric = make_fabric(32)
     host = start(fabric.host(1)).host
     fabric.set_faults(hold="table")
-    lookups_in_turn(host, [path(dgid=node) for node in range(2, 14)])
-    wait_for(fabric.held_replies, "the table")
+    assert any(lookup(host, path(dgid=node)) and fabric.held_replies() for node in range(2, 30))
     fabric.unlink(30)
     wait_for(lambda: fabric.sent(1, "report"), "the report's acknowledgement")
     fabric.set_faults()
