@@ -141,7 +141,7 @@ class _PortDoctor:
 
     async def _echo(self) -> Finding:
         finding = partial(self._finding, "echo")
-        if not self._options.echo_peers:
+        if not self._paths.confirmations.enabled:
             return finding(Outcome.SKIPPED, ECHOES_OFF)
         if not (paths := await self._find_peers()):
             return finding(Outcome.SKIPPED, "no other port was found; name a peer")
@@ -195,7 +195,7 @@ class _PortDoctor:
         finding = partial(self._finding, "sharing")
         if not self._options.share_tables:
             return finding(Outcome.SKIPPED, "share_tables is off")
-        if not self._options.echo_peers:
+        if not self._paths.confirmations.enabled:
             return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
         if trouble := await self._paths.sharing.try_group(pkey):
             cause, remedy = too_slow_for_group(self._info, self._options) or trouble

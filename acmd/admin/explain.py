@@ -24,7 +24,7 @@ from acmd.wire.ib import NO_GID, Gid, gid_text, partition
 from acmd.wire.path import DGID, dlid_of, pkey_of
 from acmd.wire.question import Question, Step, Target
 
-ECHOES_OFF = "echo_peers is off"
+ECHOES_OFF = "echo_peers is off, or the port is Omni-Path"
 
 
 async def explain(

@@ -1,13 +1,16 @@
 """Multicast between nodes: what the guest's fabric and SA carry, and two daemons that hear each other."""
 
 import random
+import shlex
 from contextlib import closing
 
 from tests.kernel.clients import GroupMember
+from tests.kernel.guest import Program
 from tests.kernel.service import PeerDaemon
 from tests.kernel.subnet import FIRST, OTHER_PEER, PEER
 
 GROUP = "ff15:4001:ffff::7e57:1"
+SHARING_GROUP = "ff15:4001:ffff:3:400:0:6163:6d64"
 OTHER_GROUP = "ff15:4001:ffff::7e57:2"
 FULL_PACKET = random.Random(0).randbytes(2048)
 
@@ -43,3 +46,35 @@ def test_two_daemons_resolve_each_others_names(guest, running, cleanup):
     guest.wait_until(lambda: guest.succeeds(f"ib_acme -f n -s node-1 -d peer-1 | grep 'dgid: {PEER.gid}$'"))
     assert f"dgid: {FIRST.gid}\n" in guest.run(peer.beside("ib_acme -f n -s peer-1 -d node-1"))
     assert PEER.device in str(peer.command("status"))
+
+
+def test_a_table_goes_from_one_daemon_to_another(guest, subnet, running, cleanup):
+    """A listener needs sixteen tables. Fifteen are copies of the peer's packets, sent on under other LIDs."""
+    running.shared = False  # It takes the subnet for a larger one from here on.
+    subnet.set_sa(ports=600, mtu_code=5, delay_s=0.1)
+    peer = cleanup.enter_context(closing(PeerDaemon(guest, PEER)))
+    copier = cleanup.enter_context(closing(GroupMember(guest, OTHER_PEER)))
+    copier.join(SHARING_GROUP)
+    guest.wait_until(lambda: {FIRST.lid, PEER.lid} <= set(subnet.members()[SHARING_GROUP]))
+
+    def look_up(port, lids):
+        return f"ib_acme -f l -s {port.lid} -d '[{lids}]'"
+
+    # Two answers make the node listen. Misses for absent ports then keep its burst going, and count towards no table.
+    guest.run(look_up(FIRST, "500-501"))
+    misses = f"for lid in $(seq 5000 5060); do ib_acme -f l -s {FIRST.lid} -d $lid; sleep 1; done"
+    cleanup.callback(Program(guest, f"sh -c {shlex.quote(misses)} >/dev/null").close)
+    guest.run(peer.beside(look_up(PEER, "10-30")))
+    guest.wait_until(lambda: peer.command("status")["ports"][0]["sa_counters"]["tables_shared"] == 1)
+    announcement, *parts = copier.receive()
+    assert len(announcement) < 256 and [len(part) for part in parts] == [2048] * 3
+    for lid in range(700, 715):
+        subnet.change_port(OTHER_PEER, quietly=True, lid=lid)
+        for part in parts:
+            copier.send(SHARING_GROUP, part)
+        copier.receive()
+
+    guest.run(look_up(FIRST, "502-505"))
+    path = running.command("resolve", dest=PEER.gid, source=FIRST.gid)["path"]
+    assert (path["origin"], path["confirmed_by"], path["dlid"]) == ("shared table", "echo", PEER.lid)
+    assert all(query.dlid for query in subnet.take_path_queries())  # The node has asked for no table.

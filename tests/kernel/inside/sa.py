@@ -41,6 +41,7 @@ MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 QOS_CLASS_BIT = 1 << 14
 DEFAULTS = {
     "ports": 200,
+    "mtu_code": 4,  # of every path; the adapters have 5
     "qos": False,
     "class_sl": None,  # with QoS, the SL for a query that names a QoS class, as OpenSM's `qos-class: 0-7` matches
     "ignore": [],  # the askers that get no path
@@ -66,6 +67,7 @@ def path(question, port, slid, sl, lids):
     hop_limit = 2 if port in settings["grh"] or source in settings["grh"] else 0
     struct.pack_into(">HHI", record, 40, lids.get(str(port), port), slid, hop_limit)
     struct.pack_into(">BHHBBB", record, 49, 0x80, pkey_in(question), sl, *MTU_RATE_LIFETIME)
+    record[54] = 0x80 | settings["mtu_code"]
     return record
 
 
