@@ -56,7 +56,7 @@ async def serve(run_dir: Path, layout: str) -> None:
     files = Files(directory=run_dir)
     settings = files.read()
     with open_listeners(run_dir, settings.options, [], private=True) as listeners:
-        resources = Resources(listeners, files.read, simulated=True)
+        resources = Resources(listeners, files.read_without_hosts, simulated=True)
         async with trio.open_nursery() as nursery:
             await nursery.start(Daemon(subnet.host(*OWN_NODES), settings, resources).run)
             print(simulator_mib, flush=True)

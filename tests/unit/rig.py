@@ -104,11 +104,13 @@ class Rig:
         folder.mkdir(exist_ok=True)
         for name, text in files.items():
             (folder / name).write_text(text.replace("{dir}", str(folder)))
-        read = Files(directory=folder).read
-        settings = read()
+        on_disk = Files(directory=folder)
+        settings = on_disk.read()
         assert not settings.problems
         self.listeners = stack.enter_context(open_listeners(folder, settings.options, [], private=True))
-        self.daemon = Daemon(host, settings, Resources(self.listeners, read, simulated=True, **resources))
+        self.daemon = Daemon(
+            host, settings, Resources(self.listeners, on_disk.read_without_hosts, simulated=True, **resources)
+        )
         self.stopped = trio.Event()
 
     async def run(self, task_status):

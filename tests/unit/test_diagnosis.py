@@ -82,7 +82,7 @@ async def test_ping_needs_no_sa_for_a_cached_path(rig, autojump_clock):
 
 async def test_ping_sends_nothing_where_echoes_are_off(start, autojump_clock):
     rig = await start("echo_peers no")
-    assert await echoes(rig, "lid:6") == {("sim0", 0xFFFF): "echo_peers is off"}
+    assert await echoes(rig, "lid:6") == {("sim0", 0xFFFF): "echo_peers is off, or the port is Omni-Path"}
     assert not rig.subnet.traffic["echo"]
 
 
