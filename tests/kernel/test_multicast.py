@@ -7,7 +7,7 @@ from contextlib import closing
 from tests.kernel.clients import GroupMember
 from tests.kernel.guest import Program
 from tests.kernel.service import PeerDaemon
-from tests.kernel.subnet import FIRST, OTHER_PEER, PEER
+from tests.kernel.subnet import FIRST, OTHER_PEER, PEER, SECOND
 
 GROUP = "ff15:4001:ffff::7e57:1"
 SHARING_GROUP = "ff15:4001:ffff:3:400:0:6163:6d64"
@@ -75,6 +75,8 @@ def test_a_table_goes_from_one_daemon_to_another(guest, subnet, running, cleanup
         copier.receive()
 
     guest.run(look_up(FIRST, "502-505"))
-    path = running.command("resolve", dest=PEER.gid, source=FIRST.gid)["path"]
-    assert (path["origin"], path["confirmed_by"], path["dlid"]) == ("shared table", "echo", PEER.lid)
+    history = guest.call("exchange", "/run/acmd.sock", '{"command": "history"}')
+    assert "using 599 paths from other ports' tables" in history, history
+    path = running.command("resolve", dest=SECOND.gid, source=FIRST.gid)["path"]
+    assert (path["origin"], path["confirmed_by"], path["dlid"]) == ("shared table", "echo", SECOND.lid)
     assert all(query.dlid for query in subnet.take_path_queries())  # The node has asked for no table.
