@@ -4,6 +4,7 @@ import random
 import shlex
 from contextlib import closing
 
+from acmd.paths.burst import PAUSE_S
 from tests.kernel.clients import GroupMember
 from tests.kernel.guest import Program
 from tests.kernel.service import PeerDaemon
@@ -60,6 +61,7 @@ def test_a_table_goes_from_one_daemon_to_another(guest, subnet, running, cleanup
     def look_up(port, lids):
         return f"ib_acme -f l -s {port.lid} -d '[{lids}]'"
 
+    guest.sleep(PAUSE_S)  # The burst of the start-up ends, whose answers had another MTU.
     # Two answers make the node listen. Misses for absent ports then keep its burst going, and count towards no table.
     guest.run(look_up(FIRST, "500-501"))
     misses = f"for lid in $(seq 5000 5060); do ib_acme -f l -s {FIRST.lid} -d $lid; sleep 1; done"
