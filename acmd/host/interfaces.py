@@ -116,9 +116,6 @@ class QueuePair(Channel, Protocol):
     async def attach(self, mgid: Gid, mlid: int) -> None:
         """Receive this multicast group, in place of any other."""
 
-    async def detach(self) -> None:
-        """Stop receiving the multicast group."""
-
 
 class Device(Protocol):
     """An open adapter."""

@@ -91,9 +91,6 @@ class SimChannel:
     async def attach(self, mgid: Gid, mlid: int) -> None:
         self.group = (mgid, mlid)
 
-    async def detach(self) -> None:
-        self.group = None
-
     def close(self) -> None:
         self.broken = True
         self._links.channels.remove(self)

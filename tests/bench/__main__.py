@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.bench import comparison, crowd, full_subnet, plot, sa_load, scale
+from tests.bench import comparison, full_subnet, jobs, kernel, model, model_daemons, plot, sa_load, scale
 from tests.bench.report import Table, replace_tables
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.fabric.tools import why_unavailable
@@ -31,10 +31,14 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         machine,
-        crowd.crowd,
-        crowd.sizes,
+        model.launches,
+        model_daemons.agreement,
+        model_daemons.node_cpu,
+        kernel.netlink,
         comparison.launch,
         comparison.relaunch,
+        jobs.later,
+        jobs.echo_cpu,
         comparison.few,
         comparison.warm,
         comparison.clients,
@@ -43,7 +47,6 @@ SCENARIOS = {
         full_subnet.full,
         full_subnet.partitions,
         sa_load.costs,
-        sa_load.model,
     )
 }
 

@@ -1,13 +1,11 @@
 """One node: stock ibacm and acmd side by side, on one subnet, with the same files and the same load."""
 
 import time
-from functools import partial
 
 from tests.bench.contender import Launch, stock_and_ours
 from tests.bench.report import SideBySide, Table, medians
 
-HIT_ROUNDS = 7
-LAUNCH_ROUNDS = 3
+ROUNDS = 7
 WARM_PEERS = 256
 BETWEEN_LAUNCHES_S = 2
 
@@ -17,7 +15,8 @@ def launch() -> Table:
     table = SideBySide()
     with stock_and_ours() as pair:
         for ranks, label in ((1, "1 rank"), (16, "16 ranks")):
-            stock, ours = (Launch(*medians(LAUNCH_ROUNDS, partial(each.cold_launch, ranks))) for each in pair)
+            both = medians(ROUNDS, lambda ranks=ranks: [n for each in pair for n in each.cold_launch(ranks)])
+            stock, ours = Launch(*both[: len(both) // 2]), Launch(*both[len(both) // 2 :])
             table.add_cost(f"Cold launch, {label} (s)", stock.seconds, ours.seconds)
             table.add_cost(f"SA requests from start to end of launch, {label}", stock.sa_requests, ours.sa_requests)
     table.add_cost("Memory after the launch (MiB)", stock.memory_mib, ours.memory_mib)
@@ -36,7 +35,7 @@ def relaunch() -> Table:
             return seconds
 
         launch_each()
-        table.add_cost("Warm launch, 16 ranks (s)", *medians(HIT_ROUNDS, launch_each))
+        table.add_cost("Warm launch, 16 ranks (s)", *medians(ROUNDS, launch_each))
     return table
 
 
@@ -60,7 +59,7 @@ def warm() -> Table:
 
         def measure(key: str, clients: int, requests: int, source: bool = True) -> list[float]:
             return medians(
-                HIT_ROUNDS,
+                ROUNDS,
                 lambda: [each.load(clients, requests, dests=WARM_PEERS, source=source)[key] for each in pair],
             )
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from tests.bench.report import Row, Table, shown
 
-COLOURS = {"No daemon": "#c7c7c7", "ibacm": "#e69f00", "acmd": "#0072b2"}
+COLOURS = {"ibacm": "#e69f00", "acmd": "#0072b2"}
 
 
 def _bars(axes: Axes, title: str, groups: list[str], series: dict[str, list[float]], *, log: bool = False) -> None:
@@ -27,12 +27,12 @@ def _both(side_by_side: list[Row]) -> dict[str, list[float]]:
 
 
 def draw(tables: dict[str, Table], file: Path) -> None:
-    figure = Figure(figsize=(10, 8.5), layout="constrained")
-    panels = figure.subplot_mosaic([["crowd", "crowd"], ["launch", "hits"], ["memory", "sa"]])
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    panels = figure.subplot_mosaic([["model", "hits"], ["launch", "memory"]])
 
-    jobs = tables["crowd"].rows[:4]
-    groups = [row[0].removesuffix(" (s)").replace("`", "").replace(", ", ",\n") for row in jobs]
-    _bars(panels["crowd"], "A whole cluster launches at once (s, log scale)", groups, _both(jobs), log=True)
+    modelled = [row for row in tables["launches"].rows if row[0].endswith("0 nodes") or row[0] == "2,048 nodes"]
+    seconds = {"acmd": [float(row[3].removesuffix(" s")) for row in modelled]}
+    _bars(panels["model"], "A whole cluster launches, in the model (s)", [row[0] for row in modelled], seconds)
 
     growth = tables["growth"]
     sizes = [f"{nodes:,} nodes" for nodes in sorted(set(growth.column("Nodes")))]
@@ -48,10 +48,5 @@ def draw(tables: dict[str, Table], file: Path) -> None:
     groups = [row[0].removeprefix(prefix).replace(", ", ",\n") for row in rates]
     _bars(panels["hits"], "Hits per second", groups, _both(rates))
 
-    launches = Table(tables["model"].columns, [row for row in tables["model"].rows if row[0] == "Launch"])
-    sizes = [f"{nodes:,} nodes" for nodes in launches.column("Nodes")]
-    title = "Modelled SA CPU for an all-to-all launch (s, log scale)"
-    _bars(panels["sa"], title, sizes, {name: launches.column(name) for name in COLOURS}, log=True)
-
-    figure.legend(*panels["sa"].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*panels["hits"].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(file, dpi=110)

@@ -69,7 +69,7 @@ async def test_multicast_reaches_only_the_queue_pairs_attached_to_its_group(auto
         reply = await ask_sa(channels[number], SaMad(Method.SET, Attribute.MEMBER_RECORD, record))
         groups[number] = Group.decode(reply.data)
         await channels[number].attach(groups[number].mgid, groups[number].mlid)
-    await channels[4].detach()
+    channels[4].close()
     subnet.received.clear()
     channels[1].send(b"hello", Remote(groups[1].mlid, MULTICAST_QPN, gid=groups[1].mgid))
     assert groups[1].mlid == groups[2].mlid != groups[3].mlid and subnet.received == {1: 1, 2: 1}

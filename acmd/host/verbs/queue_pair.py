@@ -99,10 +99,6 @@ class UdQueuePair(AdapterChannel):
         self._check_open()
         await self._worker.run(partial(self._attach, mgid, mlid))
 
-    async def detach(self) -> None:
-        self._check_open()
-        await self._worker.run(self._detach)
-
     def _attach(self, mgid: Gid, mlid: int) -> None:
         if self._group != (mgid, mlid):
             self._detach()

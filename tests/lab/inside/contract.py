@@ -119,7 +119,7 @@ async def join(end):
 
 
 @check
-async def a_group_is_received_only_between_attach_and_detach(machine, one, other):
+async def a_group_is_received_only_while_it_is_attached(machine, one, other):
     async def is_received():
         """The unicast packets mark the start and the end, so that nothing is waited for in vain."""
         other.queue_pair.send(b"start", other.at())
@@ -133,11 +133,11 @@ async def a_group_is_received_only_between_attach_and_detach(machine, one, other
 
     await join(one)
     group = await join(other)
+    assert not await is_received()
     for _ in range(2):
-        await other.queue_pair.detach()  # with no group attached, this does nothing
         await other.queue_pair.attach(group.mgid, group.mlid)
         assert await is_received()
-        await other.queue_pair.detach()
+        await other.queue_pair.attach(group.mgid[:-1] + b"x", group.mlid + 1)  # It takes the first one's place.
         assert not await is_received()
 
 
@@ -209,7 +209,6 @@ async def closing_fails_those_that_wait_and_all_later_use(machine, one, other):
     await wait(one.device.ports)
     await wait(lambda: one.device.open_umad(one.port))
     await wait(lambda: one.queue_pair.attach(b"\xff" * 16, 0xC000))
-    await wait(one.queue_pair.detach)
 
 
 @check
