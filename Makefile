@@ -3,7 +3,7 @@ SYSTEM_PYTHON ?= /usr/bin/python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):/usr/sbin:/sbin
 
-.PHONY: demo demo-lab test lint unit bench packages system-packages
+.PHONY: demo demo-lab test lint bytecode unit bench packages system-packages
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tests.demo
@@ -12,7 +12,7 @@ demo-lab: .venv/installed
 	python -m tests.lab.demo
 
 # Unit tests and guests keep their own time, so two can run side by side. The other tiers get the machine to themselves.
-test: lint
+test: lint bytecode
 	pytest --numprocesses 2 --dist worksteal tests/unit
 	pytest --ignore tests/unit --ignore tests/kernel
 	pytest --numprocesses 2 --dist worksteal tests/kernel
@@ -23,10 +23,14 @@ lint: .venv/installed
 	mypy
 	lint-imports
 
+# The packages ship bytecode. Where Python may not write it, each of the hundreds of daemons would compile the source.
+bytecode: .venv/installed
+	python -m compileall -q acmd tests
+
 unit: .venv/installed
 	pytest tests/unit
 
-bench: .venv/installed
+bench: bytecode
 	python -m tests.bench
 
 # Not in .venv, whose Debian packages include a subnet manager: this may be run on a cluster node.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
@@ -262,6 +261,8 @@ def _without_effect(options: Options) -> Iterator[tuple[str, str]]:
 def _unknown_option(word: str) -> str:
     if "=" in word:
         return f"{word!r}: put a space between name and value, not '='"
+    import difflib  # Only a file with a mistake needs it.
+
     close = difflib.get_close_matches(word.lower(), _BY_NAME, 1, 0.8)
     return f"unknown option {word!r}" + (f"; did you mean {close[0]}?" if close else "")
 

@@ -7,18 +7,17 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from acmd.wire.ib import MTU_BYTES, RATE_GBPS
 
-_SECONDS_IN = {
-    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), Decimal("0.001")),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), Decimal(1)),
-    **dict.fromkeys(("min", "mins", "minute", "minutes"), Decimal(60)),
-    **dict.fromkeys(("h", "hour", "hours"), Decimal(3600)),
+_MILLISECONDS_IN = {
+    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), 1),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1000),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60_000),
+    **dict.fromkeys(("h", "hour", "hours"), 3_600_000),
 }
 # At most two decimals, since 3.000 may be meant as three thousand.
 _DURATION = re.compile(r"\+?(?P<amount>[0-9]+(\.[0-9]{1,2})?) ?(?P<unit>[a-z]*)")
@@ -62,10 +61,10 @@ def _read_seconds(text: str, usual_unit: str, low: int, high: int) -> float:
     found = _DURATION.fullmatch(text.lower())
     if not found or ("." in text and not found["unit"]):
         raise ValueError(text)
-    seconds = Decimal(found["amount"]) * _SECONDS_IN[found["unit"] or usual_unit]
-    if not low <= seconds / _SECONDS_IN[usual_unit] <= high:
+    milliseconds = float(found["amount"]) * _MILLISECONDS_IN[found["unit"] or usual_unit]
+    if not low <= milliseconds / _MILLISECONDS_IN[usual_unit] <= high:
         raise ValueError(text)
-    return float(seconds)
+    return round(milliseconds, 2) / 1000
 
 
 def _read_lifetime(text: str) -> float:

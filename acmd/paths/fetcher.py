@@ -7,6 +7,7 @@ partition instead, with the default partition last.
 
 from __future__ import annotations
 
+import logging
 import random
 from collections.abc import Collection, Iterator
 
@@ -68,7 +69,7 @@ class Fetcher:
         length_s = min(_LONGEST_BACK_OFF_S, 2 * last_s)
         self._back_off[name.pkey] = length_s, trio.current_time() + length_s * random.uniform(1, 1.5)
         self._context.counters.sa.table_failures += 1
-        self._context.report(why)
+        self._context.report(why, logging.WARNING if why is _NO_TABLE else logging.INFO)
 
     def note_good_table(self, name: TableKey) -> None:
         self._back_off.pop(name.pkey, None)
@@ -83,6 +84,7 @@ class Fetcher:
         asked_at = trio.current_time()
         cache = self._answers.cache
         mark = cache.mark
+        is_for_many_ports = cache.is_for_ephemeral_ports(asked)
         number = partition(asked.pkey)
         named = named or number in self._nameable
         reply = await self._sa.ask_table((asked if named else asked._replace(pkey=0)).query, asker)
@@ -102,7 +104,7 @@ class Fetcher:
             is_guess = self._sa.qos or not firsts <= {number, DEFAULT_PARTITION}
             is_guess = is_guess and self._context.options.share_tables
             paths = _guess_partition(listed, asked.pkey) if is_guess else self._only_in(listed, number)
-        needs_checks = is_guess or cache.is_for_ephemeral_ports(asked)
+        needs_checks = is_guess or is_for_many_ports
         if needs_checks and expected and len({path[SL] for path in paths}) > 1:
             await self._answers.draws_sl(next(iter(expected)))  # If the SA does, no check can expect a certain SL.
         table = Table(Origin.TABLE, asked_at, len(paths), needs_checks=needs_checks, needs_echo=is_guess)

@@ -72,10 +72,10 @@ def echo_cpu() -> Table:
         pair = [Contender(fabric.host(n), (*ON_DAEMON_CPU, *command)) for n, command in enumerate((old, ACMD), 1)]
 
         def microseconds(node: Contender) -> float:
-            before = cpu_seconds(node.daemon.pid)
+            before = cpu_seconds(node.daemon.process.pid)
             share = node.peers // RANKS
             node.load(RANKS, share, dests=node.peers, stride=share)
-            return (cpu_seconds(node.daemon.pid) - before) / (share * RANKS) * 1e6
+            return (cpu_seconds(node.daemon.process.pid) - before) / (share * RANKS) * 1e6
 
         def next_job() -> list[float]:
             skip_time(20)

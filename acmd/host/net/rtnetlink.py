@@ -55,7 +55,8 @@ class RtnetlinkThread:
 
     def __init__(self) -> None:
         self._kernel = Rtnetlink()
-        self._worker = Worker("rtnetlink")
+        # A launch brings thousands of requests, and a new thread costs more than one of them.
+        self._worker = Worker("rtnetlink", linger_s=1)
 
     async def ask(self, request: Message) -> list[Message]:
         return await self._worker.run(partial(self._kernel.ask, request))

@@ -20,9 +20,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A thread waits this long for another job, since a launch brings thousands and a new thread costs more than one.
-_LINGER_S = 1.0
-
 
 def _start_thread(name: str, work: Callable[[], None]) -> None:
     thread = threading.Thread(target=work, name=name, daemon=True)
@@ -37,11 +34,12 @@ def _start_thread(name: str, work: Callable[[], None]) -> None:
 class Worker:
     """The bridge from trio to a thread. Jobs run one at a time and in order, so nothing is freed while in use.
 
-    Its thread ends soon after its last job. A cancelled `run` withdraws its job, so jobs do not pile up behind one
-    that hangs.
+    Its thread ends `linger_s` after its last job. A cancelled `run` withdraws its job, so jobs do not pile up behind
+    one that hangs.
     """
 
-    def __init__(self, name: str, patience_s: float = math.inf) -> None:
+    def __init__(self, name: str, patience_s: float = math.inf, *, linger_s: float = 0) -> None:
+        self._linger_s = linger_s
         self._patience_s = patience_s
         self._name = name
         self._lock = threading.Condition()
@@ -60,7 +58,7 @@ class Worker:
 
     def _next_job(self) -> Callable[[], object] | None:
         with self._lock:
-            self.busy = bool(self._lock.wait_for(lambda: self._jobs, _LINGER_S))
+            self.busy = bool(self._lock.wait_for(lambda: self._jobs, self._linger_s))
             return self._jobs.popleft() if self._jobs else None
 
     def _work(self) -> None:

@@ -92,7 +92,7 @@ class PyverbsQueuePair:
 
     def __init__(self, wrapper: Any, context: Context, port: int, pkey_index: int, buffers: Buffers) -> None:
         self._verbs = verbs = load()
-        self._port = port
+        self._address = verbs.addr.AHAttr(port_num=port)
         self._buffers = buffers
         self._send_requests: dict[tuple[int, int], Any] = {}
         command = partial(_command, context, port)
@@ -135,12 +135,17 @@ class PyverbsQueuePair:
             return self._verbs.wr.RecvWR(slot, 2, [buffer, spill])
 
     def create_handle(self, to: Remote) -> Any:
-        addr = self._verbs.addr
-        route = None
-        if to.gid != NO_GID:
-            route = addr.GlobalRoute(addr.GID(to.gid.hex(":", 2)), to.flow_label, 0, to.hop_limit, to.traffic_class)
-        attributes = addr.AHAttr(to.lid, to.sl, 0, to.rate_code, int(route is not None), self._port, route)
-        return _call(partial(addr.AH, self._pd, attr=attributes))
+        """A launch makes one for each peer, so the attributes are set in one object and not built anew."""
+        address = self._address
+        address.dlid = to.lid
+        address.sl = to.sl
+        address.static_rate = to.rate_code
+        address.is_global = to.gid != NO_GID
+        address.dgid = to.gid.hex(":", 2)
+        address.flow_label = to.flow_label
+        address.hop_limit = to.hop_limit
+        address.traffic_class = to.traffic_class
+        return _call(partial(self._verbs.addr.AH, self._pd, attr=address))
 
     def destroy_handle(self, handle: Any) -> None:
         _call(handle.close)
