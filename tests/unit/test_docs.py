@@ -68,11 +68,11 @@ def test_readme_examples(short_dir):
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     lines = session.replace("/tmp/acmd", str(short_dir)).splitlines()
     commands = [line[2:] for line in lines if line.startswith("$ ")]
-    assert commands[0].endswith("&") and commands[-1] == "kill $!"
+    assert commands[0].endswith("&")
     # A person takes a moment to type the second command.
     wait = f"until [ -S {short_dir}/acmd.sock ]; do sleep 0.1; done; sleep 0.5"
-    python = f"python -c '{program.replace('/run', str(short_dir))}'"
-    script = "\n".join([commands[0], wait, *commands[1:-1], python, commands[-1], "wait"])
+    python = f"python -c '{program.replace('/tmp/acmd', str(short_dir))}'"
+    script = "\n".join([commands[0], wait, *commands[1:], python, "kill %1", "wait"])
     printed = subprocess.run(["bash", "-c", script], env=env, stdout=subprocess.PIPE, text=True, timeout=60).stdout
     shown = [line for line in lines if not line.startswith("$ ")] + [program.rpartition("# ")[2]]
     assert without_times(printed) == without_times("\n".join(shown))
