@@ -33,6 +33,10 @@ class PortUnfit(ResolveError):
     """The question is for one of our own ports, but that port is down or is not in the partition."""
 
 
+class PortChanged(ResolveError):
+    """A port event has ended the lookup. The port's next active port may well have an answer."""
+
+
 class SaUnavailable(ResolveError):
     """The SA gave no answer. That says nothing about the thing that was asked for."""
 

@@ -17,7 +17,7 @@ import trio
 from acmd.base.containers import Bounded
 from acmd.base.tasks import Lifetime
 from acmd.lookup.context import LookupCounters
-from acmd.lookup.errors import ResolveError
+from acmd.lookup.errors import PortChanged, ResolveError
 from acmd.lookup.terms import Terms
 from acmd.wire.acm import Status
 from acmd.wire.question import Step
@@ -115,8 +115,8 @@ class PendingLookups(Generic[K, R]):
         lookup = self.join(key, work, terms)
         return Wait(self._step, lookup.done, lookup=lookup)
 
-    def _port_changed(self) -> ResolveError:
-        return ResolveError(Status.ENODATA, self._step, "the port changed during the lookup", "try again")
+    def _port_changed(self) -> PortChanged:
+        return PortChanged(Status.ENODATA, self._step, "the port changed during the lookup", "try again")
 
     async def _run(self, key: K, work: Callable[[], Awaitable[R]], lookup: PendingLookup[R], uid: int) -> None:
         try:

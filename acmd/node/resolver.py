@@ -10,7 +10,7 @@ import trio
 
 from acmd.host.os.askers import Process
 from acmd.lookup.context import Counters
-from acmd.lookup.errors import PassedOn, ResolveError
+from acmd.lookup.errors import PassedOn, PortChanged, ResolveError
 from acmd.lookup.pending import Wait
 from acmd.node.attempt import SourceCache, attempt
 from acmd.node.inquiry import Answer, Inquiry, LookupObserver
@@ -123,8 +123,11 @@ class Resolver:
                 await wait.done.wait()
         finally:
             inquiry.waited_s[wait.step] = inquiry.waited_s.get(wait.step, 0) + trio.current_time() - now
-        if wait.lookup and wait.lookup.error:
-            raise wait.lookup.error.copy()
+        error = wait.lookup.error if wait.lookup else None
+        # The kernel's requests are attempted again after a port event. A failover raises one on every node at once,
+        # and to refuse them would send all that the subnet holds to the new SA together.
+        if error and not (inquiry.falls_back_on_sa and isinstance(error, PortChanged)):
+            raise error.copy()
 
     def _counters_of(self, inquiry: Inquiry) -> RequestCounts:
         return inquiry.source.endpoint.counters if inquiry.source else self._counters.unrouted

@@ -39,7 +39,9 @@ IPOIB_WAIT_S = 1.0
 # The kernel's timeout is raised once a request has used up half of the default, and then outlasts our own.
 RAISE_AFTER_S = kernel.DEFAULT_TIMEOUT_S / 2
 RAISED_TIMEOUT_S = CONNECTION_WAIT_S + 5
-MAX_HELD = 16384  # further misses are left to the kernel
+# Past this many, a miss is left to the kernel, unless its user holds only a small share of them.
+MAX_HELD = 16384
+_SMALL_SHARE = 1 / 32
 
 _DATAGRAM_SIZE = 8192
 _ANY_SERVICE = b"*"  # ends the memo's key in place of the service ID, where the SA has QoS off
@@ -74,6 +76,7 @@ class KernelClients:
             self._poll.register(resolver.event_fd, select.POLLIN)
         self._pauses = Pauses(self._resume)
         self._held: dict[bytes, _Request] = {}  # by datagram, oldest first
+        self._held_by_user: Counter[int] = Counter()
         self._is_raised = False
         self._some_held = trio.Event()
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
@@ -155,7 +158,8 @@ class KernelClients:
     def _begin(self, datagram: bytes, wanted: kernel.PathWanted) -> None:
         referred = None if wanted.for_ipoib else self._referrals.claim(wanted.question.dgid)
         inquiry = kernel_inquiry(wanted.question, for_ipoib=wanted.for_ipoib, asker=referred or KERNEL)
-        inquiry.cached_only = len(self._held) >= MAX_HELD
+        if len(self._held) >= MAX_HELD:
+            inquiry.cached_only = self._held_by_user[inquiry.asker.uid] >= MAX_HELD * _SMALL_SHARE
         request = _Request(datagram, wanted.flags, inquiry, trio.current_time())
         try:
             self._go_on(request, self._resolver.begin(inquiry), may_pause=True)
@@ -172,7 +176,9 @@ class KernelClients:
         if isinstance(outcome, Answer):
             self._reply(request, outcome)
             return
-        self._held[request.datagram] = request
+        if request.datagram not in self._held:
+            self._held[request.datagram] = request
+            self._held_by_user[request.inquiry.asker.uid] += 1
         self._some_held.set()
         if may_pause and outcome.callbacks is not None:
             self._pauses.add(request, outcome)
@@ -187,10 +193,12 @@ class KernelClients:
 
     def _reply(self, request: _Request, answer: Answer | None) -> None:
         datagram = request.datagram
+        if held := self._held.pop(datagram, None):
+            self._held_by_user[held.inquiry.asker.uid] -= 1
         # The timeout is put back just before the reply to the last request that is held. Any earlier, others would
         # expire, because the kernel takes the difference off them as ticks and not as milliseconds. Any later, it would
         # have no effect for minutes, because the kernel resets its timer only while it has a request waiting.
-        if self._held.pop(datagram, None) and not self._held and self._is_raised:
+        if held and not self._held and self._is_raised:
             self._set_timeout(kernel.DEFAULT_TIMEOUT_S)
         if answer:
             reply = kernel.path_reply(request.flags, answer.path)

@@ -8,6 +8,8 @@ import pytest
 import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
+from acmd.host.os.askers import Process
+from acmd.node.inquiry import Inquiry
 from acmd.serve import kernel as serving
 from acmd.serve.kernel import IPOIB_WAIT_S, RAISED_TIMEOUT_S
 from acmd.sim.model import node_gid, node_ip
@@ -194,6 +196,55 @@ async def test_past_the_limit_a_miss_is_left_to_the_kernel(rig, kernel, monkeypa
     assert [bool(await kernel.reply(sequence)) for sequence in sequences] == [True, True, False]
     await trio.sleep(1)
     assert rig.path_queries == before + 2
+
+
+async def test_a_user_who_reaches_the_limit_gets_no_other_refused(rig, kernel, monkeypatch, autojump_clock):
+    monkeypatch.setattr(serving, "MAX_HELD", 32)
+    rig.sa.latency_s = 0.1
+    flood = []
+    for _ in range(33):
+        rig.daemon.resolver.referrals.add(Inquiry(by_gid(5), asker=Process(1, 1000)))
+        flood.append(kernel.send(5))
+        await trio.sleep(0.001)
+    assert (await kernel.ask(6)).dlid == rig.lid(6)
+    assert [bool(await kernel.reply(sequence)) for sequence in flood] == [True] * 32 + [False]
+
+
+async def hold_some(rig, kernel):
+    """Returns the sequence number for each peer. One query is at the SA, and the others wait for their turn."""
+    rig.sa.latency_s = 0.1
+    sequences = {number: kernel.send(number) for number in range(2, 9)}
+    await trio.sleep(0.05)
+    return sequences
+
+
+@pytest.mark.parametrize("events", [1, 3])
+async def test_held_requests_outlast_a_failover_and_get_the_new_sms_paths(rig, kernel, events, autojump_clock):
+    sequences = await hold_some(rig, kernel)
+    rig.subnet.set_lids({5: 500})
+    for _ in range(events):
+        rig.subnet.move_sm(9)
+        await trio.sleep(0.05)
+    paths = [await kernel.reply(sequence) for sequence in sequences.values()]
+    assert [path and path.dlid for path in paths] == [rig.lid(number) for number in sequences]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda rig: rig.subnet.set_link(1, up=False),
+        lambda rig: rig.host.set_present("sim0", present=False),
+        lambda rig: setattr(rig.host.devices["sim0"], "ports", trio.sleep_forever) or rig.subnet.move_sm(9),
+        lambda rig: setattr(rig.sa, "silent", True) or rig.subnet.move_sm(9),
+    ],
+    ids=["port down", "adapter removed", "adapter hangs", "new SA silent"],
+)
+async def test_held_requests_are_refused_soon_if_no_working_port_follows(rig, kernel, fault, autojump_clock):
+    sequences = await hold_some(rig, kernel)
+    watch = Stopwatch()
+    fault(rig)
+    assert [await kernel.reply(sequence) for sequence in sequences.values()] == [None] * len(sequences)
+    assert watch.seconds < 1.1
 
 
 # ---- Counting ----
