@@ -43,14 +43,11 @@ def peer_of(path: bytes) -> bytes:
 class Echo:
     """`done` is set at the first reply, or when the last try has waited long enough."""
 
-    __slots__ = (
-        "callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "tids", "tries", "uid"
-    )  # fmt: skip
+    __slots__ = ("callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "tids", "tries")
 
-    def __init__(self, path: bytes, peer: bytes, uid: int, tries: int) -> None:
+    def __init__(self, path: bytes, peer: bytes, tries: int) -> None:
         self.path = path
         self.peer = peer
-        self.uid = uid  # the user in whose turn it is sent
         self.tries = tries
         self.done = trio.Event()
         self.callbacks: list[Callable[[], None]] = []  # They are called when `done` is set.
@@ -98,14 +95,10 @@ class Echoes:
         peer = peer_of(path)
         echo = self._running.get(peer)
         if echo is None:
-            echo = self._running[peer] = Echo(path, peer, uid, tries)
-        elif echo in self._in_flight or echo.uid == uid:
-            return echo
-        else:  # It must not wait behind another user's flood.
-            self._queued.discard(echo.uid, echo)
-            echo.uid = uid
-        self._queued.put(uid, echo)
-        self._fill()
+            echo = self._running[peer] = Echo(path, peer, tries)
+        if echo not in self._in_flight:
+            self._queued.put(uid, echo)  # It joins each asker's queue, so that none waits behind another's flood.
+            self._fill()
         return echo
 
     def ends_soon(self, echo: Echo) -> bool:
@@ -115,6 +108,8 @@ class Echoes:
     def _fill(self) -> None:
         while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
             echo = self._queued.take()
+            if echo in self._in_flight or echo.done.is_set():  # It was sent in another user's turn.
+                continue
             self._in_flight.add(echo)
             self._started.notify()
             self._try(echo)

@@ -9,6 +9,7 @@ import trio
 from acmd.admin.explain import explain
 from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
+from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
 from acmd.paths.keys import SA_AGE_S
 from acmd.sim.model import node_gid
@@ -121,6 +122,25 @@ async def test_echoes_in_flight_are_bounded(start, autojump_clock):
         await rig.attempt(by_gid(number), may_wait=False)
     await trio.sleep(0.005)
     assert rig.subnet.traffic["echo"] == 1 + MAX_IN_FLIGHT
+
+
+@pytest.mark.parametrize("flood_comes_first", [True, False])
+async def test_echo_that_two_users_want_does_not_wait_behind_the_flood_of_one(start, flood_comes_first, autojump_clock):
+    rig = await after_a_job(start)
+    await trio.sleep(60)
+    await rig.resolve(by_gid(2))  # This opens the channel.
+    silence_echoes(rig.subnet)
+    wanted = PEERS[-1]
+    rig.subnet.ports[wanted].answers_echoes = True
+    flooder, other = Process(1, 1000), Process(2, 1001)
+    for number in PEERS[:-1]:
+        await rig.attempt(by_gid(number), may_wait=False, asker=flooder)
+    for asker in (flooder, other) if flood_comes_first else (other, flooder):
+        await rig.attempt(by_gid(wanted), may_wait=False, asker=asker)
+    await trio.sleep(0.1)
+    assert rig.port_report.echo_counters.answered == 2
+    await trio.sleep(5)
+    assert rig.port_report.echo_counters.answered == 2 and rig.daemon.counters.faults == 0
 
 
 @pytest.mark.parametrize("ranks", [1, 16])
