@@ -1,7 +1,7 @@
 """No answer rests on a confirmation that is over 10 s old, and the SA is hardly asked."""
 
 from functools import partial
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import trio
@@ -144,7 +144,9 @@ async def test_echo_that_two_users_want_does_not_wait_behind_the_flood_of_one(st
 
 
 @pytest.mark.parametrize("ranks", [1, 16])
-async def test_port_whose_echoes_go_unanswered_falls_back_on_the_sa(start, ranks, autojump_clock):
+async def test_port_whose_echoes_go_unanswered_falls_back_on_the_sa(start, ranks, monkeypatch, autojump_clock):
+    # A port that draws an early table has it confirm all peers, before enough echoes have gone unanswered.
+    monkeypatch.setattr("acmd.paths.burst.random", Mock(random=lambda: 0.5))
     rig = await after_a_job(start)
     before = rig.path_queries
     silence_echoes(rig.subnet)
