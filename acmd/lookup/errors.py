@@ -34,7 +34,7 @@ class PortUnfit(ResolveError):
 
 
 class PortChanged(ResolveError):
-    """A port event has ended the lookup. The port's next active port may well have an answer."""
+    """A port event has ended the lookup. There may well be an answer once the port is active again."""
 
 
 class SaUnavailable(ResolveError):

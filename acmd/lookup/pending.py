@@ -63,7 +63,7 @@ class Wait(NamedTuple):
     done: trio.Event
     until: float = math.inf
     lookup: PendingLookup[Any] | None = None
-    # Only where `done` is sure to be set within a second. Add one, and be called then: that needs no task or timer.
+    # A list only if `done` is sure to be set within a second. A waiter may then add a callback, and needs no task.
     callbacks: list[Callable[[], None]] | None = None
 
     def whatever_the_outcome(self) -> Wait:

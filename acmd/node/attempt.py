@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 
 from acmd.addresses.owners import Owner
-from acmd.base.containers import Bounded
 from acmd.config.options import Options
 from acmd.fabric.sa import SaState
 from acmd.lookup.errors import PassedOn, ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
 from acmd.lookup.terms import CONFIRMED_FOR_S
-from acmd.node.directory import Directory, Source
+from acmd.node.directory import Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
 from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
@@ -20,36 +19,16 @@ from acmd.paths.keys import PathKey
 from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import PathRecord, dlid_of, with_grh
-from acmd.wire.question import NO_QOS, Origin, Question
+from acmd.wire.question import NO_QOS, Origin
 
 # A port's path to itself waits this long for the SA to be found, and is then built here.
 OWN_PATH_WAIT_S = 0.5
-_MOST_SOURCES = 1024  # A port that shows fe80:: can be named under any prefix.
 
 
-class SourceCache:
-    """The source for each local GID and partition, which the kernel names anew in each of its requests."""
-
-    def __init__(self) -> None:
-        self._directory: Directory | None = None
-        self._sources: Bounded[tuple[object, ...], list[Source]] = Bounded(_MOST_SOURCES)
-
-    def select(self, directory: Directory, question: Question) -> list[Source]:
-        if question.sgid == NO_GID or question.source or question.dest:
-            return directory.sources(question)
-        if directory is not self._directory:
-            self._directory = directory
-            self._sources.clear()
-        key = question.port, question.sgid, question.slid, question.pkey
-        if key not in self._sources:
-            self._sources.put(key, directory.sources(question))
-        return self._sources[key]
-
-
-def attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
+def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     """Raises ResolveError if there will be no answer, and PassedOn if the kernel is to ask instead."""
     try:
-        outcome = _attempt(node, sources, inquiry, now)
+        outcome = _attempt(node, inquiry, now)
         if not (inquiry.cached_only and isinstance(outcome, Wait)):
             return outcome
     except SaUnavailable:
@@ -58,9 +37,9 @@ def attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> A
     raise passed_on("the path is not at hand, so the request is left to the kernel")
 
 
-def _attempt(node: Node, sources: SourceCache, inquiry: Inquiry, now: float) -> Answer | Wait:
+def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     try:
-        candidates = sources.select(node.directory, inquiry.question)
+        candidates = node.directory.sources(inquiry.question)
     except ResolveError:
         if wait := node.starting():
             return wait

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from acmd.addresses.neighbours import Outlet
 from acmd.addresses.owners import OwnAddress
+from acmd.base.containers import Bounded
 from acmd.config.addresses import Assignment
 from acmd.config.settings import Settings
 from acmd.host.interfaces import Host, Interface, PortInfo
@@ -19,6 +20,8 @@ from acmd.wire.address import NAME, Address
 from acmd.wire.ib import LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid, names_port, partition
 from acmd.wire.question import Question, Step
 from acmd.wire.rtnetlink import IpRoute, NextHop
+
+_MOST_NAMED_SOURCES = 1024  # A port that shows fe80:: can be named under any prefix.
 
 
 class Source(NamedTuple):
@@ -82,6 +85,7 @@ class Directory:
         self._owners: dict[Address, list[Source]] = {}
         self._by_route: dict[int, Source] = {}  # by interface index; the route supplies the address
         self._routed: dict[IpRoute, Source] = {}
+        self._named: Bounded[tuple[object, ...], list[Source]] = Bounded(_MOST_NAMED_SOURCES)
 
         owned: defaultdict[Endpoint, dict[Address, OwnAddress]] = defaultdict(dict)
         lines = _default_assignments(host.name, ports) if settings.assignments is None else settings.assignments
@@ -146,6 +150,15 @@ class Directory:
 
     def sources(self, question: Question) -> list[Source]:
         """The sources to try, best first. There are several only if the question leaves the port open."""
+        if question.sgid == NO_GID or question.source or question.dest:
+            return self._find_sources(question)
+        # The kernel names the same local GID and partition in request after request, so the result is kept.
+        key = question.port, question.sgid, question.slid, question.pkey
+        if key not in self._named:
+            self._named.put(key, self._find_sources(question))
+        return self._named[key]
+
+    def _find_sources(self, question: Question) -> list[Source]:
         if question.source:
             source = self.owner(question.source)
         elif question.dest and question.dest.is_ip and not question.port:

@@ -53,7 +53,7 @@ class Referrals:
         return None
 
     def _file_new(self) -> None:
-        """This is put off, because we may refuse an address before we have read the kernel's news of that neighbour."""
+        """Index the new referrals by GID. `add` cannot, since we may not yet have read the neighbour that has it."""
         for referral in self._new:
             self._by_dgid.setdefault(_dgid_of(referral.inquiry), deque()).append(referral)
         self._new.clear()

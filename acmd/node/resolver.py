@@ -12,7 +12,7 @@ from acmd.host.os.askers import Process
 from acmd.lookup.context import Counters
 from acmd.lookup.errors import PassedOn, PortChanged, ResolveError
 from acmd.lookup.pending import Wait
-from acmd.node.attempt import SourceCache, attempt
+from acmd.node.attempt import attempt
 from acmd.node.inquiry import Answer, Inquiry, LookupObserver
 from acmd.node.node import Node
 from acmd.node.referrals import Referrals
@@ -31,13 +31,12 @@ log = logging.getLogger(__name__)
 
 
 class Resolver:
-    """The servers' way to an answer. It bounds each request's wait, and counts each request once, when it ends."""
+    """Answers the servers' questions. It bounds each request's wait, and counts each request once, when it ends."""
 
     def __init__(self, node: Node, counters: Counters, observer: LookupObserver) -> None:
         self._node = node
         self._counters = counters
         self._observer = observer
-        self._sources = SourceCache()
         self._waiting = 0
         self.referrals = Referrals(self._count_passed_on)
         self.event_fd = node.event_fd  # readable while a port event has yet to take effect
@@ -50,7 +49,7 @@ class Resolver:
     def begin(self, inquiry: Inquiry) -> Answer | Wait:
         """Answer from what is known, or raise ResolveError. After a Wait, the caller goes on with `finish`."""
         try:
-            outcome = attempt(self._node, self._sources, inquiry, trio.current_time())
+            outcome = attempt(self._node, inquiry, trio.current_time())
             if isinstance(outcome, Answer):
                 outcome.tally.add_hits(1)
                 return outcome
@@ -69,7 +68,7 @@ class Resolver:
         now = trio.current_time()
         inquiry.waited_s[wait.step] = now - since
         try:
-            outcome = wait if self._node.has_events() else attempt(self._node, self._sources, inquiry, now)
+            outcome = wait if self._node.has_events() else attempt(self._node, inquiry, now)
         except ResolveError as error:
             self._failed(inquiry, error)
             raise
@@ -87,7 +86,7 @@ class Resolver:
                 wait = outcome
                 await self._wait(inquiry, wait, deadline)
                 await self._node.catch_up()
-                outcome = attempt(self._node, self._sources, inquiry, trio.current_time())
+                outcome = attempt(self._node, inquiry, trio.current_time())
         except ResolveError as error:
             self._failed(inquiry, error)
             raise
@@ -106,7 +105,7 @@ class Resolver:
         return await self.finish(inquiry, outcome) if isinstance(outcome, Wait) else outcome
 
     def _deadline(self, inquiry: Inquiry) -> float:
-        """The kernel's requests bring their own."""
+        """When the request stops waiting. The kernel's requests come with a deadline of their own."""
         if inquiry.falls_back_on_sa:
             return inquiry.deadline
         begun = trio.current_time() - sum(inquiry.waited_s.values())

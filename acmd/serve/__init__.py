@@ -1,1 +1,1 @@
-"""The doors: ACM clients, the kernel, the control socket and metrics."""
+"""The programs' side: ACM clients, the kernel, and the link to the keeper."""

@@ -45,12 +45,12 @@ _SMALL_SHARE = 1 / 32
 
 _DATAGRAM_SIZE = 8192
 _ANY_SERVICE = b"*"  # ends the memo's key in place of the service ID, where the SA has QoS off
-_TURN_S = 0.003  # then other tasks run
-_LINGER_MS = 1  # to wait in poll itself saves a trip through trio, which costs more than many hits
+_TURN_S = 0.003  # how long the kernel is served before other tasks get to run
+_LINGER_MS = 1  # waiting in poll itself saves a trip through trio, which costs more than many hits
 
 
 def kernel_inquiry(question: Question, *, for_ipoib: bool = False, asker: Process = KERNEL) -> Inquiry:
-    """The terms on which the kernel asks."""
+    """An inquiry with the deadline and the urgency of one of the kernel's requests."""
     wait_s = IPOIB_WAIT_S if for_ipoib else CONNECTION_WAIT_S
     return Inquiry(question, asker=asker, urgent=for_ipoib, deadline=trio.current_time() + wait_s)
 

@@ -25,7 +25,10 @@ class _Reply(bytes):
 
 
 class Memo:
-    """Whoever serves from it calls `expire` first if `expires_at` has come, and adds what it has sent to `served`."""
+    """The replies that may be repeated, for each audience.
+
+    A server calls `expire` before it uses them, if `expires_at` has come. It adds each that it sends to `served`.
+    """
 
     def __init__(self) -> None:
         self._replies: defaultdict[Hashable, Replies] = defaultdict(dict)
