@@ -405,6 +405,17 @@ async def test_status_is_degraded_while_the_sa_gives_no_tables(rig, acmctl, tabl
     assert "Nothing is degraded" in (await acmctl(rig, "status"))[1]
 
 
+async def test_status_and_metrics_show_the_queries_spared(rig, acmctl, autojump_clock):
+    for _ in range(4):
+        await rig.as_kernel(by_gid(5))
+    for _ in range(2):
+        await rig.resolve(by_gid(5))
+    assert re.search(r"SPARED: KERNEL +PROGRAMS.*\nsim0/1 +\d+ +3 +2 ", (await acmctl(rig, "status"))[1])
+    metrics = (await acmctl(rig, "metrics"))[1]
+    assert 'acmd_spared_kernel_total{device="sim0",port="1"} 3.0' in metrics
+    assert 'acmd_spared_programs_total{device="sim0",port="1"} 2.0' in metrics
+
+
 async def test_shared_table_is_shown_as_such_and_verified(start, acmctl, autojump_clock):
     subnet = Subnet(NODES)
     subnet.sa.sl_by_service = {}
