@@ -185,7 +185,7 @@ class Tables:
     # ---- The port's own table ----
 
     def warm(self, name: TableKey, asker: Process) -> PendingLookup[int]:
-        """Fetch the table at an operator's word, unless it is fresh. The result is the number of its paths."""
+        """Fetch the table at an operator's request, unless it is fresh. The result is the number of its paths."""
         return self._fetches.join(name, partial(self._warm, name, asker))
 
     async def _warm(self, name: TableKey, asker: Process) -> int:

@@ -26,9 +26,11 @@ def short_dir():
 
 
 @pytest.fixture
-async def cleanup():
+async def cleanup(request):
     logs.set_level(0)
-    random.seed(1)  # A port draws at random when to fetch its table.
+    # A port draws at random when to fetch its table, and trio shuffles the order in which tasks get to draw.
+    random.seed(1)
+    trio._core._run._r.seed(request.node.name)
     with ExitStack() as stack:
         yield stack
     logging.getLogger("acmd").setLevel(logging.NOTSET)
