@@ -76,7 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     _resolve_options(command("resolve", "look up paths"))
     _lookup_options(command("explain", "show each step of a lookup, and what to check if one fails"))
     silent = "The exit status is 1 if any address of a destination answers on none."
-    _ping_options(command("ping", "echo now, from every port and in every partition that has a path", silent))
+    _ping_options(command("ping", "check that a peer answers, from every local port and partition", silent))
     _history_options(command("history", "list failed and slow lookups, and the events around them"))
     _cache_options(command("cache", "list the cached addresses and paths"))
     cached = "It compares the cached paths, so run acmctl warm first to see the whole subnet."
@@ -91,7 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
     cost = "It costs the SA about a dozen small requests a port. The exit status is 1 if something is broken."
     _doctor_options(command("doctor", "try each port and check the node, changing nothing (root only)", cost))
     _destinations(command("flush", "forget some destinations, or everything (root only)"), "*")
-    command("warm", "fetch each port's table of paths, as before a job (root only)")
+    command("warm", "fetch each port's table of paths, unless it is fresh (root only)")
     command("reload", "read the configuration files again (root only)", "The exit status is 1 if a line is bad.")
     log_level = command("log-level", "show the log level, or set it until the next reload (root only)")
     log_level.add_argument("level", nargs="?", choices=LOG_LEVELS, help="as log_level in ibacm_opts.cfg")
@@ -156,7 +156,7 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
 def _doctor_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "*", "up to 16 Linux nodes to echo: ")
     add = parser.add_argument
-    add("--table", action="store_true", help="also fetch a table on each port, and hold it against single answers")
+    add("--table", action="store_true", help="also fetch a table on each port, and compare it with single answers")
     add("--quiet", "-q", action="store_true", help="print only the warnings and what is broken")
 
 

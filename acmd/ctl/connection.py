@@ -27,7 +27,7 @@ from acmd.wire.control.protocol import (
 from acmd.wire.question import host_of_nid
 
 TIMEOUT_S = 10.0
-LOOKUP_TIMEOUT_S = 330.0  # the daemon has its own bound, of 5 minutes at most
+LOOKUP_TIMEOUT_S = 330.0  # The daemon bounds its own waits. This one only notices a daemon that hangs.
 _RETRY_S = 0.1
 _LISTENING = b"00010000"  # in /proc/net/unix, where the connections that acmd's keeper holds have the same path
 _HUNG_UP = "acmd closed the connection", "if it is restarting, try again"
