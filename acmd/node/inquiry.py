@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Tally(NamedTuple):
     """Where the uses of one answer are counted."""
 
     counters: RequestCounts
-    uses: MutableSequence[int]
+    uses: memoryview
     dlid: int
     for_kernel: bool
 

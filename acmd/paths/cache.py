@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
+import mmap
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
@@ -76,7 +76,8 @@ class PathCache:
         self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
         self.table_evictions = 0
-        self.uses = array("Q", bytes(8 * UNICAST_LIDS.stop))  # by DLID
+        # A count for each DLID. A mapping takes memory only where it is written, and most subnets use few LIDs.
+        self.uses = memoryview(mmap.mmap(-1, 8 * UNICAST_LIDS.stop, mmap.MAP_PRIVATE)).cast("Q")
         self.mark = 0
         self._all_forgotten_at = 0
         self._forgotten_at: dict[Gid | int, int] = {}

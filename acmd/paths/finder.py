@@ -40,6 +40,8 @@ _PRELOAD_WAIT_S = 0.2  # A miss waits this long for the route preload, which tak
 # When we refuse, the kernel asks the SA itself. So for this long it is left to ask for a peer that had no path.
 _GONE_FOR_S = 300.0
 _MOST_GONE = 4096
+# While the SA does not answer, a path that is overdue may be repeated for this long before that is judged again.
+_UNANSWERED_REPEAT_S = 1.0
 
 
 class Found(NamedTuple):
@@ -104,6 +106,7 @@ class PathFinder:
                 return self._look_up(key, terms, now)
             if now < (overdue_at := self._sa.overdue_at(now)):
                 return self._look_up(key, terms, now)._replace(until=overdue_at, lookup=None)
+            good_until = now + _UNANSWERED_REPEAT_S
         confirmation = self.confirmation(entry, now)
         if now - confirmation.at >= CONFIRMED_FOR_S:
             return self._confirm(key, entry, confirmation, terms, now)

@@ -11,7 +11,7 @@ import os
 import resource
 import select
 import socket
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -76,7 +76,7 @@ class Admission:
     def __init__(self) -> None:
         self._spare = os.open(os.devnull, os.O_RDONLY)
         self._epoll = select.epoll()
-        self._holdings: dict[int, _Holding] = {}
+        self._holdings: defaultdict[int, _Holding] = defaultdict(_Holding)
         self._held = 0
         self.half_closed: dict[int, _HalfClosed] = {}
         self.accepted = 0
@@ -104,7 +104,7 @@ class Admission:
 
     def admit(self, connected: socket.socket, owner: Credentials) -> bool:
         """Returns True if the caller is to serve it and later call `leave`. Otherwise it is half-closed or closed."""
-        holding = self._holdings.setdefault(owner.uid, _Holding())
+        holding = self._holdings[owner.uid]
         holding.held += 1
         self._held += 1
         has_room = self._make_room(holding)

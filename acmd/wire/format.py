@@ -7,6 +7,9 @@ from typing import Any
 
 from construct import Struct
 
+# To compile a format takes as long as this many uses without, and the daemon uses most formats only a few times.
+_USES_BEFORE_COMPILING = 64
+
 
 class Malformed(ValueError):
     """The sender's bytes do not fit the format."""
@@ -18,23 +21,27 @@ class Format:
     def __init__(self, *fields: Any) -> None:
         self.declared = Struct(*fields)
         self.size: int = self.declared.sizeof()
+        self._uses = 0
+
+    def _codec(self) -> Any:
+        self._uses += 1
+        return self.declared if self._uses < _USES_BEFORE_COMPILING else self._compiled
 
     @cached_property
     def _compiled(self) -> Any:
-        """Compile on first use, since that takes about a millisecond and many formats are never used."""
         return self.declared.compile()
 
     @cached_property
     def _zeros(self) -> dict[str, Any]:
-        return dict(self._compiled.parse(bytes(self.size)))
+        return {name: value for name, value in self.declared.parse(bytes(self.size)).items() if name != "_io"}
 
     def parse(self, data: bytes, offset: int = 0) -> Any:
         if len(data) - offset < self.size:
             raise Malformed(f"{len(data) - offset} bytes where {self.size} are needed")
-        return self._compiled.parse(data[offset : offset + self.size])
+        return self._codec().parse(data[offset : offset + self.size])
 
     def build(self, **fields: Any) -> bytes:
-        data: bytes = self._compiled.build(self._zeros | fields)
+        data: bytes = self._codec().build(self._zeros | fields)
         if len(data) != self.size:
             raise ValueError(f"fields of the wrong size: {fields}")
         return data

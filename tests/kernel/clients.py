@@ -40,6 +40,8 @@ class RdmaProgram(Program):
         self.ask(f"source {ip or 'none'}")
 
     def getaddrinfo(self, ip: str) -> Route:
+        """acmd refuses a neighbour that it has not heard of yet, so it first gets time to read the kernel's events."""
+        self._guest.sleep(0.05)
         return Route(**self.ask(f"info {ip}"))
 
     def follow(self, how: str) -> Route:

@@ -7,6 +7,7 @@ import socket
 import struct
 
 import pytest
+from construct import Bytes, StreamError
 from hypothesis import given
 from hypothesis import strategies as st
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
@@ -37,15 +38,17 @@ GID_A, GID_B = bytes(range(1, 17)), bytes(range(17, 33))
 def test_compiled_formats_agree_with_interpreted_ones(name, data):
     form = FORMATS[name]
     parsed = form.parse(data)
-    assert parsed == form.declared.parse(data)
-    assert form.build(**parsed) == data[: form.size]
+    assert parsed == form.declared.parse(data) == form._compiled.parse(data)
+    assert form.build(**parsed) == form._compiled.build(parsed) == data[: form.size]
     with pytest.raises(Malformed):
         form.parse(data[: form.size - 1])
 
 
 def test_a_field_of_the_wrong_size_is_not_built():
-    with pytest.raises(ValueError, match="wrong size"):
-        acm.HEADER.build(tid=b"short")
+    form = Format("tid" / Bytes(8))
+    for _ in range(100):  # It is compiled on the way.
+        with pytest.raises((ValueError, StreamError)):
+            form.build(tid=b"short")
 
 
 def test_path_record_fields_lie_where_the_specification_puts_them():
