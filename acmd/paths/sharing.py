@@ -26,7 +26,7 @@ from acmd.paths.table import Table
 from acmd.paths.votes import Votes, parts_to_share, sl_and_lifetime
 from acmd.wire.format import Malformed
 from acmd.wire.ib import MTU_BYTES, UNICAST_LIDS, gid_text
-from acmd.wire.path import DGID
+from acmd.wire.path import dlid_of
 from acmd.wire.sa_records import Group, acm_mgid, join_request
 from acmd.wire.sharing import TOPIC, Kind, Message, lids_in_part, sharing_mgid, topic_of
 from acmd.wire.text import Trouble
@@ -213,7 +213,7 @@ class Listener:
         is_wanted = self._burst.is_listening
         self.take_votes()  # The port has no more use for the tables of others.
         port = self._context.info
-        paths = [path for path in table if path[DGID] not in port.gids]  # The path to the own port has no lifetime.
+        paths = [path for path in table if dlid_of(path) != port.lid]  # The path to the own port has no lifetime.
         for seen in set(map(sl_and_lifetime, paths)):
             self.compare(seen, "this port's table")
         if Kind.SECOND_SL in self._objections - self._heard_objections:

@@ -28,7 +28,7 @@ from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
 from acmd.paths.table import Table
 from acmd.paths.votes import is_at_full_speed, paths_like, sl_and_lifetime
-from acmd.wire.ib import FULL_MEMBER, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
+from acmd.wire.ib import FULL_MEMBER, GUID, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
 from acmd.wire.question import Origin, Step
 from acmd.wire.sa import PROBE
@@ -168,7 +168,7 @@ class Tables:
 
     def note_answer(self, burst: BurstState, key: PathKey, path: bytes, latency_s: float, *, resent: bool) -> None:
         now = trio.current_time()
-        if path[DGID] in self._port.gids:
+        if dlid_of(path) == self._port.lid:
             return
         if resent:
             burst.rule.lost()
@@ -263,7 +263,7 @@ class Tables:
         mark = self._cache.mark
         votes = listener.take_votes()
         model = next((path for path, _ in burst.answers.values() if is_at_full_speed(path, self._port)), None)
-        own_guids = {gid[8:] for gid in self._port.gids}  # No echo would show that their LID is wrong.
+        own_guids = {gid[GUID] for gid in self._port.gids}  # No echo would show that their LID is wrong.
         entries = [(lid, guid) for lid, guid in votes.entries(self._port.lmc) if guid not in own_guids]
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
@@ -317,7 +317,7 @@ class Tables:
                     raise
                 except ResolveError:
                     path = None
-            if path and path[DGID] not in self._port.gids:
+            if path and dlid_of(path) != self._port.lid:
                 if burst.listener:
                     burst.listener.compare(sl_and_lifetime(path), "an answer of the SA")
                 self._check(burst, drawn, path, trio.current_time(), drawn=True)

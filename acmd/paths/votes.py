@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from acmd.host.interfaces import PortInfo
-from acmd.wire.ib import CODE_BITS, UNICAST_LIDS
-from acmd.wire.path import DGID, DLID, LIFETIME, MTU, RATE, SL, dlid_of
+from acmd.wire.ib import CODE_BITS, GUID, PREFIX, UNICAST_LIDS
+from acmd.wire.path import DGID, DLID, LIFETIME, MTU, RATE, SGID, SL, dlid_of
 from acmd.wire.sharing import GUID_SIZE, Message
 
 MAX_SENDERS = 24  # Each may hold 0.4 MB of a listener's memory.
@@ -28,14 +28,13 @@ def is_at_full_speed(path: bytes, port: PortInfo) -> bool:
 
 
 def parts_to_share(paths: Iterable[bytes], port: PortInfo, lids_per_part: int) -> list[bytes]:
-    """The port lists itself too, so that the tables of all ports are the same bytes."""
-    prefix = port.gids[0][:8]
-    guids = {port.lid >> port.lmc: port.gids[0][8:]}
+    """`paths` lead to other ports. The port lists itself too, so that the tables of all ports are the same bytes."""
+    guids = {port.lid >> port.lmc: port.gids[0][GUID]}
     for path in paths:
         number, further = divmod(dlid_of(path), 1 << port.lmc)
         gid = path[DGID]
-        if is_at_full_speed(path, port) and not further and gid.startswith(prefix) and gid != port.gids[0]:
-            guids[number] = _NO_GUID if number in guids else gid[8:]  # Alias GUIDs are left to the SA.
+        if is_at_full_speed(path, port) and not further and gid[PREFIX] == path[SGID][PREFIX]:
+            guids[number] = _NO_GUID if number in guids else gid[GUID]  # Alias GUIDs are left to the SA.
     firsts = range(0, max(guids) + 1, lids_per_part)
     return [b"".join([guids.get(n, _NO_GUID) for n in range(first, first + lids_per_part)]) for first in firsts]
 
