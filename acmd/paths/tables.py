@@ -264,7 +264,10 @@ class Tables:
         votes = listener.take_votes()
         model = next((path for path, _ in burst.answers.values() if is_at_full_speed(path, self._port)), None)
         own_guids = {gid[GUID] for gid in self._port.gids}  # No echo would show that their LID is wrong.
-        entries = [(lid, guid) for lid, guid in votes.entries(self._port.lmc) if guid not in own_guids]
+        entries = []
+        for part in votes.entries_by_part(self._port.lmc):
+            entries += [(lid, guid) for lid, guid in part if guid not in own_guids]
+            await trio.lowlevel.checkpoint()
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return

@@ -264,12 +264,16 @@ async def test_port_that_shows_fe80_shares_the_peers_under_the_sas_prefix(rig):
     assert port.gids[0][:8] != prefix and part[9 * 8 : 11 * 8] == b"neighbor" + bytes(8)
 
 
+def entries(votes, lmc):
+    return [entry for part in votes.entries_by_part(lmc) for entry in part]
+
+
 def test_each_port_has_one_vote_and_senders_are_bounded():
     votes = Votes()
     for sender in [1] * 50 + list(range(2, 200)):
         guid = bytes([1 if sender == 1 else 2 if sender <= MAX_SENDERS else 3]) * 8
         votes.add(sender, Message(Kind.TABLE, TOPIC, part=0, parts=1, guids=guid * LIDS))
-    assert {guid for _, guid in votes.entries(0)} == {b"\2" * 8}
+    assert {guid for _, guid in entries(votes, 0)} == {b"\2" * 8}
 
 
 def test_part_that_most_tables_lack_lists_nobody():
@@ -277,7 +281,7 @@ def test_part_that_most_tables_lack_lists_nobody():
     for sender in range(16):
         for packet in table_packets(true_guid, parts=2 if sender < 5 else 1):
             votes.add(sender, Message.decode(packet, LIDS))
-    assert max(lid for lid, _ in votes.entries(0)) == LIDS - 1
+    assert max(lid for lid, _ in entries(votes, 0)) == LIDS - 1
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.binary(min_size=7, max_size=7), st.integers(0, 2100)), max_size=12))
@@ -294,7 +298,7 @@ def test_any_packet_is_refused_or_gives_unicast_lids(packets):
                 assert Message.decode(message.encode(), LIDS) == message
                 if message.kind is Kind.TABLE:
                     votes.add(sender, message)
-    assert all(lid in UNICAST_LIDS for lid, _ in votes.entries(7))
+    assert all(lid in UNICAST_LIDS for lid, _ in entries(votes, 7))
 
 
 def test_another_version_is_refused():
