@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab.agreement.configurations import BLUE, QOS, SIDE, TCP_SERVICES, TORUS_2QOS, policy, routed_by
 from tests.lab.client import dst, lookup, path
-from tests.lab.cluster import ANSWERS_TO_LISTEN, BINDINGS, Cluster, Stranger
+from tests.lab.cluster import ANSWERS_TO_LISTEN, BINDINGS, CROWDED_S, Cluster, Stranger
 from tests.lab.daemons import has_joined, memory_mib, start_ibacm
 from tests.lab.fabric.nodes import LIMITED_DEFAULT_PARTITION, partition, port_guid
 from tests.lab.fabric.topologies import HOSTS_PER_LEAF, SPINES, fat_tree, torus
@@ -57,6 +57,18 @@ def test_a_launch_under_qos_shares_and_stock_ibacm_does_not_notice(make_cluster)
     assert lookup(ibacm.host, dst(fabric.host(1).ip)) == true_path(ibacm.host, 1)
     assert "acmp_process_recv" in ibacm.log()[len(log) :], "it logs each packet that it gets"
     assert not [error for error in fabric.sm_errors() if "ERR 1B" in error]
+
+
+def test_where_chance_picks_the_fetchers_some_fetch_and_the_rest_listen(make_cluster):
+    nodes = list(range(60, 86))  # The lab's two daemons have room for 13 ports each.
+    peers = range(59, 19, -1)
+    cluster = make_cluster(nodes, opensm_options=QOS)
+    cluster.fabric.set_faults(delay_s=CROWDED_S)
+    cluster.ask(nodes, peers)
+    assert cluster.differences() == []
+    fetchers = {node for node in nodes if cluster.fabric.sent(node, "table")}
+    assert FETCHERS <= len(fetchers) < len(nodes)
+    assert_spared(cluster, set(nodes) - fetchers, peers)
 
 
 def test_a_rule_on_a_fixed_port_is_kept_apart_from_the_ephemeral_ones(make_cluster):
