@@ -10,12 +10,11 @@ import pytest
 
 from tests.lab.clock import skip_time
 from tests.lab.fabric import frames
-from tests.lab.fabric.crowd import launch_limit_s
 from tests.lab.fabric.frames import DATAGRAM_HEADER, GSI_QKEY, UMAD_ADDRESS, UMAD_CONTROL, UMAD_ROUTE, UMAD_SIZE
 from tests.lab.fabric.nodes import node_gid, partition
 from tests.lab.fabric.topologies import fat_tree
 from tests.lab.programs import sa_paths
-from tests.lab.waiting import timed, wait_for
+from tests.lab.waiting import wait_for
 
 BLUE = 0x8123
 ECHO = struct.pack(">4B4xQH238x", 1, 7, 2, 1, 99, 1)
@@ -74,15 +73,12 @@ def test_a_skip_wakes_a_sleeper_and_later_sleeps_keep_their_length(fabric):
     assert sleeper.wait(30) == 0
 
 
-def test_a_table_waits_for_the_crowds_and_rates_are_mixed(make_fabric):
+def test_rates_can_be_mixed_and_a_table_is_counted(make_fabric):
     fabric = make_fabric(cabling=fat_tree(99, slow_every=7), opensm_options="enable_quirks TRUE")
     host = fabric.host(1)
     paths = sa_paths(host)
     assert {found.rate for found in paths} >= {2, 7, 12, 16, 17}  # 2.5, 40, 56, 100 and 200 Gb/s
     assert len({found.mtu for found in paths}) == 2
 
-    fabric.set_faults(crowd=2500)
-    done, seconds = timed(lambda: host.run("saquery", "PR", "--slid", host.lid))
-    assert done.returncode == 0
-    assert seconds > 25 * launch_limit_s(100)
+    assert host.run("saquery", "PR", "--slid", host.lid).returncode == 0
     assert fabric.sent(1, "table") == 1

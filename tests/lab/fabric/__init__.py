@@ -12,6 +12,5 @@ What it does not prove:
 - There is no RDMA netlink and no rdma_cm device, so `rdma_getaddrinfo` works but connections do not.
 - Port events, BUSY and redirects are synthetic. Tables arrive already reassembled.
 - Peers' kernels are a model (kernels.py), and P_Keys are enforced only for their echoes and for multicast.
-- The crowd is a model (crowd.py): every node sends what one host sends, at the same moment, into one queue.
 - /var/lib and /var/cache are shared between hosts. An adapter has only the verbs in adapter.c.
 """

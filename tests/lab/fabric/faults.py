@@ -56,7 +56,6 @@ class Faults:
     truncate: str = ""  # a kind of reply that is cut short, in the middle of a record
     hold: str = ""  # a kind of reply that is kept back until the faults next change
     always_redirect: bool = False  # every request is sent on, wherever it went
-    crowd: int = 0  # how many nodes send each request, all into the SA's one queue
     echo_loss: float = 0  # the share of echoes that get no reply
     echo_any_gid: bool = False  # a port answers, from its own GID, an echo that names another
 

@@ -34,7 +34,7 @@ CHECKOUT = Path(__file__).resolve().parents[3]
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 SWEEP_SECONDS = 300
 UNICAST_LIDS = 0xC000
-NOT_REQUESTS = ("multicast", "echo", "overflow")
+NOT_REQUESTS = ("multicast", "echo")
 
 GUID_INFO_RECORD = 0x30
 PKEY_TABLE_RECORD = 0x33
@@ -310,7 +310,7 @@ class Fabric:
     def sent(self, node: int, *kinds: str, transport: str = "") -> int:
         """How many requests a node has sent: all to the SA, or these kinds.
 
-        Beside those of `kind_of` there are "multicast", "echo", and "overflow": what the crowd's queue dropped.
+        Beside those of `kind_of` there are "multicast" and "echo".
         """
         rows = ((*key.split(), count) for key, count in self.control()["counts"].items())
         return sum(
@@ -323,14 +323,6 @@ class Fabric:
 
     def echoed_lids(self, node: int) -> list[int]:
         return self.control(echoed_by=node_name(node))["echoed"]
-
-    def sa_seconds(self, node: int) -> float:
-        """What a node's requests have cost the SA, at the prices in crowd.py."""
-        return self.control()["sa_seconds"].get(node_name(node), 0)
-
-    def sa_queue_s(self) -> float:
-        """How long the crowd's queue is now."""
-        return self.control()["queue_s"]
 
     def has_joined(self, node: int) -> bool:
         """Whether a queue pair on the node would receive from some multicast group."""

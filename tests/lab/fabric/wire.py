@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from errno import ETIMEDOUT
 
 from tests.lab.fabric import frames
-from tests.lab.fabric.crowd import SaQueue, cost_s
 from tests.lab.fabric.faults import DELETE, MAD_SIZE, REDIRECT_QPN, REPORT, RESPONSE, SA_CLASS, SET, Faults, kind_of
 from tests.lab.fabric.frames import (
     DATAGRAM_HEADER,
@@ -48,17 +47,12 @@ def later(seconds: float, function, *args) -> asyncio.TimerHandle:
     return asyncio.get_running_loop().call_later(seconds, function, *args)
 
 
-def now() -> float:
-    return asyncio.get_running_loop().time()
-
-
 class Wire:
     """Every port's state, all that is open on the ports, and what has passed between them."""
 
     def __init__(self) -> None:
         self.ports: dict[str, dict] = {}  # node -> lid, lmc, gid, pkeys, up
         self.kernels: dict[int, Kernel] = {}  # by LID
-        self.cabled_ports = 0
         self.unlinked: set[str] = set()
         self.peers: set[Peer] = set()
         self.joined: set[tuple[str, bytes]] = set()  # node, MGID: what the present SM routes
@@ -67,9 +61,7 @@ class Wire:
         self.faults = Faults()
         self.held: list[Packet] = []
         self.counts: Counter[str] = Counter()  # by "node kind transport"
-        self.sa_seconds: Counter[str] = Counter()  # by node, at the costs in crowd.py
         self.echoed: defaultdict[str, set[int]] = defaultdict(set)  # node -> LIDs
-        self.queue = SaQueue()
         self.agent_stamps = itertools.count(1)
 
     def is_up(self, node: str) -> bool:
@@ -98,19 +90,10 @@ class Wire:
         arriving = Packet(packet.source, packet.source_qpn, packet.lid, 1, packet.mad)
         if not packet.mad[3] & RESPONSE and (reply := self.faults.reply_instead(packet.mad, packet.lid, packet.qpn)):
             self._deliver(Packet(managers[0].node, 1, self.ports[packet.source]["lid"], packet.source_qpn, reply))
+        elif self.faults.delay_s:
+            later(self.faults.delay_s, self._deliver, arriving)
         else:
-            self._enqueue(arriving)
-
-    def _enqueue(self, packet: Packet) -> None:
-        work_s = cost_s(packet.mad, self.cabled_ports)
-        self.sa_seconds[packet.source] += work_s
-        queued_s = self.queue.join(now(), work_s * self.faults.crowd)
-        if queued_s is None:
-            self.counts[f"{packet.source} overflow any"] += 1
-        elif wait_s := self.faults.delay_s + queued_s:
-            later(wait_s, self._deliver, packet)
-        else:
-            self._deliver(packet)
+            self._deliver(arriving)
 
     def _from_sa(self, packet: Packet) -> None:
         join = self.joining.pop(packet.mad[8:16], None)
@@ -202,8 +185,7 @@ class Wire:
         """As when no host had yet been made."""
         self.ports = {sm_node: self.ports[sm_node]}
         self.faults = Faults()
-        self.queue = SaQueue()
-        for record in (self.joining, self.held, self.counts, self.sa_seconds, self.echoed):
+        for record in (self.joining, self.held, self.counts, self.echoed):
             record.clear()
 
     def control(self, order: dict) -> dict:
@@ -215,7 +197,6 @@ class Wire:
         if "kernels" in order:
             kernels = [Kernel(*fields) for fields in order["kernels"]]
             self.kernels = {lid: kernel for kernel in kernels for lid in kernel.lids}
-            self.cabled_ports = len(kernels)
         if "faults" in order:
             self.faults = Faults(**order["faults"])
             released = self.held
@@ -230,8 +211,6 @@ class Wire:
                 peer.transport.close()
         return {
             "counts": self.counts,
-            "sa_seconds": self.sa_seconds,
-            "queue_s": self.queue.length_s(now()),
             "echoed": sorted(self.echoed.get(order.get("echoed_by"), ())),
             "held": len(self.held),
             "open": [peer.node for peer in self.peers],
