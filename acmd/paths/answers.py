@@ -18,7 +18,7 @@ from acmd.lookup.errors import ResolveError
 from acmd.lookup.pending import PendingLookups
 from acmd.paths.cache import PathCache
 from acmd.paths.keys import CachedPath, PathKey, TableKey, same_route
-from acmd.paths.table import Table
+from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, gid_text, partition
 from acmd.wire.path import DGID, RECORD, SL, PathRecord, dlid_of
@@ -26,7 +26,6 @@ from acmd.wire.question import Origin, Step
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
 
 _NO_SUCH_PATH = (NO_RECORDS, INVALID_GID, INVALID_REQUEST)
-_PATHS_AT_A_TIME = 512  # Clients are served between one batch and the next.
 # One query is repeated so often to see whether the SA draws SLs at random. With only two SLs, that fails once in 500.
 _DRAWS = 10
 _MOST_CHANGES_LISTED = 16  # for each table
@@ -125,7 +124,7 @@ class Answers:
                     self._context.counters.sa.changes += 1
                     if changes <= _MOST_CHANGES_LISTED:
                         self._context.report(change_text(old.path, path), NOTICE)
-                if count % _PATHS_AT_A_TIME == 0:
+                if count % PATHS_AT_A_TIME == 0:
                     await trio.lowlevel.checkpoint()
         if changes > _MOST_CHANGES_LISTED:
             self._context.report(f"{changes - _MOST_CHANGES_LISTED} more paths have changed", NOTICE)
@@ -135,7 +134,7 @@ class Answers:
     async def fill(self, table: Table, paths: Iterable[bytes], mark: int) -> None:
         """Add the paths that were asked for at `mark`, a few at a time. Call `install` next, without waiting."""
         remaining = iter(paths)
-        while batch := list(islice(remaining, _PATHS_AT_A_TIME)):
+        while batch := list(islice(remaining, PATHS_AT_A_TIME)):
             table.extend(batch)
             await trio.lowlevel.checkpoint()
         if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.

@@ -22,8 +22,8 @@ from acmd.host.interfaces import DeviceError, QueuePair, Remote
 from acmd.lookup.context import PortContext
 from acmd.paths.burst import Burst
 from acmd.paths.keys import TableKey
-from acmd.paths.table import Table
-from acmd.paths.votes import Votes, parts_to_share, sl_and_lifetime
+from acmd.paths.table import PATHS_AT_A_TIME, Table
+from acmd.paths.votes import TableToShare, Votes, sl_and_lifetime
 from acmd.wire.format import Malformed
 from acmd.wire.ib import MTU_BYTES, UNICAST_LIDS, gid_text
 from acmd.wire.path import dlid_of
@@ -213,15 +213,19 @@ class Listener:
         is_wanted = self._burst.is_listening
         self.take_votes()  # The port has no more use for the tables of others.
         port = self._context.info
-        paths = [path for path in table if dlid_of(path) != port.lid]  # The path to the own port has no lifetime.
-        for seen in set(map(sl_and_lifetime, paths)):
-            self.compare(seen, "this port's table")
+        to_share = TableToShare(port)
+        for count, path in enumerate(table, 1):
+            if dlid_of(path) != port.lid:  # The path to the own port has no lifetime.
+                self.compare(sl_and_lifetime(path), "this port's table")
+                to_share.add(path)
+            if count % PATHS_AT_A_TIME == 0:
+                await trio.lowlevel.checkpoint()
         if Kind.SECOND_SL in self._objections - self._heard_objections:
             self._membership.send(Message(Kind.SECOND_SL, self._topic))  # There are few fetchers, so none delays.
         if self._objections or not (is_wanted and self._sl_and_lifetime):
             return
         self._context.counters.sa.tables_shared += 1
-        parts = parts_to_share(paths, port, self._membership.lids_per_part)
+        parts = to_share.parts(self._membership.lids_per_part)
         for number, guids in enumerate(parts):
             self._membership.send(Message(Kind.TABLE, self._topic, *self._sl_and_lifetime, number, len(parts), guids))
             await trio.lowlevel.checkpoint()

@@ -15,6 +15,7 @@ from acmd.wire.question import Origin
 _SIZE = RECORD.size
 _AMBIGUOUS = 0xFFFF  # It stands for a LID that alias GUIDs share. Only the SA knows which is the port's own.
 MAX_PATHS = _AMBIGUOUS - 1  # A subnet has fewer LIDs than that.
+PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each batch of this size.
 
 
 class Table:

@@ -27,16 +27,24 @@ def is_at_full_speed(path: bytes, port: PortInfo) -> bool:
     return path[MTU] & CODE_BITS == port.mtu_code and path[RATE] & CODE_BITS == port.rate_code
 
 
-def parts_to_share(paths: Iterable[bytes], port: PortInfo, lids_per_part: int) -> list[bytes]:
-    """`paths` lead to other ports. The port lists itself too, so that the tables of all ports are the same bytes."""
-    guids = {port.lid >> port.lmc: port.gids[0][GUID]}
-    for path in paths:
-        number, further = divmod(dlid_of(path), 1 << port.lmc)
+class TableToShare:
+    """The GUIDs that a port shares. The port lists itself too, so that the tables of all ports are the same bytes."""
+
+    def __init__(self, port: PortInfo) -> None:
+        self._port = port
+        self._guids = {port.lid >> port.lmc: port.gids[0][GUID]}
+
+    def add(self, path: bytes) -> None:
+        """The path must lead to another port. Alias GUIDs are left to the SA."""
+        number, further = divmod(dlid_of(path), 1 << self._port.lmc)
         gid = path[DGID]
-        if is_at_full_speed(path, port) and not further and gid[PREFIX] == path[SGID][PREFIX]:
-            guids[number] = _NO_GUID if number in guids else gid[GUID]  # Alias GUIDs are left to the SA.
-    firsts = range(0, max(guids) + 1, lids_per_part)
-    return [b"".join([guids.get(n, _NO_GUID) for n in range(first, first + lids_per_part)]) for first in firsts]
+        if is_at_full_speed(path, self._port) and not further and gid[PREFIX] == path[SGID][PREFIX]:
+            self._guids[number] = _NO_GUID if number in self._guids else gid[GUID]
+
+    def parts(self, lids_per_part: int) -> list[bytes]:
+        guids = self._guids
+        firsts = range(0, max(guids) + 1, lids_per_part)
+        return [b"".join([guids.get(n, _NO_GUID) for n in range(first, first + lids_per_part)]) for first in firsts]
 
 
 class Votes:

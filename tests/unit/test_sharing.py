@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from acmd.host.interfaces import DeviceError, Packet, Remote
 from acmd.paths.burst import FETCHERS
 from acmd.paths.sharing import MAX_PACKETS
-from acmd.paths.votes import MAX_SENDERS, Votes, parts_to_share
+from acmd.paths.votes import MAX_SENDERS, TableToShare, Votes
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.format import Malformed
@@ -260,7 +260,10 @@ async def test_port_that_shows_fe80_shares_the_peers_under_the_sas_prefix(rig):
     prefix = bytes.fromhex("fec0 0000 0000 0001")
     to_peer = PathRecord(prefix + b"neighbor", prefix + port.gids[0][8:], 9, mtu=port.mtu_code, rate=port.rate_code)
     to_far_port = to_peer._replace(dgid=bytes(8) + b"far away", dlid=10)
-    (part,) = parts_to_share([to_peer.encode(), to_far_port.encode()], port, LIDS)
+    to_share = TableToShare(port)
+    to_share.add(to_peer.encode())
+    to_share.add(to_far_port.encode())
+    (part,) = to_share.parts(LIDS)
     assert port.gids[0][:8] != prefix and part[9 * 8 : 11 * 8] == b"neighbor" + bytes(8)
 
 
