@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import trio
 
 from acmd.addresses.neighbours import Outlet
+from acmd.base.containers import batches
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
 from acmd.node.active import ActivePort, Endpoint
@@ -33,13 +33,12 @@ from acmd.wire.ib import NO_GID, Gid, gid_text
 from acmd.wire.path import PathRecord, dlid_of, pkey_of
 from acmd.wire.question import Origin, Target, port_text
 
-T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], Awaitable[None]]  # is told how many are done, and of how many
 OnDifference: TypeAlias = Callable[[Difference], Awaitable[None]]
 
 VERIFY_PER_S = 200
 VERIFY_SAMPLE = 32  # paths that a user other than root may verify at one go
-_ENTRIES_PER_TURN = 32
+ENTRIES_PER_TURN = 32
 _SIGN_OF_LIFE_S = 2.0  # a table may take minutes, and acmctl takes a long silence for a hang
 
 
@@ -122,7 +121,7 @@ class Caches:
             # All entries are copied first, since one correction may drop others from the cache.
             cached = []
             for port in self._node.directory.active:
-                for batch in batches(port.paths.cache.entries()):
+                for batch in batches(port.paths.cache.entries(), ENTRIES_PER_TURN):
                     cached += [(port, key, entry) for key, entry in batch]
                     await trio.lowlevel.checkpoint()
             chosen = random.sample(cached, min(VERIFY_SAMPLE, len(cached))) if only_sample else cached
@@ -157,12 +156,6 @@ async def _warm(port: ActivePort, endpoint: Endpoint, asker: Process, show_life:
                 return await table.outcome()
             await show_life()
     return 0
-
-
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
-    """The items in lists so short that a caller who awaits between them does not hold clients up."""
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, _ENTRIES_PER_TURN)), [])
 
 
 def age_s(confirmed_at: float | None) -> float | None:

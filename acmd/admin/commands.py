@@ -11,7 +11,7 @@ from functools import partial
 
 import trio
 
-from acmd.admin.caches import Caches, batches
+from acmd.admin.caches import ENTRIES_PER_TURN, Caches
 from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
 from acmd.admin.explain import Pinger, explain
@@ -20,6 +20,7 @@ from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
 from acmd.admin.recorder import Recorder
 from acmd.admin.reports import Reporter, Servers
+from acmd.base.containers import batches
 from acmd.base.tasks import gather
 from acmd.config.options import Effect, OptionSource, changed_options
 from acmd.config.settings import Settings
@@ -219,7 +220,7 @@ class StateCommands:
     async def history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
         names = await self.targets.names_of(command.dest)
         history = self.recorder.history
-        for batch in batches(history.entries()):
+        for batch in batches(history.entries(), ENTRIES_PER_TURN):
             await call.send_items(
                 entry if call.is_privileged else as_seen_by(call.caller.uid, entry)
                 for entry in batch
@@ -297,7 +298,7 @@ class CacheCommands:
             )
 
         count = 0
-        for batch in batches(self.caches.entries()):
+        for batch in batches(self.caches.entries(), ENTRIES_PER_TURN):
             found = list(filter(matches, batch))
             await call.send_items(found)
             count += len(found)

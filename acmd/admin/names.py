@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 
 import trio
 
-from acmd.base.containers import Bounded
+from acmd.base.containers import Bounded, batches
 from acmd.fabric.sa import SaState
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
@@ -58,8 +58,7 @@ class Names:
         """For each port, its first name or else its first IP address. A link-local address only repeats the GID."""
         found: dict[Gid, Address] = {}
         listed = ((address, gid) for _, address, gid in self._node.settings.hosts.entries())
-        known = chain(listed, self._of_endpoints())
-        while batch := list(islice(known, _ADDRESSES_PER_TURN)):
+        for batch in batches(chain(listed, self._of_endpoints()), _ADDRESSES_PER_TURN):
             for address, gid in batch:
                 is_wanted = gid in wanted and not address.is_link_local
                 if is_wanted and (gid not in found or (found[gid].is_ip and not address.is_ip)):

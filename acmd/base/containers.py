@@ -1,15 +1,22 @@
-"""Small containers with no I/O: a bounded mapping, a queue that is fair to its owners, and a token bucket."""
+"""Small containers with no I/O: a bounded mapping, a queue that is fair to its owners, a token bucket, and batches."""
 
 from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+
+def batches(items: Iterable[V], size: int) -> Iterator[list[V]]:
+    """The items in short lists, so that a caller who awaits between them does not hold clients up."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 class Bounded(dict[K, V]):

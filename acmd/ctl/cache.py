@@ -22,10 +22,8 @@ from acmd.wire.control.entries import (
     Verify,
     Warm,
 )
-from acmd.wire.question import Origin
+from acmd.wire.question import FIRST_EPHEMERAL_PORT, Origin
 
-# A table that serves all ephemeral ports is kept under the service ID of the first of them.
-_FIRST_EPHEMERAL_PORT = 32768
 _MOST_SLOW_PEERS_NAMED = 1024  # switches look slow too, and only the SA can tell them from nodes
 
 
@@ -33,7 +31,8 @@ def _service(entry: CacheEntry) -> str:
     if not (isinstance(entry, PathEntry) and entry.service_id):
         return ""
     is_of_table = entry.origin in (Origin.TABLE, Origin.SHARED_TABLE)
-    if is_of_table and entry.service_id & 0xFFFF == _FIRST_EPHEMERAL_PORT:
+    # A table that serves all ephemeral ports is kept under the service ID of the first of them.
+    if is_of_table and entry.service_id & 0xFFFF == FIRST_EPHEMERAL_PORT:
         return f" service {entry.service_id:#x} and up"
     return f" service {entry.service_id:#x}"
 

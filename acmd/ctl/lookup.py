@@ -32,12 +32,12 @@ from acmd.wire.control.diagnosis import EchoReport, Ping, PingReport
 from acmd.wire.control.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport, Resolve
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.ib import gid_text, parse_gid
-from acmd.wire.question import Origin, host_of_nid
+from acmd.wire.question import TCP_SERVICES, Origin, host_of_nid
 from acmd.wire.text import Trouble
 
 Report = TypeVar("Report", LookupReport, PingReport)
 
-_LUSTRE_SERVICE_ID = 0x0106_0000 + 987  # its default port, in rdma_cm's TCP port space
+_LUSTRE_SERVICE_ID = TCP_SERVICES + 987  # its default port
 _NOT_INFINIBAND = "skipped, as this node does not route it over InfiniBand"
 _JUST_NOW_S = 0.1
 _ORIGINS = {

@@ -121,10 +121,8 @@ def _source(option: RunningOption) -> Styled:
 
 def config(daemon: Daemon, arguments: Namespace) -> int:
     options = daemon.call(GetConfig())
-    if arguments.json:
-        show_json(options)
-    else:
-        show(Table(["OPTION", "VALUE", "FROM"], [[each.name, each.value, _source(each)] for each in options]))
+    rows = [[each.name, each.value, _source(each)] for each in options]
+    show_either(arguments.json, options, Table(["OPTION", "VALUE", "FROM"], rows))
     return 0
 
 

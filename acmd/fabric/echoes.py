@@ -20,7 +20,7 @@ from acmd.host.interfaces import Channel, DeviceError, Remote
 from acmd.lookup.context import PortContext
 from acmd.wire.echo import TID_SIZE, echo_request, echoed_tid
 from acmd.wire.ib import GSI_QPN, partition
-from acmd.wire.path import DGID, DLID, PKEY, SL, dlid_of, grh_of, pkey_of
+from acmd.wire.path import DGID, DLID, PKEY, dlid_of, grh_of, pkey_of, sl_of
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ class Echoes:
         peer = Remote(
             dlid_of(path),
             GSI_QPN,
-            path[SL] & 0xF,
+            sl_of(path),
             path[DGID],
             traffic_class=traffic_class,
             flow_label=flow_label,

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 
 import trio
 
+from acmd.base.containers import batches
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient
 from acmd.host.os.askers import DAEMON, Process
@@ -21,7 +22,7 @@ from acmd.paths.keys import CachedPath, PathKey, TableKey, same_route
 from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, gid_text, partition
-from acmd.wire.path import DGID, RECORD, SL, PathRecord, dlid_of
+from acmd.wire.path import DGID, RECORD, PathRecord, dlid_of, sl_of
 from acmd.wire.question import Origin, Step
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
 
@@ -110,7 +111,7 @@ class Answers:
         sls = set()
         for _ in range(_DRAWS):
             if path := await self.ask(key):
-                sls.add(path[SL] & 0xF)
+                sls.add(sl_of(path))
             if len(sls) > 1:
                 return True
         return False
@@ -133,8 +134,7 @@ class Answers:
 
     async def fill(self, table: Table, paths: Iterable[bytes], mark: int) -> None:
         """Add the paths that were asked for at `mark`, a few at a time. Call `install` next, without waiting."""
-        remaining = iter(paths)
-        while batch := list(islice(remaining, PATHS_AT_A_TIME)):
+        for batch in batches(paths, PATHS_AT_A_TIME):
             table.extend(batch)
             await trio.lowlevel.checkpoint()
         if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.

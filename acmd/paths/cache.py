@@ -11,7 +11,7 @@ from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
 from acmd.wire.ib import GUID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, dlid_of
-from acmd.wire.question import Origin, Qos
+from acmd.wire.question import FIRST_EPHEMERAL_PORT, Origin, Qos
 
 MAX_SINGLE_PATHS = 65536
 
@@ -59,9 +59,8 @@ def _ends(entry: CachedPath) -> tuple[Gid | int, ...]:
 MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
 MAX_TABLES = 256
 _REMEMBERED_ENDS = 4096
-# rdma_cm's service ID is a port space (IPoIB, TCP, UDP or IB) and then a port. Linux draws ports from 32768 up.
+# rdma_cm's service ID is a port space (IPoIB, TCP, UDP or IB) and then a port.
 _PORT_SPACES = (0x0002, 0x0106, 0x0111, 0x013F)
-_EPHEMERAL = 32768
 
 
 class PathCache:
@@ -88,13 +87,14 @@ class PathCache:
     def is_for_ephemeral_ports(self, key: PathKey | TableKey) -> bool:
         """A QoS policy cannot mean a port that the peer's kernel drew at random, so all such ports share one table."""
         service_id = key.qos.service_id or 0
-        return self.joins_ephemeral_ports and service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF >= _EPHEMERAL
+        is_ephemeral = service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF >= FIRST_EPHEMERAL_PORT
+        return self.joins_ephemeral_ports and is_ephemeral
 
     def table_name(self, key: PathKey) -> TableKey:
         """The name of the table that would hold this path."""
         qos = key.qos
         if qos.service_id and self.is_for_ephemeral_ports(key):
-            qos = Qos(qos.service_id & ~0xFFFF | _EPHEMERAL, qos.qos_class, qos.traffic_class)
+            qos = Qos(qos.service_id & ~0xFFFF | FIRST_EPHEMERAL_PORT, qos.qos_class, qos.traffic_class)
         return TableKey(key.sgid, key.slid, key.pkey, qos)
 
     def listed(self, key: PathKey, now: float | None = None) -> CachedPath | None:

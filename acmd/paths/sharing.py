@@ -177,14 +177,17 @@ class Listener:
             self.object(message.kind, f"LID {sender << port.lmc} has seen {what}")
             return
         if message.kind is Kind.TABLE:
-            self.compare((message.sl, message.lifetime), f"the table of LID {sender << port.lmc}")
+            self._compare((message.sl, message.lifetime), f"the table of LID {sender << port.lmc}")
         if self._burst.is_listening:
             if message.kind is Kind.TABLE:
                 self._votes.add(sender, message)
             is_whole = message.kind is Kind.TABLE and message.part >= message.parts - _LAST_PARTS
             self._burst.heard(sender, trio.current_time(), table=is_whole)
 
-    def compare(self, seen: tuple[int, int], where: str) -> None:
+    def compare_answer(self, path: bytes) -> None:
+        self._compare(sl_and_lifetime(path), "an answer of the SA")
+
+    def _compare(self, seen: tuple[int, int], where: str) -> None:
         """Object if this SL and packet lifetime are not those of all the launch's paths so far."""
         self._sl_and_lifetime = self._sl_and_lifetime or seen
         if seen != self._sl_and_lifetime:
@@ -216,8 +219,9 @@ class Listener:
         to_share = TableToShare(port)
         for count, path in enumerate(table, 1):
             if dlid_of(path) != port.lid:  # The path to the own port has no lifetime.
-                self.compare(sl_and_lifetime(path), "this port's table")
-                to_share.add(path)
+                self._compare(sl_and_lifetime(path), "this port's table")
+                if is_wanted:
+                    to_share.add(path)
             if count % PATHS_AT_A_TIME == 0:
                 await trio.lowlevel.checkpoint()
         if Kind.SECOND_SL in self._objections - self._heard_objections:

@@ -27,7 +27,7 @@ from acmd.paths.fetcher import Fetcher
 from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
 from acmd.paths.table import Table
-from acmd.paths.votes import is_at_full_speed, paths_like, sl_and_lifetime
+from acmd.paths.votes import is_at_full_speed, paths_like
 from acmd.wire.ib import FULL_MEMBER, GUID, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
 from acmd.wire.question import Origin, Step
@@ -177,7 +177,7 @@ class Tables:
             burst.rule.answered(latency_s)
         burst.answers.put(key, (path, now))
         if burst.listener:
-            burst.listener.compare(sl_and_lifetime(path), "an answer of the SA")
+            burst.listener.compare_answer(path)
         elif latency_s > QUICK_S and len(burst.peers) > 1 and now >= burst.may_listen_at:
             self._listen(burst, now)
         self._check(burst, key, path, now)
@@ -247,7 +247,7 @@ class Tables:
 
         self._context.lifetime.spawn(partial(listener.listen_while, until_the_end))
         for path, _ in list(burst.answers.values()):
-            listener.compare(sl_and_lifetime(path), "an answer of the SA")
+            listener.compare_answer(path)
 
     def _end_sharing(self, burst: BurstState, kind: Kind, why: str) -> None:
         self._context.report(f"sharing ends for this launch: {why}")
@@ -322,7 +322,7 @@ class Tables:
                     path = None
             if path and dlid_of(path) != self._port.lid:
                 if burst.listener:
-                    burst.listener.compare(sl_and_lifetime(path), "an answer of the SA")
+                    burst.listener.compare_answer(path)
                 self._check(burst, drawn, path, trio.current_time(), drawn=True)
                 return
         self._drop(burst)

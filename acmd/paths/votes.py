@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from acmd.host.interfaces import PortInfo
 from acmd.wire.ib import CODE_BITS, GUID, PREFIX, UNICAST_LIDS
-from acmd.wire.path import DGID, DLID, LIFETIME, MTU, RATE, SGID, SL, dlid_of
+from acmd.wire.path import DGID, DLID, LIFETIME, MTU, RATE, SGID, dlid_of, sl_of
 from acmd.wire.sharing import GUID_SIZE, Message
 
 MAX_SENDERS = 24  # Each may hold 0.4 MB of a listener's memory.
@@ -20,7 +20,7 @@ _NO_GUID = bytes(GUID_SIZE)
 
 
 def sl_and_lifetime(path: bytes) -> tuple[int, int]:
-    return path[SL] & 0xF, path[LIFETIME] & CODE_BITS
+    return sl_of(path), path[LIFETIME] & CODE_BITS
 
 
 def is_at_full_speed(path: bytes, port: PortInfo) -> bool:

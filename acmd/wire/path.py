@@ -128,6 +128,10 @@ def slid_of(path: bytes) -> int:
     return int.from_bytes(path[SLID], "big")
 
 
+def sl_of(path: bytes) -> int:
+    return path[SL] & 0xF
+
+
 def pkey_of(path: bytes) -> int:
     return int.from_bytes(path[PKEY], "big")
 

@@ -23,6 +23,9 @@ class Qos(NamedTuple):
 
 
 NO_QOS = Qos()
+# The last 16 bits of rdma_cm's service ID are a port. Linux draws ephemeral ports from this one up.
+FIRST_EPHEMERAL_PORT = 32768
+TCP_SERVICES = 0x0106_0000  # the service ID of TCP port 0
 
 
 class Question(NamedTuple):
