@@ -166,10 +166,11 @@ class Options:
         "support_ips_in_addr_cfg", SWITCH, "no", AT_RELOAD, "Accept IP addresses in ibacm_addr.cfg."
     )
     qos_refuse_librdmacm: bool = _option(
-        "qos_refuse_librdmacm", SWITCH, "yes", AT_RELOAD,
+        "qos_refuse_librdmacm", SWITCH, "yes", RESTARTS_PORTS,
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
-        "With no, they may instead get the SA's path for no service, which is wrong if the QoS policy names services. "
-        "If the SA's answers show that, acmd reports it and acts on yes. Leave it at yes; a launch is as cheap.",
+        "With no, they may instead get the SA's path for no service, and all TCP ports have one table between them. "
+        "That is wrong if the QoS policy names services. If the SA's answers show so, acmd reports it and acts on yes. "
+        "Leave it at yes, unless ranks listen on many ports below 32768.",
     )  # fmt: skip
     getaddrinfo_paths: bool = _option(
         "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,

@@ -10,6 +10,7 @@ from itertools import chain
 import trio
 
 from acmd.base.containers import batches
+from acmd.config.options import Options
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient
 from acmd.host.os.askers import DAEMON, Process
@@ -23,7 +24,7 @@ from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, gid_text, partition
 from acmd.wire.path import DGID, RECORD, PathRecord, dlid_of, sl_of
-from acmd.wire.question import Origin, Step
+from acmd.wire.question import EPHEMERAL_PORTS, Origin, Step
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
 
 _NO_SUCH_PATH = (NO_RECORDS, INVALID_GID, INVALID_REQUEST)
@@ -41,7 +42,7 @@ class Answers:
         self._sa = sa
         self._size = size
         self._draws: PendingLookups[None, bool] = PendingLookups(context.lifetime, Step.PATH, context.counters.lookups)
-        self.cache = PathCache(joins_ephemeral_ports=context.options.share_tables)
+        self.cache = PathCache(_joined_ports(context.options))
         self.sl_is_random: bool | None = None  # None until it has had to be found out
 
     # ---- Single paths. None means that the SA has no such path. ----
@@ -50,6 +51,12 @@ class Answers:
         """Query the SA, without reading or updating the cache."""
         async with self._sa.turn(asker):
             return await self._ask_now(key, asker)
+
+    async def ask_between(self, like: TableKey, sgid: Gid, dgid: Gid) -> bytes | None:
+        """Query the SA for the path between two other ports, in that table's partition and for its service."""
+        async with self._sa.turn(DAEMON, urgent=True):
+            reply = await self._sa.ask_now(PathKey(sgid, 0, like.pkey, dgid, 0, like.qos).query, DAEMON)
+        return None if reply.status else reply.data[: RECORD.size]
 
     async def refresh(self, key: PathKey, asker: Process) -> bytes | None:
         """Query the SA, and bring the cache into line with its answer. The caller holds a turn at the SA."""
@@ -156,6 +163,13 @@ class Answers:
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         self.cache.forget(gids, lids)
         self._context.invalidate()
+
+
+def _joined_ports(options: Options) -> range:
+    """The TCP ports that have one table between them. `qos_refuse_librdmacm no` declares that no rule names any."""
+    if not options.share_tables:
+        return range(0)
+    return EPHEMERAL_PORTS if options.qos_refuse_librdmacm else range(EPHEMERAL_PORTS.stop)
 
 
 def change_text(old: bytes, new: bytes | None) -> str:

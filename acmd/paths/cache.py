@@ -11,7 +11,7 @@ from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
 from acmd.wire.ib import GUID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, dlid_of
-from acmd.wire.question import FIRST_EPHEMERAL_PORT, Origin, Qos
+from acmd.wire.question import Origin, Qos
 
 MAX_SINGLE_PATHS = 65536
 
@@ -70,8 +70,8 @@ class PathCache:
     the SA takes `mark` first, and shows it to `overtaken` with the answer.
     """
 
-    def __init__(self, *, joins_ephemeral_ports: bool) -> None:
-        self.joins_ephemeral_ports = joins_ephemeral_ports
+    def __init__(self, joined_ports: range) -> None:
+        self.joined_ports = joined_ports
         self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
         self.table_evictions = 0
@@ -87,14 +87,13 @@ class PathCache:
     def is_for_ephemeral_ports(self, key: PathKey | TableKey) -> bool:
         """A QoS policy cannot mean a port that the peer's kernel drew at random, so all such ports share one table."""
         service_id = key.qos.service_id or 0
-        is_ephemeral = service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF >= FIRST_EPHEMERAL_PORT
-        return self.joins_ephemeral_ports and is_ephemeral
+        return service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF in self.joined_ports
 
     def table_name(self, key: PathKey) -> TableKey:
         """The name of the table that would hold this path."""
         qos = key.qos
         if qos.service_id and self.is_for_ephemeral_ports(key):
-            qos = Qos(qos.service_id & ~0xFFFF | FIRST_EPHEMERAL_PORT, qos.qos_class, qos.traffic_class)
+            qos = Qos(qos.service_id & ~0xFFFF | self.joined_ports.start, qos.qos_class, qos.traffic_class)
         return TableKey(key.sgid, key.slid, key.pkey, qos)
 
     def listed(self, key: PathKey, now: float | None = None) -> CachedPath | None:

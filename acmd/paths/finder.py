@@ -32,7 +32,7 @@ from acmd.paths.tables import BurstState, Tables
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid
 from acmd.wire.path import DGID, DLID
-from acmd.wire.question import NO_QOS, Origin, Step, port_text
+from acmd.wire.question import EPHEMERAL_PORTS, NO_QOS, Origin, Step, port_text
 from acmd.wire.sa import SaMad
 from acmd.wire.text import Trouble
 
@@ -208,7 +208,9 @@ class PathFinder:
             cause = f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}"
             self.contradiction = Trouble(f"{cause}, so qos_refuse_librdmacm no is ignored", "remove it")
             self._context.report(self.contradiction, logging.WARNING)
-            self._context.invalidate()
+            if self.cache.joined_ports:
+                self.cache.joined_ports = EPHEMERAL_PORTS
+            self.flush()
 
     def preload(self, file: Path, name: TableKey) -> None:
         self._own_work.join("preload", partial(preload, file, self._context.info, name, self.answers))

@@ -9,8 +9,9 @@ from __future__ import annotations
 import logging
 import math
 import random
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import trio
@@ -20,13 +21,14 @@ from acmd.fabric.groups import ask_until_agreed, group_address
 from acmd.fabric.sa import SaClient
 from acmd.host.interfaces import DeviceError, QueuePair, Remote
 from acmd.lookup.context import PortContext
-from acmd.paths.burst import Burst
+from acmd.lookup.errors import ResolveError
+from acmd.paths.burst import CHECKS, Burst
 from acmd.paths.keys import TableKey
 from acmd.paths.table import PATHS_AT_A_TIME, Table
-from acmd.paths.votes import TableToShare, Votes, sl_and_lifetime
+from acmd.paths.votes import Entry, TableToShare, Votes, is_at_full_speed, sl_and_lifetime
 from acmd.wire.format import Malformed
-from acmd.wire.ib import MTU_BYTES, UNICAST_LIDS, gid_text
-from acmd.wire.path import dlid_of
+from acmd.wire.ib import GUID, MTU_BYTES, UNICAST_LIDS, Gid, gid_text
+from acmd.wire.path import dlid_of, slid_of
 from acmd.wire.sa_records import Group, acm_mgid, join_request
 from acmd.wire.sharing import TOPIC, Kind, Message, lids_in_part, sharing_mgid, topic_of
 from acmd.wire.text import Trouble
@@ -39,6 +41,8 @@ _CLOSED_FOR_S = 60.0  # after a flood, or a queue pair that failed
 _LAST_PARTS = 3  # A table counts as shared when one of these has come, since any one may be lost.
 _LONGEST_OBJECTION_DELAY_S = 0.2
 _TRIAL_S = 2.0
+# In a torus, about half of all pairs of ports have a second SL. With two pairs each, 16 fetchers are sure to meet one.
+_PAIRS_DRAWN = 2
 
 
 class _Membership:
@@ -158,9 +162,29 @@ class Listener:
     async def listen_while(self, wait: Callable[[], Awaitable[None]]) -> None:
         with self._membership.listening(self._topic, self._receive):
             await wait()
-        self.take_votes()
+        self._take_votes()
 
-    def take_votes(self) -> Votes:
+    async def take_entries(self, ask: Callable[[bytes], Awaitable[bytes | None]]) -> list[Entry]:
+        """What the tables heard so far say of other ports. `ask` gets the SA's path from this port to a GUID.
+
+        Entries that the same tables lack are taken only if this port reaches one of them, drawn at random, at full
+        speed. That costs a query, which only the few largest of such groups are worth.
+        """
+        port = self._context.info
+        own_guids = {gid[GUID] for gid in port.gids}  # No echo would show that their LID is wrong.
+        groups: defaultdict[frozenset[int], list[Entry]] = defaultdict(list)
+        for part in self._take_votes().entries_by_part(port.lmc):
+            for lacking, group in part.items():
+                groups[lacking] += [(lid, guid) for lid, guid in group if guid not in own_guids]
+            await trio.lowlevel.checkpoint()
+        entries = groups.pop(frozenset(), [])
+        for disputed in sorted(groups.values(), key=len)[-CHECKS:]:
+            path = await ask(random.choice(disputed)[1]) if len(disputed) > CHECKS else None
+            if path and is_at_full_speed(path, port):
+                entries += disputed
+        return entries
+
+    def _take_votes(self) -> Votes:
         """From here on the port neither announces nor shares, and listens only for objections."""
         votes = self._votes
         self._votes = Votes()
@@ -196,7 +220,7 @@ class Listener:
     def object(self, kind: Kind, why: str) -> None:
         if kind not in self._objections:
             self._objections.add(kind)
-            self.take_votes()
+            self._take_votes()
             self._on_objection(kind, why)
             self._context.lifetime.spawn(partial(self._tell_others, kind))
 
@@ -211,25 +235,35 @@ class Listener:
         if self._burst.is_listening:
             self._membership.send(Message(Kind.ANNOUNCEMENT, self._topic))
 
-    async def share(self, table: Table) -> None:
-        """Send the port's own table to the group, or object if it has a second SL or packet lifetime."""
+    async def share(self, table: Table, ask_between: Callable[[Gid, Gid], Awaitable[bytes | None]]) -> None:
+        """Send the port's own table to the group, or object if the subnet has a second SL or packet lifetime.
+
+        The ports in the centre of a torus see only one SL, so the SA is also asked for paths between other ports.
+        """
         is_wanted = self._burst.is_listening
-        self.take_votes()  # The port has no more use for the tables of others.
+        self._take_votes()  # The port has no more use for the tables of others.
         port = self._context.info
         to_share = TableToShare(port)
         for count, path in enumerate(table, 1):
-            if dlid_of(path) != port.lid:  # The path to the own port has no lifetime.
+            if dlid_of(path) != port.lid:  # The path from a port to itself has no lifetime.
                 self._compare(sl_and_lifetime(path), "this port's table")
                 if is_wanted:
                     to_share.add(path)
             if count % PATHS_AT_A_TIME == 0:
                 await trio.lowlevel.checkpoint()
+        if is_wanted and not self._objections:
+            await self._send_parts(to_share.parts(self._membership.lids_per_part))
+            with suppress(ResolveError):
+                for _ in range(_PAIRS_DRAWN):
+                    between = await ask_between(table.draw(), table.draw()) if table and not self._objections else None
+                    if between and dlid_of(between) != slid_of(between):
+                        self._compare(sl_and_lifetime(between), "a path between two other ports")
         if Kind.SECOND_SL in self._objections - self._heard_objections:
             self._membership.send(Message(Kind.SECOND_SL, self._topic))  # There are few fetchers, so none delays.
-        if self._objections or not (is_wanted and self._sl_and_lifetime):
-            return
+
+    async def _send_parts(self, parts: list[bytes]) -> None:
+        assert self._sl_and_lifetime, "a port listens only after the SA has answered it"
         self._context.counters.sa.tables_shared += 1
-        parts = to_share.parts(self._membership.lids_per_part)
         for number, guids in enumerate(parts):
             self._membership.send(Message(Kind.TABLE, self._topic, *self._sl_and_lifetime, number, len(parts), guids))
             await trio.lowlevel.checkpoint()

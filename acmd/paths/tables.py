@@ -28,7 +28,7 @@ from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
 from acmd.paths.table import Table
 from acmd.paths.votes import is_at_full_speed, paths_like
-from acmd.wire.ib import FULL_MEMBER, GUID, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
+from acmd.wire.ib import FULL_MEMBER, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
 from acmd.wire.question import Origin, Step
 from acmd.wire.sa import PROBE
@@ -145,11 +145,11 @@ class Tables:
         listed = self._cache.listed(key)
         if listed and burst.may_check(listed) and now - listed.given_at < SA_AGE_S and now >= burst.checks.valid_until:
             if burst.checks.lack_only_the_drawn_one(now):
-                self._start(burst, partial(self._check_at_random, burst, key, asker))
+                self._start(burst, partial(self._check_at_random, burst, key.table, asker))
         elif burst.name not in self._fetches.running:
             action = burst.rule.next_action(self._size.ports, self._sa.pace.latency_s(now), now)
             if action is Action.USE_SHARED:
-                self._start(burst, partial(self._use_shared, burst))
+                self._start(burst, partial(self._use_shared, burst, key.table, asker))
             elif action is Action.FETCH and self._fetcher.may_fetch(burst.name, now):
                 fetch = self._fetches.join(burst.name, partial(self._fetch, burst, key.table, asker))
                 self._start(burst, fetch.done.wait, 2.5 * self._sa.pace.resend_table_after_s(now))
@@ -208,7 +208,9 @@ class Tables:
         table = await self._fetcher.fetch(asked, asker, list(burst.answers))
         burst.rule.draw_again()
         if table and self._install(burst, table) and burst.listener and not table.needs_echo:
-            self._context.lifetime.spawn(partial(burst.listener.share, table))
+            self._context.lifetime.spawn(
+                partial(burst.listener.share, table, partial(self._answers.ask_between, asked))
+            )
         return len(table or ())
 
     def _install(self, burst: BurstState, table: Table) -> bool:
@@ -256,18 +258,13 @@ class Tables:
         if table and (burst.bars_tables or table.origin is Origin.SHARED_TABLE):
             self._drop(burst)
 
-    async def _use_shared(self, burst: BurstState) -> None:
+    async def _use_shared(self, burst: BurstState, asked: TableKey, asker: Process) -> None:
         listener = burst.listener
         if listener is None:
             return
         mark = self._cache.mark
-        votes = listener.take_votes()
+        entries = await listener.take_entries(lambda guid: self._ask(burst, asked.path_to(self._prefix + guid), asker))
         model = next((path for path, _ in burst.answers.values() if is_at_full_speed(path, self._port)), None)
-        own_guids = {gid[GUID] for gid in self._port.gids}  # No echo would show that their LID is wrong.
-        entries = []
-        for part in votes.entries_by_part(self._port.lmc):
-            entries += [(lid, guid) for lid, guid in part if guid not in own_guids]
-            await trio.lowlevel.checkpoint()
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return
@@ -306,23 +303,28 @@ class Tables:
                 self._context.report(f"using {len(table)} paths from other ports' tables")
             table.has_passed_checks = True
 
-    async def _check_at_random(self, burst: BurstState, key: PathKey, asker: Process) -> None:
-        """Check the table on a peer drawn from it. The query has a client's real service ID, like the other checks."""
+    async def _ask(self, burst: BurstState, key: PathKey, asker: Process) -> bytes | None:
+        """Query the SA for a peer that no client has asked for. `key` has a client's real service ID all the same."""
+        async with self._sa.turn(asker, urgent=True):
+            self._context.counters.sa.rechecks += 1
+            try:
+                path = await self._answers.refresh(key, asker)
+            except SaUnavailable:
+                raise
+            except ResolveError:
+                return None
+        if not path or dlid_of(path) == self._port.lid:
+            return None
+        if burst.listener:
+            burst.listener.compare_answer(path)
+        return path
+
+    async def _check_at_random(self, burst: BurstState, asked: TableKey, asker: Process) -> None:
         for _ in range(_DRAWS):
-            async with self._sa.turn(asker, urgent=True):
-                if not (table := self._cache.tables.get(burst.name)):
-                    return
-                drawn = key.table.path_to(table.draw())
-                self._context.counters.sa.rechecks += 1
-                try:
-                    path = await self._answers.refresh(drawn, asker)
-                except SaUnavailable:
-                    raise
-                except ResolveError:
-                    path = None
-            if path and dlid_of(path) != self._port.lid:
-                if burst.listener:
-                    burst.listener.compare_answer(path)
+            if not (table := self._cache.tables.get(burst.name)):
+                return
+            drawn = asked.path_to(table.draw())
+            if path := await self._ask(burst, drawn, asker):
                 self._check(burst, drawn, path, trio.current_time(), drawn=True)
                 return
         self._drop(burst)
@@ -340,7 +342,7 @@ class Tables:
         elif table.needs_echo or dlid_of(listed) != dlid_of(path):
             self._fetcher.back_off(burst.name, f"a table has failed a check, and is dropped: against it, {difference}")
         else:
-            self._cache.joins_ephemeral_ports = False
+            self._cache.joined_ports = range(0)
             text = f"the SA gives ephemeral TCP ports different paths, so each is asked for: between two, {difference}"
             self._context.report(text, logging.WARNING)
             if burst.listener:

@@ -2,12 +2,14 @@
 
 A shared table lists only the peers that its fetcher reaches at the full MTU and rate of its own link, so an entry can
 never throttle a connection. A listener takes the entries that most tables agree on, so no one port can mislead it.
+An entry that some table lacks is disputed: a slow link or a QoS rule limits that table's port, and may limit this one.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from acmd.host.interfaces import PortInfo
 from acmd.wire.ib import CODE_BITS, GUID, PREFIX, UNICAST_LIDS
@@ -17,6 +19,8 @@ from acmd.wire.sharing import GUID_SIZE, Message
 MAX_SENDERS = 24  # Each may hold 0.4 MB of a listener's memory.
 _FEWEST_COPIES = 3
 _NO_GUID = bytes(GUID_SIZE)
+
+Entry: TypeAlias = tuple[int, bytes]  # a port's LID and GUID
 
 
 def sl_and_lifetime(path: bytes) -> tuple[int, int]:
@@ -51,7 +55,7 @@ class Votes:
     """The parts of the tables that other ports have shared in one launch. Each port has one vote on each LID."""
 
     def __init__(self) -> None:
-        self._copies: defaultdict[int, Counter[bytes]] = defaultdict(Counter)  # by the part's number
+        self._copies: defaultdict[int, dict[bytes, set[int]]] = defaultdict(dict)  # the senders of each part's forms
         self._received: dict[int, set[int]] = {}  # the parts of each sender
         self._lengths: dict[int, int] = {}  # how many parts each sender's table has
 
@@ -61,33 +65,40 @@ class Votes:
         received = self._received.setdefault(sender, set())
         if message.part not in received and message.parts == self._lengths.setdefault(sender, message.parts):
             received.add(message.part)
-            self._copies[message.part][message.guids] += 1
+            self._copies[message.part].setdefault(message.guids, set()).add(sender)
 
-    def entries_by_part(self, lmc: int) -> Iterator[list[tuple[int, bytes]]]:
-        """The LID and GUID of each port that more than half of the tables list. A disputed part takes about 2 ms."""
+    def entries_by_part(self, lmc: int) -> Iterator[dict[frozenset[int], list[Entry]]]:
+        """The entries that more than half of the tables have, grouped by the senders whose tables lack them."""
         for part, copies in self._copies.items():
             # A table that ends before this part lists none of its ports. One whose packet was lost abstains.
-            voters = copies.total() + sum(length <= part for length in self._lengths.values())
-            if voters >= _FEWEST_COPIES:
-                guids = _majority(copies, voters)
-                entries = ((number << lmc, guid) for number, guid in enumerate(guids, part * len(guids)))
-                yield [(lid, guid) for lid, guid in entries if guid != _NO_GUID and lid in UNICAST_LIDS]
+            ended = {sender for sender, length in self._lengths.items() if length <= part}
+            voters = frozenset(ended.union(*copies.values()))
+            if len(voters) < _FEWEST_COPIES:
+                continue
+            columns = list(zip(*map(_split, copies), strict=True))
+            groups = defaultdict(list)
+            for number, column in enumerate(columns, part * len(columns)):
+                guid, others = _winner(column, copies.values(), voters)
+                if 2 * len(others) < len(voters) and guid != _NO_GUID and number << lmc in UNICAST_LIDS:
+                    groups[others].append((number << lmc, guid))
+            yield groups
 
 
 def _split(part: bytes) -> list[bytes]:
     return [part[at : at + GUID_SIZE] for at in range(0, len(part), GUID_SIZE)]
 
 
-def _majority(copies: Counter[bytes], voters: int) -> list[bytes]:
-    commonest, count = copies.most_common(1)[0]
-    if 2 * count > voters:
-        return _split(commonest)
-    columns = zip(*map(_split, copies.elements()), strict=True)
-    winners = (Counter(column).most_common(1)[0] for column in columns)
-    return [guid if 2 * count > voters else _NO_GUID for guid, count in winners]
+def _winner(
+    guids: Sequence[bytes], senders: Iterable[set[int]], voters: frozenset[int]
+) -> tuple[bytes, frozenset[int]]:
+    """The GUID that most voters give for one LID, and the voters that do not give it."""
+    others: dict[bytes, frozenset[int]] = {}
+    for guid, ports in zip(guids, senders, strict=True):
+        others[guid] = others.get(guid, voters) - ports
+    return min(others.items(), key=lambda each: len(each[1]))
 
 
-def paths_like(model: bytes, entries: Iterable[tuple[int, bytes]]) -> Iterator[bytes]:
+def paths_like(model: bytes, entries: Iterable[Entry]) -> Iterator[bytes]:
     """A path for each LID and GUID, with every other field from `model`, which is one of the port's own answers."""
     before_guid = model[: DGID.stop - GUID_SIZE]
     between = model[DGID.stop : DLID.start]

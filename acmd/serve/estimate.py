@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from acmd.base.containers import Bounded
-from acmd.wire.question import FIRST_EPHEMERAL_PORT, TCP_SERVICES, Question
+from acmd.wire.question import EPHEMERAL_PORTS, TCP_SERVICES, Question
 
 ANSWER_LIFE_S = 900.0  # the daemon asks the SA again after so long, and until then confirms a path by echoes
 BURST_PAUSE_S = 3.0
@@ -24,7 +24,7 @@ REQUESTS_PER_BURST = 10  # with an SA that answers quickly: 8 queries, the GetTa
 MAX_ANSWERS = 65536  # past these limits the oldest are forgotten, which can only lower the estimate
 MAX_BURSTS = 4096
 
-_EPHEMERAL_SERVICES = range(TCP_SERVICES + FIRST_EPHEMERAL_PORT, TCP_SERVICES + 0x10000)
+_EPHEMERAL_SERVICES = range(TCP_SERVICES + EPHEMERAL_PORTS.start, TCP_SERVICES + EPHEMERAL_PORTS.stop)
 
 
 @dataclass(slots=True)

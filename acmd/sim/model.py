@@ -119,6 +119,7 @@ class SimPaths:
     def path(self, port: SimPort, asked: PathRecord, mask: int = 0) -> bytes | None:
         """Return the true answer at this moment, or None if there is no path."""
         topology = self.topology
+        port = topology.port_with(asked.sgid) or port
         dest = topology.port_at(asked.dlid) if asked.dgid == NO_GID else topology.port_with(asked.dgid)
         if dest is None or (asked.dlid and topology.port_at(asked.dlid) is not dest):
             return None

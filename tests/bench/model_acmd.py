@@ -25,6 +25,7 @@ _TABLE_TRIES = 3
 _FIRST_BACK_OFF_S = 30.0
 _SILENT_PROBE_GAP_S = 3.0, 6.0
 _LAST_PARTS = 3  # A table is heard unless so many packets are lost.
+_PAIRS_DRAWN = 2
 _ECHO_S = 2 * HOP_S
 
 
@@ -342,12 +343,24 @@ class Acmd(NoDaemon):
         if answered:
             self._size.note_count(self._launch.ports, self._launch.ports + 1)
             self._multicast(table=True)
+            if self._rule.is_listening:
+                self._draw_pairs(_PAIRS_DRAWN)
             self._rule.stop_listening()
             self._install("own")
         else:
             self._may_fetch_at = self.timeline.now + self._back_off_s * random.uniform(1, 1.5)
             self._back_off_s *= 2
         self._end_work("fetch")
+
+    def _draw_pairs(self, left):
+        """A fetcher that has shared its table asks for paths between other ports."""
+
+        def answered(_answered):
+            self._sa.release()
+            self._draw_pairs(left - 1)
+
+        if left:
+            self._sa.turn(partial(self._sa.ask, "query", answered), urgent=True)
 
     def _install(self, table):
         self._table = table

@@ -129,7 +129,5 @@ def test_every_answer_is_the_sas_own(subnet, kind):
         wrong = [(ours, subnet.reference(asked)) for asked, ours in answers if not subnet.agrees(asked, ours)]
         assert not wrong, f"{len(wrong)} of {len(answers)} differ; the first is\n{wrong[0][0]}, not\n{wrong[0][1]}"
     assert len(errors) <= MOST_ERRORS, errors[0]
-    if kind == "rdma_cm" and QOS in configuration.subnet["opensm_options"]:
-        queries -= sum(question in reachable for question in first)  # Each fixed port is a service of its own.
     if configuration.most_queries and kind != "LID":
         assert queries <= configuration.most_queries

@@ -86,7 +86,8 @@ def test_a_rule_on_a_fixed_port_is_kept_apart_from_the_ephemeral_ones(make_clust
 # ---- Routing engines ----
 
 
-def test_a_job_in_the_centre_of_a_torus_misleads_no_later_one_in_a_corner(make_cluster):
+def test_fetchers_in_the_centre_of_a_torus_mislead_no_node_in_a_corner(make_cluster):
+    """They see only one SL. The first corner node is in their job, and the second in a later one."""
     per_switch = FETCHERS + 2
     centre = list(range(12 * per_switch, 13 * per_switch))
     corner = [1, 2]
@@ -98,16 +99,18 @@ def test_a_job_in_the_centre_of_a_torus_misleads_no_later_one_in_a_corner(make_c
         opensm_options=QOS + routed_by("torus-2QoS") + "torus_config torus.conf",
         files={"torus.conf": f"{TORUS_2QOS}portgroup_max_ports {per_switch + 1}\n"},
     )
-    cluster.launch(centre[:FETCHERS], centre[FETCHERS:], peers)
-    assert_spared(cluster, centre[FETCHERS:], peers)
-    assert cluster.differences() == []
-
-    cluster.pause(5)
-    cluster.launch([], corner, peers)
+    on_sl_0 = [centre[-1], *(node * per_switch for node in (6, 7, 11))]
+    cluster.launch(centre[:FETCHERS], [centre[-2], corner[0]], [*on_sl_0, *peers])
+    assert {answer.path.sl for answer in cluster.answers if answer.node in centre or answer.peer in on_sl_0} == {0}
     assert len({answer.path.sl for answer in cluster.answers}) > 1
     assert cluster.differences() == []
-    assert cluster.reporting(SECOND_SL) == set(corner)
-    assert cluster.users() == set(centre[FETCHERS:])
+    assert cluster.reporting("a path between two other ports has a second SL")
+
+    cluster.pause(5)
+    cluster.launch([], corner[1:], peers)
+    assert cluster.differences() == []
+    assert cluster.reporting(SECOND_SL) == {*centre[:-1], *corner}
+    assert cluster.users() == set()
 
 
 @pytest.mark.parametrize("engine", ["lash", "dfsssp"])
@@ -150,16 +153,12 @@ def test_a_qos_rule(qos_cluster, rule, field):
     cluster.launch(EARLY, LATE, PEERS)
     values = {getattr(answer.path, field) for answer in cluster.answers if answer.node != answer.peer}
     assert len(values) == 2, "the rule must apply to some paths"
-    differences = [(each.node, each.peer, *each.fields) for each in cluster.differences()]
-    if (rule, field) == ("both", "rate"):  # It looks just like a degraded link that few tables cross.
-        assert set(differences) <= {(node, NAMED_PEER, "rate") for node in LATE[:2]}
-    else:
-        assert differences == []
+    assert cluster.differences() == []
     if rule == "source":  # The nodes that it names are the only ones to see it at first.
         assert cluster.users().isdisjoint(LATE[:2])
         assert cluster.reporting("sharing ends for this launch") >= set(LATE[:2])
-    elif field == "rate":  # The check that a named node draws may meet the named peer.
-        assert set(LATE) - set(groups.get("nodes", ())) <= cluster.users()
+    elif field == "rate":
+        assert cluster.users() == set(LATE)
     else:
         assert cluster.users() == set()
         assert cluster.reporting(SECOND_SL) == {*EARLY, *LATE}

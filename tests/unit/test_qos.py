@@ -104,6 +104,12 @@ async def mpi_job(rig, peers, ports=range(32768, 61000)):
         assert path == PathRecord.decode(rig.sa.path(rig.subnet.ports[1], asked))
 
 
+async def test_under_the_declaration_all_ports_share_one_table(start_qos, autojump_clock):
+    rig = await start_qos(DECLARED, nodes=582)
+    await mpi_job(rig, range(2, 582), ports=range(1024, 61000))
+    assert rig.path_queries <= 8 + 1 and rig.tables == 1
+
+
 async def test_ephemeral_ports_share_one_table(start_qos, autojump_clock):
     rig = await start_qos(nodes=582, sl_by_service={TCP + 988: 3})
     await mpi_job(rig, range(2, 582))

@@ -97,6 +97,17 @@ async def test_second_sl_ends_sharing(start, rule, caplog, autojump_clock):
     assert rigs[0].tables == DAEMONS and "sharing ends for this launch" in caplog.text
 
 
+async def test_fetchers_that_see_one_sl_find_the_second_between_other_ports(start, caplog, autojump_clock):
+    """As in the centre of a torus, no port of the job has a path with the second SL."""
+    subnet = Subnet(NODES)
+    rigs = await start_cluster(start, subnet)
+    centre = {rig.host.devices["sim0"].port.number for rig in rigs}
+    subnet.sa.sl_rule = lambda source, dest, service: None if centre & {source.number, dest.number} else 3
+    with caplog.at_level("INFO", "acmd"):
+        assert await launch_all(rigs) == 0
+    assert "a path between two other ports has a second SL" in caplog.text
+
+
 @pytest.mark.parametrize(
     "fault", [{"multicast_loss": 0.3}, {"multicast_down": True}, {"multicast_delay_s": 0.2}], ids=str
 )
@@ -161,6 +172,22 @@ async def test_wrong_lids_are_never_served(start, monkeypatch, liars, wrong, aut
         )
     await job(rig)
     assert (rig.path_queries < 10) == (liars < FETCHERS)
+
+
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("limited", [False, True])
+async def test_peers_that_one_table_lacks_need_a_query(start, monkeypatch, count, limited, autojump_clock):
+    """Whatever limits that table's port may limit this one too, whatever most tables say."""
+    rig, send = await start_listener(start, monkeypatch)
+    disputed = PEERS[-count:]
+    for number in disputed if limited else ():
+        rig.subnet.ports[number].rate_code = 16
+    send(2, table_packets(lambda lid: bytes(8) if lid - 1 in disputed else true_guid(lid)))
+    for lid in range(3, 2 + FETCHERS):
+        send(lid, table_packets(true_guid))
+    await job(rig)
+    assert rig.port_report.sa_counters.shared_tables_used == 1
+    assert rig.path_queries <= 4 + 2 + 1 + (count if limited else 0)
 
 
 async def test_own_gid_is_never_taken_from_a_shared_table(start, monkeypatch, autojump_clock):
@@ -268,7 +295,7 @@ async def test_port_that_shows_fe80_shares_the_peers_under_the_sas_prefix(rig):
 
 
 def entries(votes, lmc):
-    return [entry for part in votes.entries_by_part(lmc) for entry in part]
+    return [entry for part in votes.entries_by_part(lmc) for group in part.values() for entry in group]
 
 
 def test_each_port_has_one_vote_and_senders_are_bounded():
