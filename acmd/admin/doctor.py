@@ -206,7 +206,7 @@ class _PortDoctor:
         finding = partial(self._finding, "table")
         singly = "a launch then costs the SA a query a peer; check that ib_umad is loaded, and the SM's log"
         reply = await self._uncached.table(self._name, self._asker)
-        if not (paths := list(paths_in(reply)) if reply else []):
+        if not (paths := paths_in(reply) if reply else []):
             return finding(Outcome.WARNING, "the SA gave no table", singly)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
         differing = [gid_text(path[DGID]) for path in samples if not await self._is_confirmed(path)]

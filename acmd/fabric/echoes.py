@@ -9,18 +9,18 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 import trio
 
 from acmd.base.containers import FairQueue
-from acmd.base.tasks import Signal
+from acmd.base.tasks import Backlog, Signal
 from acmd.host.interfaces import Channel, DeviceError, Remote
 from acmd.lookup.context import PortContext
 from acmd.wire.echo import TID_SIZE, echo_request, echoed_tid
-from acmd.wire.ib import GSI_QPN, partition
-from acmd.wire.path import DGID, DLID, PKEY, dlid_of, grh_of, pkey_of, sl_of
+from acmd.wire.ib import GSI_QKEY, GSI_QPN, partition
+from acmd.wire.path import DGID, DLID, PKEY, addressing_of
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +40,26 @@ def peer_of(path: bytes) -> bytes:
     return path[DGID] + path[DLID] + path[PKEY]
 
 
+def _unguessable_tids() -> Iterator[bytes]:
+    """Any port may send to our queue pair, so it must not know what a reply would look like."""
+    while True:
+        drawn = os.urandom(64 * TID_SIZE)
+        yield from [drawn[at : at + TID_SIZE] for at in range(0, len(drawn), TID_SIZE)]
+
+
 class Echo:
     """`done` is set at the first reply, or when the last try has waited long enough."""
 
-    __slots__ = ("callbacks", "confirmed_at", "done", "next_try_at", "path", "peer", "round_trip_s", "tids", "tries")
-
-    def __init__(self, path: bytes, peer: bytes, tries: int) -> None:
-        self.path = path
+    def __init__(self, path: bytes, peer: bytes, tries: int, now: float) -> None:
+        gid, lid, pkey, sl, traffic_class, flow_label, hop_limit = addressing_of(path)
+        self.to = Remote(lid, GSI_QPN, sl, gid, GSI_QKEY, 0, traffic_class, flow_label, hop_limit or 1)
+        self.partition = partition(pkey)
         self.peer = peer
         self.tries = tries
+        self.begun_at = now
         self.done = trio.Event()
-        self.callbacks: list[Callable[[], None]] = []  # They are called when `done` is set.
+        # They are called when `done` is set. There is a list once the echo is sure to end within about a second.
+        self.callbacks: list[Callable[[], None]] | None = None
         self.confirmed_at: float | None = None  # when the try that was answered was sent
         self.round_trip_s = 0.0
         self.tids: list[bytes] = []
@@ -82,46 +91,50 @@ class Echoes:
         self._running: dict[bytes, Echo] = {}  # by peer
         self._queued: FairQueue[Echo] = FairQueue()
         self._in_flight: set[Echo] = set()
+        self._unsent: Backlog[Echo] = Backlog()  # those in flight that have yet to get their first try
+        self._tids = _unguessable_tids()
         self._given_up: deque[Echo] = deque()  # Their replies may still come.
         self._sent: dict[bytes, tuple[Echo, float]] = {}  # by transaction ID
         self._channels: dict[int, Channel | None] = {}  # by partition; None while it is being opened
         self._round_trip_s = 0.0  # It follows a slower reply at once, and faster ones gradually.
         self._started = Signal()
         self.unavailable_until = -math.inf  # after a channel has failed to open
+        self._lifetime.spawn(self._send)
         self._lifetime.spawn(self._keep_time)
 
-    def start(self, path: bytes, uid: int, tries: int = TRIES) -> Echo:
+    def start(self, path: bytes, uid: int, now: float, tries: int = TRIES) -> Echo:
         """Start an echo to the path's peer, or join the one that is under way."""
         peer = peer_of(path)
         echo = self._running.get(peer)
         if echo is None:
-            echo = self._running[peer] = Echo(path, peer, tries)
-        if echo not in self._in_flight:
+            echo = self._running[peer] = Echo(path, peer, tries, now)
+        if len(self._in_flight) < MAX_IN_FLIGHT:
+            self._launch(echo)
+        elif echo not in self._in_flight:
             self._queued.put(uid, echo)  # It joins each asker's queue, so that none waits behind another's flood.
-            self._fill()
         return echo
 
-    def ends_soon(self, echo: Echo) -> bool:
-        """Whether it is sure to end within its tries, which take about a second at most."""
-        return echo in self._in_flight and not self._lifetime.ended
-
-    def _fill(self) -> None:
-        while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
-            echo = self._queued.take()
-            if echo in self._in_flight or echo.done.is_set():  # It was sent in another user's turn.
-                continue
+    def _launch(self, echo: Echo) -> None:
+        if echo not in self._in_flight:
             self._in_flight.add(echo)
-            self._started.notify()
-            self._try(echo)
+            echo.callbacks = None if self._lifetime.ended else []
+            self._unsent.add(echo)
 
-    def _try(self, echo: Echo) -> None:
-        now = trio.current_time()
-        path = echo.path
-        number = partition(pkey_of(path))
+    async def _send(self) -> None:
+        """Echoes are sent together, once the requests that came together have been read. That is cheaper."""
+        while True:
+            echoes = await self._unsent.take()
+            self._started.notify()
+            now = trio.current_time()
+            for echo in echoes:
+                self._try(echo, now)
+
+    def _try(self, echo: Echo, now: float) -> None:
+        number = echo.partition
         if number not in self._channels:
             self._channels[number] = None
             self._lifetime.spawn(partial(self._serve, number))
-        tid = os.urandom(TID_SIZE)  # It is unguessable, since any port may send to our queue pair.
+        tid = next(self._tids)
         echo.tids.append(tid)
         channel = self._channels[number]
         if channel is None:
@@ -130,29 +143,19 @@ class Echoes:
         self._sent[tid] = echo, now
         self._counters.sent += 1
         echo.next_try_at = now + min(_LONGEST_WAIT_S, max(_SHORTEST_WAIT_S, 2 * self._round_trip_s)) * len(echo.tids)
-        traffic_class, flow_label, hop_limit = grh_of(path)
-        peer = Remote(
-            dlid_of(path),
-            GSI_QPN,
-            sl_of(path),
-            path[DGID],
-            traffic_class=traffic_class,
-            flow_label=flow_label,
-            hop_limit=hop_limit or 1,
-        )
         try:
-            channel.send(echo_request(tid), peer, _LATE_REPLY_S)
-        except DeviceError as error:  # The caller may be serving a client, so the echo just goes unanswered.
+            channel.send(echo_request(tid), echo.to, _LATE_REPLY_S)
+        except DeviceError as error:  # Any packet may be lost, so the echo just goes unanswered.
             log.info("cannot send an echo: %s", error)
 
     async def _serve(self, number: int) -> None:
         channel = self._channels[number] = await self._open_channel(number)
         if channel is None:
             self.unavailable_until = trio.current_time() + _REOPEN_AFTER_S
-        for echo in [each for each in self._in_flight if partition(pkey_of(each.path)) == number]:
+        for echo in [each for each in self._in_flight if each.partition == number and each.tids]:
             echo.tids.clear()  # None of its tries was sent.
             if channel:
-                self._try(echo)
+                self._try(echo, trio.current_time())
             else:
                 self._end(echo)
         if channel is None:
@@ -164,7 +167,7 @@ class Echoes:
                 self._take_reply(*echo_and_time, sender)
 
     def _take_reply(self, echo: Echo, sent_at: float, sender: Remote) -> None:
-        if sender.lid != dlid_of(echo.path) or sender.gid != echo.path[DGID]:
+        if sender.lid != echo.to.lid or sender.gid != echo.to.gid:
             return
         echo.confirmed_at = sent_at
         echo.round_trip_s = trio.current_time() - sent_at
@@ -184,7 +187,9 @@ class Echoes:
         self._in_flight.remove(echo)
         del self._running[echo.peer]
         echo.wake_waiters()
-        self._fill()
+        while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
+            if not (queued := self._queued.take()).done.is_set():  # It may have been sent in another user's turn.
+                self._launch(queued)
 
     async def _keep_time(self) -> None:
         try:
@@ -193,16 +198,16 @@ class Echoes:
                 await trio.sleep(_TICK_S)
                 now = trio.current_time()
                 for echo in [each for each in self._in_flight if each.next_try_at <= now]:
-                    self._try_again_or_give_up(echo)
+                    self._try_again_or_give_up(echo, now)
                 while self._given_up and self._given_up[0].next_try_at < now - _LATE_REPLY_S:
                     self._forget_tries(self._given_up.popleft())
         finally:
             for echo in self._running.values():  # The port has changed, and those who wait will find that out.
                 echo.wake_waiters()
 
-    def _try_again_or_give_up(self, echo: Echo) -> None:
+    def _try_again_or_give_up(self, echo: Echo, now: float) -> None:
         if len(echo.tids) < echo.tries:
-            self._try(echo)
+            self._try(echo, now)
             return
         self._counters.unanswered += 1
         self._given_up.append(echo)

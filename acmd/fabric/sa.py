@@ -93,6 +93,10 @@ class SaClient:
     # ---- Whether the SA answers ----
 
     @property
+    def is_silent(self) -> bool:
+        return self.state is SaState.SILENT
+
+    @property
     def silence(self) -> Trouble:
         if trio.current_time() - self._busy_at < 2 * _SILENT_PROBE_GAP_S[1]:
             return self._overload

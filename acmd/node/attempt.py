@@ -19,7 +19,7 @@ from acmd.paths.keys import PathKey
 from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import PathRecord, dlid_of, with_grh
-from acmd.wire.question import NO_QOS, Origin
+from acmd.wire.question import NO_QOS, Origin, Step
 
 # A port's path to itself waits this long for the SA to be found, and is then built here.
 OWN_PATH_WAIT_S = 0.5
@@ -27,6 +27,12 @@ OWN_PATH_WAIT_S = 0.5
 
 def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     """Raises ResolveError if there will be no answer, and PassedOn if the kernel is to ask instead."""
+    if inquiry.if_echoed:
+        answer, invalidations = inquiry.if_echoed
+        inquiry.if_echoed = None
+        is_echoed = answer.found.echo and answer.found.echo.confirmed_at is not None
+        if is_echoed and invalidations == node.invalidations and now < answer.repeat_until:
+            return answer
     try:
         outcome = _attempt(node, inquiry, now)
         if not (inquiry.cached_only and isinstance(outcome, Wait)):
@@ -79,7 +85,11 @@ def _attempt_from(node: Node, inquiry: Inquiry, source: Source, now: float) -> A
         repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
     chosen_source = None if inquiry.question.source else source.address
     tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path), inquiry.falls_back_on_sa)
-    return Answer(path, chosen_source, repeat_until, tally, found)
+    answer = Answer(path, chosen_source, repeat_until, tally, found)
+    if found.echo is None:
+        return answer
+    inquiry.if_echoed = answer, node.invalidations
+    return Wait(Step.PATH, found.echo.done, math.inf, None, found.echo.callbacks)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from acmd.addresses.owners import Owner
 from acmd.lookup.errors import ResolveError
@@ -23,10 +22,13 @@ class Inquiry(Terms):
     source: Source | None = None
     owner: Owner | None = None
     service_matters: bool = True  # False once it is known that every service gets the same path
+    # The answer that lacks only an echo, and the node's count of invalidations when it was found.
+    if_echoed: tuple[Answer, int] | None = None
     waited_s: dict[Step, float] = field(default_factory=dict)
 
 
-class Tally(NamedTuple):
+@dataclass(slots=True)
+class Tally:
     """Where the uses of one answer are counted."""
 
     counters: RequestCounts
@@ -53,7 +55,8 @@ class Tally(NamedTuple):
             self.counters.spared_programs += queries
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     path: bytes
     chosen_source: Address | None  # if the question gave none
     repeat_until: float  # until then a server may give it again by itself, unless it is told of an invalidation

@@ -40,16 +40,17 @@ class Resolver:
         self._waiting = 0
         self.referrals = Referrals(self._count_passed_on)
         self.event_fd = node.event_fd  # readable while a port event has yet to take effect
+        self.catch_up = node.catch_up
 
     @property
     def expects_replies(self) -> bool:
         """Whether something is about to come from the fabric or the kernel, which a server must not keep waiting."""
         return bool(self._waiting or self._counters.lookups.pending or self.referrals.expected)
 
-    def begin(self, inquiry: Inquiry) -> Answer | Wait:
+    def begin(self, inquiry: Inquiry, now: float) -> Answer | Wait:
         """Answer from what is known, or raise ResolveError. After a Wait, the caller goes on with `finish`."""
         try:
-            outcome = attempt(self._node, inquiry, trio.current_time())
+            outcome = attempt(self._node, inquiry, now)
             if isinstance(outcome, Answer):
                 outcome.tally.add_hits(1)
                 return outcome
@@ -63,12 +64,11 @@ class Resolver:
             raise
         return outcome
 
-    def resume(self, inquiry: Inquiry, wait: Wait, since: float) -> Answer | Wait:
-        """Attempt again once a wait has called back. After a further Wait, the caller goes on with `finish`."""
-        now = trio.current_time()
+    def resume(self, inquiry: Inquiry, wait: Wait, since: float, now: float) -> Answer | Wait:
+        """Attempt again after a wait's callback and `catch_up`. After a further Wait, go on with `finish`."""
         inquiry.waited_s[wait.step] = now - since
         try:
-            outcome = wait if self._node.has_events() else attempt(self._node, inquiry, now)
+            outcome = attempt(self._node, inquiry, now)
         except ResolveError as error:
             self._failed(inquiry, error)
             raise
@@ -101,7 +101,7 @@ class Resolver:
 
     async def resolve(self, inquiry: Inquiry) -> Answer:
         await self._node.catch_up()
-        outcome = self.begin(inquiry)
+        outcome = self.begin(inquiry, trio.current_time())
         return await self.finish(inquiry, outcome) if isinstance(outcome, Wait) else outcome
 
     def _deadline(self, inquiry: Inquiry) -> float:

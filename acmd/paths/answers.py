@@ -140,10 +140,12 @@ class Answers:
     # ---- Tables ----
 
     async def fill(self, table: Table, paths: Iterable[bytes], mark: int) -> None:
-        """Add the paths that were asked for at `mark`, a few at a time. Call `install` next, without waiting."""
+        """Load the paths that were asked for at `mark`. Call `install` next, without waiting."""
+        parts = []
         for batch in batches(paths, PATHS_AT_A_TIME):
-            table.extend(batch)
+            parts.append(b"".join(batch))
             await trio.lowlevel.checkpoint()
+        table.load(b"".join(parts))
         if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.
             table.forget((), [self._port.lid])
         if mark != self.cache.mark:

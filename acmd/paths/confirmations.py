@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import trio
 
@@ -17,10 +17,10 @@ from acmd.fabric.echoes import TRIES, Echo, Echoes, peer_of
 from acmd.host.interfaces import Channel
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import PortContext
-from acmd.lookup.pending import FAILURE_MEMORY_S, Wait
+from acmd.lookup.pending import FAILURE_MEMORY_S
 from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.paths.keys import CachedPath
-from acmd.wire.question import Origin, Step
+from acmd.wire.question import Origin
 from acmd.wire.text import Trouble
 
 MAX_PEERS = 65536
@@ -66,7 +66,8 @@ class EchoTrust:
         return True
 
 
-class Confirmation(NamedTuple):
+@dataclass(slots=True)
+class Confirmation:
     at: float
     by: Origin
 
@@ -97,7 +98,7 @@ class Confirmations:
         given_at = -math.inf if entry.needs_echo else entry.given_at
         return Confirmation(echoed_at, Origin.ECHO) if echoed_at > given_at else Confirmation(given_at, entry.origin)
 
-    def echo_first(self, path: bytes, uid: int, now: float, *, last_resort: bool) -> Wait | None:
+    def echo_first(self, path: bytes, uid: int, now: float, *, last_resort: bool) -> Echo | None:
         """Start an echo for a path whose confirmation is too old. None means that the SA should be asked now.
 
         With `last_resort` the SA is silent, so the echo gets all its tries, however unlikely a reply is.
@@ -109,12 +110,11 @@ class Confirmations:
             return None
         is_likely = peer not in self._mute and now - self._peer_gone_at > FAILURE_MEMORY_S
         if self._trust.trusted and (is_likely or last_resort):
-            echo = self.echoes.start(path, uid, TRIES if last_resort else _TRIES_BEFORE_SA)
-            return Wait(Step.PATH, echo.done, callbacks=echo.callbacks if self.echoes.ends_soon(echo) else None)
+            return self.echoes.start(path, uid, now, TRIES if last_resort else _TRIES_BEFORE_SA)
         if peer in self._mute and not self._answered_at:  # No echo has ever been answered on this port.
             self._note_mute(peer, now)
         if self._trust.trusted or self._trust.take_retry(now):
-            self.echoes.start(path, uid, 1)  # Nobody waits for it, but a reply is remembered.
+            self.echoes.start(path, uid, now, 1)  # Nobody waits for it, but a reply is remembered.
         return None
 
     def note_peer_gone(self, now: float) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import trio
 
@@ -35,10 +35,12 @@ _NO_TABLE = Trouble(
 )
 
 
-def paths_in(reply: SaMad) -> Iterator[bytes]:
+def paths_in(reply: SaMad) -> list[bytes]:
     """The whole records of a table."""
     starts = range(0, len(reply.data) - reply.stride + 1, reply.stride) if reply.stride >= RECORD.size else ()
-    return (reply.data[at : at + RECORD.size] for at in starts)
+    data = reply.data
+    size = RECORD.size
+    return [data[at : at + size] for at in starts]
 
 
 class Fetcher:
@@ -88,7 +90,7 @@ class Fetcher:
         number = partition(asked.pkey)
         named = named or number in self._nameable
         reply = await self._sa.ask_table((asked if named else asked._replace(pkey=0)).query, asker)
-        listed = list(paths_in(reply)) if reply else []
+        listed = paths_in(reply) if reply else []
         if not (reply and listed):
             if not self._sa.trouble:  # Otherwise the SA answers nothing, and tables are not the matter.
                 self.trouble = _NO_TABLE
@@ -107,7 +109,7 @@ class Fetcher:
         needs_checks = is_guess or is_for_many_ports
         if needs_checks and expected and len({path[SL] for path in paths}) > 1:
             await self._answers.draws_sl(next(iter(expected)))  # If the SA does, no check can expect a certain SL.
-        table = Table(Origin.TABLE, asked_at, len(paths), needs_checks=needs_checks, needs_echo=is_guess)
+        table = Table(Origin.TABLE, asked_at, needs_checks=needs_checks, needs_echo=is_guess)
         await self._answers.fill(table, paths, mark)
         kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
         if len(reply.data) % reply.stride or sum(table.find(key) is None for key in kept) > len(kept) / 4:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import trio
 
 from acmd.base.containers import Bounded
+from acmd.fabric.echoes import Echo
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient, SaState
 from acmd.host.os.askers import Process
@@ -44,11 +46,13 @@ _MOST_GONE = 4096
 _UNANSWERED_REPEAT_S = 1.0
 
 
-class Found(NamedTuple):
+@dataclass(slots=True)
+class Found:
     path: bytes
     origin: Origin
     confirmation: Confirmation
     repeat_until: float  # Until then the same question may get this answer without coming here, unless invalidated.
+    echo: Echo | None = None  # If there is one, all this holds only once it has been answered.
 
 
 class Verdict(NamedTuple):
@@ -83,7 +87,7 @@ class PathFinder:
     def uses_qos(self, terms: Terms, now: float) -> bool | Wait:
         """Whether the service is part of a path's key. QoS can be switched on without an event, so this ages too."""
         sa = self._sa
-        if sa.state is SaState.SILENT or now - sa.probed_at < SA_AGE_S - CONFIRMED_FOR_S:
+        if now - sa.probed_at < SA_AGE_S - CONFIRMED_FOR_S or sa.is_silent:
             return sa.qos
         is_known = sa.state is SaState.UP
         if is_known and now >= sa.overdue_at(now):
@@ -108,11 +112,17 @@ class PathFinder:
                 return self._look_up(key, terms, now)._replace(until=overdue_at, lookup=None)
             good_until = now + _UNANSWERED_REPEAT_S
         confirmation = self.confirmation(entry, now)
-        if now - confirmation.at >= CONFIRMED_FOR_S:
-            return self._confirm(key, entry, confirmation, terms, now)
-        self.confirmations.note_served(entry.path, confirmation, now)
+        echo = None
+        if now - confirmation.at < CONFIRMED_FOR_S:
+            self.confirmations.note_served(entry.path, confirmation, now)
+        elif terms.cached_only:
+            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
+        elif echo := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=self._sa.is_silent):
+            confirmation = Confirmation(echo.begun_at, Origin.ECHO)
+        else:
+            return self._confirm_without_echo(key, entry, confirmation, terms, now)
         repeat_until = min(confirmation.at + CONFIRMED_FOR_S, good_until, entry.given_at + self._life_s)
-        return Found(entry.path, entry.origin, confirmation, repeat_until)
+        return Found(entry.path, entry.origin, confirmation, repeat_until, echo)
 
     def confirmation(self, entry: CachedPath, now: float) -> Confirmation:
         # Any change to the own port is an event. An alias that shares its LID may leave without one.
@@ -120,16 +130,13 @@ class PathFinder:
             return Confirmation(now, Origin.OWN)
         return self.confirmations.latest(entry)
 
-    def _confirm(self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float) -> Found | Wait:
-        if terms.cached_only:
-            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
-        is_silent = self._sa.state is SaState.SILENT
-        if wait := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=is_silent):
-            return wait
+    def _confirm_without_echo(
+        self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float
+    ) -> Found | Wait:
         # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
         is_believed = not entry.needs_echo or entry.origin is Origin.PRELOAD
         known_at = max(last.at, entry.given_at)
-        if is_silent and is_believed and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
+        if self._sa.is_silent and is_believed and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
             return Found(entry.path, entry.origin, Confirmation(known_at, last.by), -math.inf)
         return self._look_up(key, terms, now).whatever_the_outcome()
 
@@ -145,7 +152,7 @@ class PathFinder:
         terms.waited_for_sa = True
 
     def _look_up(self, key: PathKey, terms: Terms, now: float) -> Wait:
-        if self._sa.state is SaState.SILENT:
+        if self._sa.is_silent:
             raise no_answer(self._sa.silence)
         is_gone = now - self._gone_at.get((key.dgid, key.pkey), -math.inf) < _GONE_FOR_S
         if terms.falls_back_on_sa and is_gone and not terms.waited_for_sa:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid, names_port
-from acmd.wire.path import DGID, SGID, PathRecord, dlid_of, slid_of
+from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.question import NO_QOS, Origin, Qos
 from acmd.wire.sa import Method, SaMad, path_query
 
 # The SA must give a path again after this long, since no echo shows a new SL, MTU or rate.
 SA_AGE_S = 15 * 60.0
+_ENDS = RECORD.only("dgid", "sgid", "dlid", "slid")
 
 
 class TableKey(NamedTuple):
@@ -50,17 +52,18 @@ class PathKey(NamedTuple):
 
     def is_answered_by(self, path: bytes) -> bool:
         """A port may be asked for by its fe80:: GID, and the SA then answers with the subnet's own prefix."""
-        dlid = dlid_of(path)
+        dgid, sgid, dlid, slid = _ENDS.unpack_from(path)
         return (
             dlid in UNICAST_LIDS
             and self.dlid in (0, dlid)
-            and (self.dgid == NO_GID or names_port(self.dgid, path[DGID]))
-            and names_port(self.sgid, path[SGID])
-            and self.slid == slid_of(path)
+            and (self.dgid in (dgid, NO_GID) or names_port(self.dgid, dgid))
+            and names_port(self.sgid, sgid)
+            and self.slid == slid
         )
 
 
-class CachedPath(NamedTuple):
+@dataclass(slots=True)
+class CachedPath:
     path: bytes
     given_at: float  # when its origin was asked for it
     origin: Origin

@@ -28,7 +28,7 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
     for message in problems.messages:
         log.warning("%s", message, extra={"bounded": True})
     paths = (_path(route, port, name) for route in routes)
-    table = Table(Origin.PRELOAD, begun, len(routes), needs_echo=True)
+    table = Table(Origin.PRELOAD, begun, needs_echo=True)
     await answers.fill(table, paths, mark)
     if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.
         answers.install(name, table)

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import random
+import sys
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cached_property
+from itertools import compress
+from operator import eq
 
 from acmd.paths.keys import CachedPath, PathKey
 from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid
-from acmd.wire.path import DGID, DLID, RECORD, for_service
+from acmd.wire.path import DGID, DLID, RECORD, dlid_of, for_service
 from acmd.wire.question import Origin
 
 _SIZE = RECORD.size
-_AMBIGUOUS = 0xFFFF  # It stands for a LID that alias GUIDs share. Only the SA knows which is the port's own.
-MAX_PATHS = _AMBIGUOUS - 1  # A subnet has fewer LIDs than that.
+_GUID_AT = DGID.start + GUID.start
+_NONE = 0xFFFF  # in place of a path's number. A subnet has fewer LIDs than that.
 PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each batch of this size.
 
 
 class Table:
     """It is kept in flat arrays, since dictionaries of 48,000 paths take four times the memory.
 
-    Paths are numbered from 1. Number 0 is blank, and a forgotten path has DLID 0 in `_dlids`.
+    `_guids` is sorted, and `_by_guid` has the number of each one's path. A forgotten path has DLID 0 in `_dlids`.
     """
 
     def __init__(
-        self, origin: Origin, given_at: float, room: int, *, needs_checks: bool = False, needs_echo: bool = False
+        self, origin: Origin, given_at: float, *, needs_checks: bool = False, needs_echo: bool = False
     ) -> None:
         self.origin = origin
         self.given_at = given_at
@@ -33,12 +38,23 @@ class Table:
         self.needs_checks = needs_checks
         self.needs_echo = needs_echo
         self.has_passed_checks = False  # in any burst
-        self._room = min(room, MAX_PATHS)
-        self._count = 0
-        self._paths = bytearray(_SIZE)
-        self._dlids = array("H", [0])
-        self._by_lid = array("H")
-        self._by_gid = array("H", bytes(2 * (2 * self._room + 1)))  # a hash table, with linear probing
+        self.load(b"")
+
+    def load(self, paths: bytes) -> None:
+        """Take these records. Of several paths to one GUID, the first counts. Each step is one pass in C."""
+        self._paths = paths = paths[: _NONE * _SIZE]
+        guids = array("Q", paths)[_GUID_AT // 8 :: _SIZE // 8]
+        self._dlids = dlids = array("H", paths)[DLID.start // 2 :: _SIZE // 2]
+        if sys.byteorder == "little":
+            guids.byteswap()
+            dlids.byteswap()
+        self._by_guid = array("H", sorted(range(len(guids)), key=guids.__getitem__))
+        self._guids = array("Q", map(guids.__getitem__, self._by_guid))
+        for repeated in compress(self._by_guid[1:], map(eq, self._guids, self._guids[1:])):
+            dlids[repeated] = 0
+        if self.highest_lid not in UNICAST_LIDS:
+            self._dlids = array("H", (dlid if dlid in UNICAST_LIDS else 0 for dlid in dlids))
+        self._count = len(dlids) - self._dlids.count(0)
 
     def __len__(self) -> int:
         return self._count
@@ -48,48 +64,39 @@ class Table:
 
     @property
     def size_bytes(self) -> int:
-        return len(self._paths) + 2 * (len(self._dlids) + len(self._by_lid) + len(self._by_gid))
+        return (_SIZE + self._guids.itemsize + 3 * self._dlids.itemsize) * len(self._guids)
 
     @property
     def highest_lid(self) -> int:
-        return max(self._dlids)
+        return max(self._dlids, default=0)
 
     def _path(self, number: int) -> bytes:
-        return bytes(self._paths[number * _SIZE : (number + 1) * _SIZE])
+        return self._paths[number * _SIZE : (number + 1) * _SIZE]
 
-    def _slot(self, gid: Gid) -> int:
-        """The GID's slot in the hash table, or the free one where it belongs. Only its GUID counts."""
-        guid = gid[GUID]
-        slots = self._by_gid
-        slot = hash(guid) % len(slots)
-        while (number := slots[slot]) and not self._paths.startswith(guid, number * _SIZE + DGID.start + GUID.start):
-            slot = (slot + 1) % len(slots)
-        return slot
+    def _number_of(self, gid: Gid) -> int:
+        """Only the GUID counts."""
+        guid = int.from_bytes(gid[GUID], "big")
+        at = bisect_left(self._guids, guid)
+        return self._by_guid[at] if at < len(self._guids) and self._guids[at] == guid else _NONE
 
-    def extend(self, paths: Iterable[bytes]) -> None:
-        """Of several paths to one GID, the first counts."""
-        by_lid = self._by_lid
-        for path in paths:
-            dlid = int.from_bytes(path[DLID], "big")
-            slot = self._slot(path[DGID])
-            number = len(self._dlids)
-            if dlid not in UNICAST_LIDS or self._by_gid[slot] or number > self._room:
-                continue
-            if dlid >= len(by_lid):
-                by_lid.frombytes(bytes(2 * (dlid + 256 - len(by_lid))))
-            by_lid[dlid] = _AMBIGUOUS if by_lid[dlid] else number
-            self._by_gid[slot] = number
-            self._dlids.append(dlid)
-            self._paths += path
-            self._count += 1
+    @cached_property
+    def _by_lid(self) -> array[int]:
+        """A LID that alias GUIDs share has no path here, since only the SA knows which is the port's own."""
+        lids = [dlid_of(self._path(number)) for number in range(len(self._dlids))]
+        numbers = array("H", [_NONE]) * (max(lids, default=0) + 1)
+        seen = set()
+        for number, lid in enumerate(lids):
+            numbers[lid] = _NONE if lid in seen else number
+            seen.add(lid)
+        return numbers
 
     def find(self, key: PathKey) -> CachedPath | None:
         """Under LMC a port has further LIDs, with paths of their own. The table does not answer for those."""
         if key.dgid != NO_GID:
-            number = self._by_gid[self._slot(key.dgid)]
+            number = self._number_of(key.dgid)
         else:
-            number = self._by_lid[key.dlid] if key.dlid < len(self._by_lid) else 0
-        if number == _AMBIGUOUS or not self._dlids[number]:
+            number = self._by_lid[key.dlid] if key.dlid < len(self._by_lid) else _NONE
+        if number == _NONE or not self._dlids[number]:
             return None
         path = self._path(number)
         if not key.is_answered_by(path):
@@ -104,7 +111,8 @@ class Table:
 
     def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
         for gid in gids:
-            self._forget(self._by_gid[self._slot(gid)])
+            if (number := self._number_of(gid)) != _NONE:
+                self._forget(number)
         for lid in filter(None, lids):
             with suppress(ValueError):
                 while True:

@@ -268,7 +268,7 @@ class Tables:
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return
-        table = Table(Origin.SHARED_TABLE, listener.begun_at, len(entries), needs_checks=True, needs_echo=True)
+        table = Table(Origin.SHARED_TABLE, listener.begun_at, needs_checks=True, needs_echo=True)
         await self._answers.fill(table, paths_like(model, entries), mark)
         if not listener.has_objections:
             self._install(burst, table)

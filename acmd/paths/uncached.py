@@ -62,7 +62,7 @@ class UncachedRequests:
         """The round trip, or None if no reply comes."""
 
         async def echo() -> float | None:
-            sent = self._paths.confirmations.echoes.start(path, asker.uid)
+            sent = self._paths.confirmations.echoes.start(path, asker.uid, trio.current_time())
             await sent.done.wait()
             return None if sent.confirmed_at is None else sent.round_trip_s
 

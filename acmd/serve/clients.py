@@ -54,7 +54,7 @@ class Clients:
         self.requests_by_fd: Counter[int] = Counter()
         self.dropped = 0
         self._waiting = 0  # requests that are paused, or whose task has yet to end
-        self._pauses = Pauses(self._resume)
+        self._pauses = Pauses(self._resume, resolver.catch_up)
         # The clients with nothing buffered or waiting, each with the memo's replies for its audience.
         self._idle: dict[int, dict[bytes, bytes]] = {}
         self._partial_since: dict[Connection, float] = {}
@@ -272,10 +272,10 @@ class Clients:
             client.task_scope = trio.CancelScope()
             self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
 
-    def _resume(self, client: Connection, paused: Paused) -> None:
+    def _resume(self, client: Connection, paused: Paused, now: float) -> None:
         self._waiting -= 1
         if client.waiting:
-            self._take(client, paused.resume())
+            self._take(client, paused.resume(now))
             self._advance(client)
 
     async def _await_reply(self, client: Connection, deferred: Deferred, scope: trio.CancelScope) -> None:

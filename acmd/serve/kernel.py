@@ -11,8 +11,9 @@ import logging
 import select
 import socket
 from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
 
 import trio
 
@@ -26,7 +27,6 @@ from acmd.serve.memo import Memo
 from acmd.serve.pauses import Pauses
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
-from acmd.wire.netlink import message_at
 from acmd.wire.question import Question
 
 log = logging.getLogger(__name__)
@@ -49,14 +49,16 @@ _TURN_S = 0.003  # how long the kernel is served before other tasks get to run
 _LINGER_MS = 1  # waiting in poll itself saves a trip through trio, which costs more than many hits
 
 
-def kernel_inquiry(question: Question, *, for_ipoib: bool = False, asker: Process = KERNEL) -> Inquiry:
+def kernel_inquiry(question: Question, now: float, *, for_ipoib: bool = False, asker: Process = KERNEL) -> Inquiry:
     """An inquiry with the deadline and the urgency of one of the kernel's requests."""
     wait_s = IPOIB_WAIT_S if for_ipoib else CONNECTION_WAIT_S
-    return Inquiry(question, asker=asker, urgent=for_ipoib, deadline=trio.current_time() + wait_s)
+    return Inquiry(question, asker=asker, urgent=for_ipoib, deadline=now + wait_s)
 
 
-class _Request(NamedTuple):
+@dataclass(slots=True)
+class _Request:
     datagram: bytes
+    asked: tuple[bytes, bytes]  # the question and its service ID, as the memo's keys have them
     flags: int  # for the path in the reply
     inquiry: Inquiry
     read_at: float
@@ -74,9 +76,10 @@ class KernelClients:
         self._poll.register(netlink, select.POLLIN)
         if resolver.event_fd is not None:
             self._poll.register(resolver.event_fd, select.POLLIN)
-        self._pauses = Pauses(self._resume)
+        self._pauses = Pauses(self._resume, resolver.catch_up)
         self._held: dict[bytes, _Request] = {}  # by datagram, oldest first
         self._held_by_user: Counter[int] = Counter()
+        self._tasks = 0  # how many requests have had one
         self._is_raised = False
         self._some_held = trio.Event()
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
@@ -92,7 +95,7 @@ class KernelClients:
                     self._take_turn()
         finally:
             for request in list(self._held.values()):
-                self._reply(request, None)
+                self._reply(request, None, trio.current_time())
 
     def _take_turn(self) -> None:
         """The hit path. Measure any change with the benchmark."""
@@ -105,7 +108,9 @@ class KernelClients:
         memo.expire(trio.current_time() + _TURN_S)  # so that a hit within the turn need not look at its reply's age
         end = monotonic() + _TURN_S
         is_over = False
-        linger_ms = self._linger_ms()
+        tasks = self._tasks
+        # Waiting for the next request must not delay a lookup, or a program that goes back to the socket.
+        linger_ms = 0 if self._held or self._resolver.expects_replies else _LINGER_MS
         while not is_over and (events := poll(linger_ms)):
             # A port event takes effect before any more is served, since IPoIB asks again on the very same events.
             if events != request_alone and event_fd in dict(events):
@@ -121,77 +126,76 @@ class KernelClients:
                 memo.expire(trio.current_time())
             if sender:  # only the kernel has port ID 0
                 continue
-            question, service = kernel.question_bytes(datagram)
+            question, service = asked = kernel.question_bytes(datagram)
             if reply := replies.get(question + service) or replies.get(question + _ANY_SERVICE):
                 self._send(kernel.with_sequence_of(datagram, reply), "answered")
                 memo.served.append(reply)
                 if self._referrals.expected and (dgid := kernel.connection_dgid(reply)):
                     self._referrals.claim(dgid)
             else:
-                self._answer(datagram)
-                linger_ms = min(linger_ms, self._linger_ms())
+                self._answer(datagram, asked)
+                linger_ms = 0 if self._held else linger_ms
+                # The sooner the SA's replies are read, the sooner a table comes, and the fewer requests need a task.
+                is_over |= self._tasks > tasks
         memo.settle()
 
-    def _linger_ms(self) -> int:
-        """Do not wait for the next request if that would delay a lookup, or a program that goes back to the socket."""
-        return 0 if self._held or self._resolver.expects_replies else _LINGER_MS
-
-    def _answer(self, datagram: bytes) -> None:
+    def _answer(self, datagram: bytes, asked: tuple[bytes, bytes]) -> None:
         try:
-            message = message_at(datagram)  # the kernel sends each request in a datagram of its own
-        except Malformed:
-            return
-        if not kernel.is_request(message):
-            return
-        try:
-            wanted = kernel.decode_kernel_request(message)
+            wanted = kernel.decode_kernel_request(datagram)
         except Malformed:
             self._send(kernel.error_reply(datagram), "refused")
             return
         if isinstance(wanted, kernel.PathWanted):
-            self._begin(datagram, wanted)
-        elif gid := self._resolver.gid_behind_gateway(*wanted):
-            self._send(kernel.gid_reply(message, gid), "answered")
-        else:
+            self._begin(datagram, asked, wanted)
+        elif wanted and (gid := self._resolver.gid_behind_gateway(*wanted)):
+            self._send(kernel.gid_reply(datagram, gid), "answered")
+        elif wanted:
             self._send(kernel.error_reply(datagram), "refused")
 
-    def _begin(self, datagram: bytes, wanted: kernel.PathWanted) -> None:
-        referred = None if wanted.for_ipoib else self._referrals.claim(wanted.question.dgid)
-        inquiry = kernel_inquiry(wanted.question, for_ipoib=wanted.for_ipoib, asker=referred or KERNEL)
+    def _begin(self, datagram: bytes, asked: tuple[bytes, bytes], wanted: kernel.PathWanted) -> None:
+        now = trio.current_time()
+        question = wanted.question
+        for_ipoib = wanted.for_ipoib
+        referred = self._referrals.claim(question.dgid) if self._referrals.expected and not for_ipoib else None
+        inquiry = kernel_inquiry(question, now, for_ipoib=for_ipoib, asker=referred or KERNEL)
         if len(self._held) >= MAX_HELD:
             inquiry.cached_only = self._held_by_user[inquiry.asker.uid] >= MAX_HELD * _SMALL_SHARE
-        request = _Request(datagram, wanted.flags, inquiry, trio.current_time())
+        request = _Request(datagram, asked, wanted.flags, inquiry, now)
         try:
-            self._go_on(request, self._resolver.begin(inquiry), may_pause=True)
+            outcome = self._resolver.begin(inquiry, now)
         except ResolveError:
-            self._reply(request, None)
-
-    def _resume(self, request: _Request, wait: Wait) -> None:
-        try:
-            self._go_on(request, self._resolver.resume(request.inquiry, wait, request.read_at), may_pause=False)
-        except ResolveError:
-            self._reply(request, None)
-
-    def _go_on(self, request: _Request, outcome: Answer | Wait, *, may_pause: bool) -> None:
-        if isinstance(outcome, Answer):
-            self._reply(request, outcome)
+            self._reply(request, None, now)
             return
-        if request.datagram not in self._held:
-            self._held[request.datagram] = request
-            self._held_by_user[request.inquiry.asker.uid] += 1
+        if isinstance(outcome, Answer):
+            self._reply(request, outcome, now)
+            return
+        self._held[datagram] = request
+        self._held_by_user[inquiry.asker.uid] += 1
         self._some_held.set()
-        if may_pause and outcome.callbacks is not None:
+        if outcome.callbacks is None:
+            self._tasks += 1
+            self._nursery.start_soon(self._finish, request, outcome)
+        else:
             self._pauses.add(request, outcome)
+
+    def _resume(self, request: _Request, wait: Wait, now: float) -> None:
+        try:
+            outcome = self._resolver.resume(request.inquiry, wait, request.read_at, now)
+        except ResolveError:
+            self._reply(request, None, now)
+            return
+        if isinstance(outcome, Answer):
+            self._reply(request, outcome, now)
         else:
             self._nursery.start_soon(self._finish, request, outcome)
 
     async def _finish(self, request: _Request, wait: Wait) -> None:
-        try:
-            self._reply(request, await self._resolver.finish(request.inquiry, wait))
-        except ResolveError:
-            self._reply(request, None)
+        answer = None
+        with suppress(ResolveError):
+            answer = await self._resolver.finish(request.inquiry, wait)
+        self._reply(request, answer, trio.current_time())
 
-    def _reply(self, request: _Request, answer: Answer | None) -> None:
+    def _reply(self, request: _Request, answer: Answer | None, now: float) -> None:
         datagram = request.datagram
         if held := self._held.pop(datagram, None):
             self._held_by_user[held.inquiry.asker.uid] -= 1
@@ -203,9 +207,9 @@ class KernelClients:
         if answer:
             reply = kernel.path_reply(request.flags, answer.path)
             self._send(kernel.with_sequence_of(datagram, reply), "answered")
-            question, service = kernel.question_bytes(datagram)
+            question, service = request.asked
             key = question + (service if request.inquiry.service_matters else _ANY_SERVICE)
-            self._memo.remember(KERNEL, key, reply, answer, trio.current_time())
+            self._memo.remember(KERNEL, key, reply, answer, now)
         else:
             self._send(kernel.error_reply(datagram), "refused")
 

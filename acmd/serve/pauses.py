@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import trio
 
+from acmd.base.containers import batches
 from acmd.base.tasks import Backlog
 
 _RESUMED_PER_TURN = 32
@@ -28,9 +29,10 @@ P = TypeVar("P", bound=Pause)
 class Pauses(Generic[R, P]):
     """Resumes requests in a task of the server's, because the port's task that ends a wait must not serve clients."""
 
-    def __init__(self, resume: Callable[[R, P], None]) -> None:
+    def __init__(self, resume: Callable[[R, P, float], None], catch_up: Callable[[], Awaitable[None]]) -> None:
         self._resume = resume
-        self._over: Backlog[Callable[[], None]] = Backlog()
+        self._catch_up = catch_up  # It lets port events take effect.
+        self._over: Backlog[Callable[[float], None]] = Backlog()
 
     def add(self, requester: R, pause: P) -> None:
         assert pause.callbacks is not None
@@ -38,7 +40,10 @@ class Pauses(Generic[R, P]):
 
     async def run(self) -> None:
         while True:
-            for count, resume in enumerate(await self._over.take(), 1):
-                resume()
-                if count % _RESUMED_PER_TURN == 0:
+            for batch in batches(await self._over.take(), _RESUMED_PER_TURN):
+                await self._catch_up()
+                now = trio.current_time()
+                for resume in batch:
+                    resume(now)
+                if len(batch) == _RESUMED_PER_TURN:
                     await trio.lowlevel.checkpoint()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import trio
 
@@ -28,11 +29,12 @@ PROVIDER = "acmd"
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
 
 
-class Paused(NamedTuple):
+@dataclass(slots=True)
+class Paused:
     """A request whose wait is sure to end soon, and so needs no task."""
 
     callbacks: list[Callable[[], None]]  # called when it is time to resume
-    resume: Callable[[], bytes | Deferred]
+    resume: Callable[[float], bytes | Deferred]  # It is told the time.
 
 
 class EndpointQueries:
@@ -121,30 +123,27 @@ class Requests:
             cached_only=librdmacm and client.audience in self._go_on_to_kernel and not request.has_hint,
             librdmacm=librdmacm,
         )
+        now = trio.current_time()
         try:
-            outcome = self._resolver.begin(inquiry)
+            outcome = self._resolver.begin(inquiry, now)
         except ResolveError as error:
             return _failure(message, error)
-        if isinstance(outcome, Wait) and outcome.callbacks is not None:
-            resume = partial(self._resume, message, inquiry, outcome, client, trio.current_time())
-            return Paused(outcome.callbacks, resume)
-        return self._reply_to(message, inquiry, outcome, client)
+        if isinstance(outcome, Answer):
+            return self._success(message, outcome, client, now)
+        if outcome.callbacks is None:
+            return partial(self._finish, message, inquiry, outcome, client)
+        return Paused(outcome.callbacks, partial(self._resume, message, inquiry, outcome, client, now))
 
     def _resume(
-        self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection, since: float
+        self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection, since: float, now: float
     ) -> bytes | Deferred:
         try:
-            outcome = self._resolver.resume(inquiry, wait, since)
+            outcome = self._resolver.resume(inquiry, wait, since, now)
         except ResolveError as error:
             return _failure(message, error)
-        return self._reply_to(message, inquiry, outcome, client)
-
-    def _reply_to(
-        self, message: bytes, inquiry: Inquiry, outcome: Answer | Wait, client: Connection
-    ) -> bytes | Deferred:
-        if isinstance(outcome, Wait):
-            return partial(self._finish, message, inquiry, outcome, client)
-        return self._success(message, outcome, client)
+        if isinstance(outcome, Answer):
+            return self._success(message, outcome, client, now)
+        return partial(self._finish, message, inquiry, outcome, client)
 
     def _depends_on_host(self, question: Question) -> bool:
         """Whether the answer rests on the host's addresses and routes, which mean nothing inside a container.
@@ -157,13 +156,14 @@ class Requests:
 
     async def _finish(self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection) -> bytes:
         try:
-            return self._success(message, await self._resolver.finish(inquiry, wait), client)
+            answer = await self._resolver.finish(inquiry, wait)
         except ResolveError as error:
             return _failure(message, error)
+        return self._success(message, answer, client, trio.current_time())
 
-    def _success(self, message: bytes, answer: Answer, client: Connection) -> bytes:
+    def _success(self, message: bytes, answer: Answer, client: Connection, now: float) -> bytes:
         reply = acm.path_reply(message, answer.path, answer.chosen_source)
-        self.memo.remember(client.audience, message, reply, answer, trio.current_time())
+        self.memo.remember(client.audience, message, reply, answer, now)
         return reply
 
     async def _query_sa(self, message: bytes, record: PathRecord, client: Connection) -> bytes:

@@ -17,7 +17,7 @@ from acmd.host.os.process import CannotStart
 from acmd.serve.estimate import ANSWER_LIFE_S, REQUESTS_PER_BURST, Estimate
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
-from acmd.wire.netlink import messages
+from acmd.wire.netlink import message_at
 from acmd.wire.text import printable
 
 _POLL_S = 0.1  # the tap's queue cannot be waited on, and holds far more than the kernel asks in this time
@@ -56,11 +56,10 @@ class Watch:
     def hear(self, sent_at: float, datagram: bytes) -> None:
         """Anything but a path query is passed over. ibacm's replies, for one, come to the same group."""
         with suppress(Malformed):
-            message = next(messages(datagram))
-            wanted = kernel.decode_kernel_request(message) if kernel.is_request(message) else None
+            wanted = kernel.decode_kernel_request(datagram)
             if isinstance(wanted, kernel.PathWanted):
                 self._estimate.add(wanted.question, sent_at)
-                self._note_sequence(message.sequence)
+                self._note_sequence(message_at(datagram).sequence)
 
     def _note_sequence(self, sequence: int) -> None:
         """The kernel numbers its queries, so a gap shows how many the full queue dropped."""

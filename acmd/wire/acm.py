@@ -14,7 +14,7 @@ from construct import Bytes, Int8ub, Int16ub, Int64ub
 from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID
-from acmd.wire.path import DGID, FOR_CONNECTION, SGID, PathRecord
+from acmd.wire.path import DGID, FOR_CONNECTION, RECORD, SGID, PathRecord
 from acmd.wire.question import Qos, Question
 
 VERSION = 1
@@ -33,7 +33,9 @@ HEADER = Format(
 )
 # These two are in nearly every request, and running construct on them was half the cost of a launch.
 _ENTRY = Struct(f"=IH2x{FIELD_SIZE}s")  # flags, type, and an address or a path
-_PATH_QUESTION = Struct(">Q16s16sHH4xBBHH")  # a PathRecord, as far as it can narrow a question
+_PATH_QUESTION = RECORD.only(
+    "service_id", "dgid", "sgid", "dlid", "slid", "traffic_class", "reversible_and_count", "pkey", "class_and_sl"
+)
 ENTRY_SIZE = _ENTRY.size
 COUNTER = Format("value" / Int64ub)
 ENDPOINT = Format(

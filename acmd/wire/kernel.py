@@ -36,7 +36,7 @@ _BEFORE_PADDING = slice(HEADER.size, HEADER.size + _PADDING.start)
 # rdma_cm's requests begin with these two attributes, and all else in them takes few values.
 _SERVICE_HEAD = attribute(_SERVICE_ID | _MANDATORY, bytes(8))[:4]
 _DGID_HEAD = attribute(_DGID | _MANDATORY, NO_GID)[:4]
-_USUAL_START = Struct(f"={_PADDING.start}s2x4sQ4s16s")
+_USUAL_START = Struct(f"={SEQUENCE.start}s8x{_PADDING.start}s2x4sQ4s16s")
 _SERVICE_AT = HEADER.size + RESOLVE_HEADER.size
 _AFTER_SERVICE = _SERVICE_AT + len(_SERVICE_HEAD) + 8
 
@@ -54,10 +54,6 @@ class PathWanted(NamedTuple):
 class GidWanted(NamedTuple):
     ifindex: int
     dest: Address
-
-
-def is_request(message: Message) -> bool:
-    return message.kind >> 10 == _LOCAL_SERVICE and bool(message.flags & REQUEST)
 
 
 def _known_attributes(payload: bytes, at: int) -> dict[int, bytes]:
@@ -92,19 +88,29 @@ def _decode_resolve(payload: bytes) -> PathWanted:
 
 
 @lru_cache(maxsize=64)
-def _decode_shared_part(header: bytes, last_attributes: bytes) -> PathWanted:
-    return _decode_resolve(header.ljust(RESOLVE_HEADER.size, b"\0") + _DGID_HEAD + NO_GID + last_attributes)
+def _decode_shared_part(head: bytes, header: bytes, last_attributes: bytes) -> PathWanted | GidWanted | None:
+    blanks = _USUAL_START.pack(head, header, _SERVICE_HEAD, 0, _DGID_HEAD, NO_GID)
+    return _decode(message_at(blanks + last_attributes))
 
 
-def decode_kernel_request(message: Message) -> PathWanted | GidWanted:
+def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
+    """The kernel sends each request in a datagram of its own. Any other message gives None."""
+    if len(datagram) >= _USUAL_START.size:
+        head, header, service_head, service_id, dgid_head, dgid = _USUAL_START.unpack_from(datagram)
+        if service_head == _SERVICE_HEAD and dgid_head == _DGID_HEAD:
+            shared = _decode_shared_part(head, header, datagram[_USUAL_START.size :])
+            if isinstance(shared, PathWanted):
+                _, _, sgid, _, _, _, pkey, (_, qos_class, traffic_class), port = shared.question
+                qos = Qos(service_id, qos_class, traffic_class)
+                return PathWanted(Question(None, None, sgid, dgid, 0, 0, pkey, qos, port), shared.flags)
+    return _decode(message_at(datagram))
+
+
+def _decode(message: Message) -> PathWanted | GidWanted | None:
+    if message.kind >> 10 != _LOCAL_SERVICE or not message.flags & REQUEST:
+        return None
     payload = message.payload
     if message.kind == RESOLVE:
-        if len(payload) >= _USUAL_START.size:
-            header, service_head, service_id, dgid_head, dgid = _USUAL_START.unpack_from(payload)
-            if service_head == _SERVICE_HEAD and dgid_head == _DGID_HEAD:
-                shared, flags = _decode_shared_part(header, payload[_USUAL_START.size :])
-                qos = Qos(service_id, shared.qos.qos_class, shared.qos.traffic_class)
-                return PathWanted(Question(None, None, shared.sgid, dgid, 0, 0, shared.pkey, qos, shared.port), flags)
         return _decode_resolve(payload)
     if message.kind == IP_RESOLVE:
         ifindex = IP_RESOLVE_HEADER.parse(payload).ifindex
@@ -145,13 +151,13 @@ def connection_dgid(reply: bytes) -> Gid | None:
     return reply[-RECORD.size :][DGID] if reply.startswith(_before_path(FOR_CONNECTION)) else None
 
 
-def gid_reply(request: Message, gid: Gid) -> bytes:
-    return Message(request.kind, 0, request.sequence, attribute(_DGID, gid)).encode()
+def gid_reply(request: bytes, gid: Gid) -> bytes:
+    return Message(IP_RESOLVE, 0, message_at(request).sequence, attribute(_DGID, gid)).encode()
 
 
 def error_reply(request: bytes) -> bytes:
-    message = message_at(request)
-    return Message(message.kind, FAILED, message.sequence, b"").encode()
+    _, kind, _, sequence, _ = HEADER.unpack_from(request.ljust(HEADER.size, b"\0"))
+    return Message(kind, FAILED, sequence, b"").encode()
 
 
 def timeout_request(timeout_s: float) -> bytes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+from operator import ne
 from typing import NamedTuple
 
 from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
@@ -33,11 +35,13 @@ DGID = RECORD.span("dgid")
 SGID = RECORD.span("sgid")
 DLID = RECORD.span("dlid")
 SLID = RECORD.span("slid")
+_DLID_AT: int = DLID.start
+_SLID_AT: int = SLID.start
 PKEY = RECORD.span("pkey")
-_FLOW_AND_HOPS = RECORD.span("flow_and_hops")
+_FIELDS = RECORD.only(*RECORD.names[:-1])
+_ADDRESSING = RECORD.only("dgid", "dlid", "flow_and_hops", "traffic_class", "pkey", "class_and_sl")
 # Single bytes. The SL is the lower half of its own.
-_TRAFFIC_CLASS: int = RECORD.span("traffic_class").start
-HOP_LIMIT: int = _FLOW_AND_HOPS.stop - 1
+HOP_LIMIT: int = RECORD.span("flow_and_hops").stop - 1
 SL: int = RECORD.span("class_and_sl").stop - 1
 MTU: int = RECORD.span("mtu").start
 RATE: int = RECORD.span("rate").start
@@ -87,17 +91,16 @@ class PathRecord(NamedTuple):
         )  # fmt: skip
 
     def encode(self) -> bytes:
-        return RECORD.build(
-            **self._asdict(),
-            flow_and_hops=self.flow_label << 8 | self.hop_limit,
-            reversible_and_count=self.reversible << 7 | self.paths,
-            class_and_sl=self.qos_class << 4 | self.sl,
-        )
+        return _FIELDS.pack(
+            self.service_id, self.dgid, self.sgid, self.dlid, self.slid, self.flow_label << 8 | self.hop_limit,
+            self.traffic_class, self.reversible << 7 | self.paths, self.pkey, self.qos_class << 4 | self.sl,
+            self.mtu, self.rate, self.lifetime, self.preference,
+        )  # fmt: skip
 
     @property
     def mask(self) -> int:
         """The component mask that asks for each field that is set, apart from the number of paths."""
-        mask = sum(bit for name, bit in MASK_BITS.items() if getattr(self, name) not in (0, NO_GID))
+        mask = sum(compress(_FIELD_BITS, map(ne, self, _BLANK)))
         for name, bit in _SELECTOR_BITS.items():
             byte = getattr(self, name)
             mask |= (byte > CODE_BITS) << bit | bool(byte & CODE_BITS) << bit + 1
@@ -120,12 +123,16 @@ class PathRecord(NamedTuple):
         return 4.096e-6 * (1 << (self.lifetime & CODE_BITS))
 
 
+_BLANK = PathRecord()
+_FIELD_BITS = [MASK_BITS.get(name, 0) for name in PathRecord._fields]
+
+
 def dlid_of(path: bytes) -> int:
-    return int.from_bytes(path[DLID], "big")
+    return path[_DLID_AT] << 8 | path[_DLID_AT + 1]
 
 
 def slid_of(path: bytes) -> int:
-    return int.from_bytes(path[SLID], "big")
+    return path[_SLID_AT] << 8 | path[_SLID_AT + 1]
 
 
 def sl_of(path: bytes) -> int:
@@ -147,10 +154,10 @@ def for_service(path: bytes, service_id: int | None) -> bytes:
     return service_id.to_bytes(8, "big") + path[_SERVICE_ID.stop :] if service_id and any(path[_SERVICE_ID]) else path
 
 
-def grh_of(path: bytes) -> tuple[int, int, int]:
-    """The traffic class, flow label and hop limit."""
-    flow_label = int.from_bytes(path[_FLOW_AND_HOPS], "big") >> 8 & 0xFFFFF
-    return path[_TRAFFIC_CLASS], flow_label, path[HOP_LIMIT]
+def addressing_of(path: bytes) -> tuple[Gid, int, int, int, int, int, int]:
+    """What a packet on this path carries: the DGID, DLID, P_Key, SL, traffic class, flow label and hop limit."""
+    dgid, dlid, flow_and_hops, traffic_class, pkey, class_and_sl = _ADDRESSING.unpack_from(path)
+    return dgid, dlid, pkey, class_and_sl & 0xF, traffic_class, flow_and_hops >> 8 & 0xFFFFF, flow_and_hops & 0xFF
 
 
 def with_grh(path: bytes) -> bytes:

@@ -31,6 +31,9 @@ HEADER = Format(
     "padding" / Int16ub,
     "mask" / Int64ub,
 )
+_USED = HEADER.only(
+    "base_version", "management_class", "class_version", "method", "status", "tid", "attribute", "stride_words", "mask"
+)
 CLASS_PORT_INFO = Format(
     "base_version" / Int8ub,
     "class_version" / Int8ub,
@@ -56,6 +59,9 @@ class Method(IntEnum):
     @property
     def response(self) -> int:
         return RESPONSE | (Method.GET if self is Method.SET else self)
+
+
+_TABLE = Method.GET_TABLE.response
 
 
 class Attribute(IntEnum):
@@ -95,18 +101,20 @@ class SaMad(NamedTuple):
 
     @classmethod
     def decode(cls, mad: bytes) -> SaMad:
-        raw = HEADER.parse(mad)
-        if (raw.base_version, raw.management_class) != (1, SA_CLASS):
+        if len(mad) < HEADER.size:
+            raise Malformed("too short for an SA MAD")
+        version, management_class, _, method, status, tid, attribute, stride_words, mask = _USED.unpack_from(mad)
+        if (version, management_class) != (1, SA_CLASS):
             raise Malformed("not an SA MAD")
         data = mad[HEADER.size :]
-        if raw.method != Method.GET_TABLE.response:
+        if method != _TABLE:
             data = data.ljust(MAD_SIZE - HEADER.size, b"\0")  # some SAs send no more than the record
-        return cls(raw.method, raw.attribute, data, raw.mask, raw.tid, raw.status, raw.stride_words * 8)
+        return cls(method, attribute, data, mask, tid, status, stride_words * 8)
 
     def encode(self) -> bytes:
-        fields = {"base_version": 1, "management_class": SA_CLASS, "class_version": SA_VERSION}
-        mad = HEADER.build(**self._asdict(), **fields, stride_words=self.stride // 8) + self.data
-        return mad if self.method == Method.GET_TABLE.response else mad.ljust(MAD_SIZE, b"\0")
+        method, attribute, data, mask, tid, status, stride = self
+        mad = _USED.pack(1, SA_CLASS, SA_VERSION, method, status, tid, attribute, stride // 8, mask) + data
+        return mad if method == _TABLE else mad.ljust(MAD_SIZE, b"\0")
 
 
 class ClassPortInfo(NamedTuple):

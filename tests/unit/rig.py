@@ -130,7 +130,7 @@ class Rig:
     async def as_kernel(self, question, *, ipoib=False):
         """The path, or the error on which the kernel would ask the SA itself."""
         try:
-            answer = await self.daemon.resolver.resolve(kernel_inquiry(question, for_ipoib=ipoib))
+            answer = await self.daemon.resolver.resolve(kernel_inquiry(question, trio.current_time(), for_ipoib=ipoib))
         except ResolveError as error:
             return error
         return PathRecord.decode(answer.path)

@@ -67,7 +67,7 @@ async def test_class_0_is_put_to_the_sa_as_the_kernel_gave_it(start_qos, autojum
     rig = await start_qos(sl_by_class={0: 5})
     payload = b"sim0".ljust(64, b"\0") + b"\1\0\0\0" + netlink.attribute(0x2004, node_gid(5))
     payloads = payload + netlink.attribute(0x2008, bytes(2)), payload
-    questions = [decode_kernel_request(netlink.Message(0x1000, 1, 1, each)).question for each in payloads]
+    questions = [decode_kernel_request(netlink.Message(0x1000, 1, 1, each).encode()).question for each in payloads]
     assert [(await rig.as_kernel(question)).sl for question in questions] == [5, 0]
 
 

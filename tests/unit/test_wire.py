@@ -98,7 +98,7 @@ def test_any_framed_request_is_decoded_or_refused(opcode, body, tail):
 @given(st.binary(max_size=300), st.sampled_from([b"", b"\1\3\2\x81", b"\1\x2c\1\1\0\0\0\1"]))
 def test_decoders_raise_only_malformed(data, start):
     def decode_kernel(data):
-        return [kernel.decode_kernel_request(netlink.Message(kind, 1, 0, data)) for kind in (0x1002, 0x1000)]
+        return [kernel.decode_kernel_request(netlink.Message(kind, 1, 0, data).encode()) for kind in (0x1002, 0x1000)]
 
     for decode in (SaMad.decode, decode_peer_message, lambda data: list(netlink.messages(data)), decode_kernel):
         with contextlib.suppress(Malformed):
@@ -114,7 +114,7 @@ def test_a_path_request_asks_what_its_record_says(data):
 
 def kernel_request(path_use, *attributes):
     payload = struct.pack("=64sBBH", b"mlx5_0\0junk", 2, path_use, 0xFFFF)
-    return netlink.Message(0x1000, 1, 77, payload + b"".join(netlink.attribute(*each) for each in attributes))
+    return netlink.Message(0x1000, 1, 77, payload + b"".join(netlink.attribute(*each) for each in attributes)).encode()
 
 
 def test_kernel_request_keeps_every_field():

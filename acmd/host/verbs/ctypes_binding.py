@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import POINTER, addressof, byref, c_size_t, c_uint64, c_void_p, cast
+from ctypes import POINTER, addressof, byref, c_size_t, c_void_p, cast
 from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion, set_address
 from acmd.host.verbs.libibverbs import Context, Pointer, call, check, create, library, open_context
-from acmd.wire.ib import GSI_QKEY, NO_GID
-
-_GID = c_uint64 * 2
+from acmd.wire.ib import GSI_QKEY
 
 
 class CtypesBinding:
@@ -98,11 +96,8 @@ class CtypesQueuePair:
             call("ibv_modify_qp", self.pointer, byref(attributes), abi.QP_STATE | fields)
 
     def create_handle(self, to: Remote) -> Pointer:
-        attributes = abi.AhAttr(dlid=to.lid, sl=to.sl, static_rate=to.rate_code, port_num=self._port)
-        if to.gid != NO_GID:
-            attributes.is_global = 1
-            gid = _GID.from_buffer_copy(to.gid)
-            attributes.grh = abi.GlobalRoute(gid, to.flow_label, 0, to.hop_limit, to.traffic_class)
+        attributes = abi.AhAttr()
+        set_address(attributes, to, self._port)
         return create("ibv_create_ah", self._pd, byref(attributes))
 
     def destroy_handle(self, handle: Pointer) -> None:

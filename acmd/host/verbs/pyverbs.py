@@ -18,14 +18,15 @@ from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion, set_address
 from acmd.host.verbs.ctypes_binding import CtypesBinding
 from acmd.host.verbs.libibverbs import Context, Pointer
-from acmd.wire.ib import GSI_QKEY, NO_GID
+from acmd.wire.ib import GSI_QKEY
 
 _PYTHON = f"python3.{sys.version_info.minor}"
 _DISTRIBUTION_DIRECTORIES = ["/usr/lib/python3/dist-packages", f"/usr/lib64/{_PYTHON}/site-packages"]
 _MODULES = ("base", "device", "pd", "cq", "qp", "mr", "wr", "addr", "pyverbs_error")
+_SOME_LID = 0xA5C3
 
 
 @cache
@@ -64,7 +65,7 @@ def _c_pointer(wrapper: object) -> Pointer:
 
 
 def _check_layout(holds: bool) -> None:
-    """Fail unless a value that was read through `_c_pointer` matches the one that pyverbs itself shows."""
+    """Fail unless a value that was read from an object's memory matches the one that pyverbs itself shows."""
     if not holds:
         raise DeviceError("this pyverbs lays out its objects in an unknown way; remove it, and acmd works without")
 
@@ -92,7 +93,11 @@ class PyverbsQueuePair:
 
     def __init__(self, wrapper: Any, context: Context, port: int, pkey_index: int, buffers: Buffers) -> None:
         self._verbs = verbs = load()
-        self._address = verbs.addr.AHAttr(port_num=port)
+        self._port = port
+        address = verbs.addr.AHAttr(dlid=_SOME_LID, port_num=port)
+        # The C structure is the object's last field. Setting its GID through pyverbs would parse text for each peer.
+        self._address = abi.AhAttr.from_address(id(address) + type(address).__basicsize__ - ctypes.sizeof(abi.AhAttr))
+        _check_layout((self._address.dlid, self._address.port_num) == (_SOME_LID, port))
         self._buffers = buffers
         self._send_requests: dict[tuple[int, int], Any] = {}
         command = partial(_command, context, port)
@@ -105,6 +110,7 @@ class PyverbsQueuePair:
                 return made
 
             self._pd = own(verbs.pd.PD, wrapper)
+            self._new_handle = partial(verbs.addr.AH, self._pd, attr=address)
             self._channel = own(verbs.cq.CompChannel, wrapper)
             self._sends = own(verbs.cq.CQ, wrapper, SEND_DEPTH)
             self._receives = own(verbs.cq.CQ, wrapper, depth, None, self._channel, 0)
@@ -135,17 +141,8 @@ class PyverbsQueuePair:
             return self._verbs.wr.RecvWR(slot, 2, [buffer, spill])
 
     def create_handle(self, to: Remote) -> Any:
-        """A launch makes one for each peer, so the attributes are set in one object and not built anew."""
-        address = self._address
-        address.dlid = to.lid
-        address.sl = to.sl
-        address.static_rate = to.rate_code
-        address.is_global = to.gid != NO_GID
-        address.dgid = to.gid.hex(":", 2)
-        address.flow_label = to.flow_label
-        address.hop_limit = to.hop_limit
-        address.traffic_class = to.traffic_class
-        return _call(partial(self._verbs.addr.AH, self._pd, attr=address))
+        set_address(self._address, to, self._port)
+        return _call(self._new_handle)
 
     def destroy_handle(self, handle: Any) -> None:
         _call(handle.close)

@@ -36,6 +36,7 @@ NO_RECORDS = 0x0300
 MAD_SIZE = 256
 FIRST_MULTICAST_LID = 0xC000
 SA_HEADER = struct.Struct(">3xB12xH30xQ")  # method, attribute and component mask
+PATH = struct.Struct(">22sH16sHHI16s")  # what comes before the end of the DGID, that, SGID, DLID, SLID and hop limit
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
 QOS_CLASS_BIT = 1 << 14
@@ -58,17 +59,17 @@ replies = []  # a heap, by the time at which each is due
 groups = {}
 
 
-def path(question, port, slid, sl, lids):
-    record = bytearray(question[:64])
-    record[8:24] = GID_PREFIX + port.to_bytes(2, "big")
-    if not any(record[24:40]):
-        record[24:40] = GID_PREFIX + slid.to_bytes(2, "big")
-    source = int.from_bytes(record[38:40], "big")
-    hop_limit = 2 if port in settings["grh"] or source in settings["grh"] else 0
-    struct.pack_into(">HHI", record, 40, lids.get(str(port), port), slid, hop_limit)
-    struct.pack_into(">BHHBBB", record, 49, 0x80, pkey_in(question), sl, *MTU_RATE_LIFETIME)
-    record[54] = 0x80 | settings["mtu_code"]
-    return record
+def paths(question, ports, slid, sl, lids):
+    """They differ in three fields, so a path of a table costs about a thirtieth of a query, as it does OpenSM."""
+    sgid = bytes(question[24:40]) if any(question[24:40]) else GID_PREFIX + slid.to_bytes(2, "big")
+    head = bytes(question[:8]) + GID_PREFIX
+    middle = struct.pack(">BHHBBB", 0x80, pkey_in(question), sl, 0x80 | settings["mtu_code"], *MTU_RATE_LIFETIME[1:])
+    tail = bytes(question[48:49] + middle + question[57:64])
+    with_grh = set(ports if int.from_bytes(sgid[14:], "big") in settings["grh"] else settings["grh"])
+    moved = {int(port): lid for port, lid in lids.items()}
+    return b"".join(
+        [PATH.pack(head, port, sgid, moved.get(port, port), slid, 2 * (port in with_grh), tail) for port in ports]
+    )
 
 
 def pkey_in(question):
@@ -94,7 +95,7 @@ def answer_path(method, question, mask, qpn, slid):
     wanted = range(1, settings["ports"] + 1) if method == GET_TABLE and not dlid else [dlid]
     ports = [port for port in wanted if 0 < port <= settings["ports"] and port not in outside]
     sl = sl_for(asker, question, mask)
-    records = b"".join(path(question, port, slid, sl, lids) for port in ports)
+    records = paths(question, ports, slid, sl, lids)
     return (0 if records or method == GET_TABLE else NO_RECORDS), records
 
 
