@@ -82,7 +82,7 @@ class Echoes:
         self,
         context: PortContext,
         open_channel: Callable[[int], Awaitable[Channel | None]],
-        on_outcome: Callable[[Echo], None],
+        on_outcome: Callable[[Echo, float], None],
     ) -> None:
         self._open_channel = open_channel
         self._lifetime = context.lifetime
@@ -170,12 +170,13 @@ class Echoes:
         if sender.lid != echo.to.lid or sender.gid != echo.to.gid:
             return
         echo.confirmed_at = sent_at
-        echo.round_trip_s = trio.current_time() - sent_at
+        now = trio.current_time()
+        echo.round_trip_s = now - sent_at
         sample_s = min(_LONGEST_WAIT_S, echo.round_trip_s)
         self._round_trip_s = max(sample_s, self._round_trip_s + (sample_s - self._round_trip_s) / 16)
         self._counters.answered += 1
         self._forget_tries(echo)
-        self._on_outcome(echo)
+        self._on_outcome(echo, now)
         if echo in self._in_flight:
             self._end(echo)
 
@@ -211,5 +212,5 @@ class Echoes:
             return
         self._counters.unanswered += 1
         self._given_up.append(echo)
-        self._on_outcome(echo)
+        self._on_outcome(echo, now)
         self._end(echo)

@@ -64,9 +64,9 @@ class Resolver:
             raise
         return outcome
 
-    def resume(self, inquiry: Inquiry, wait: Wait, since: float, now: float) -> Answer | Wait:
-        """Attempt again after a wait's callback and `catch_up`. After a further Wait, go on with `finish`."""
-        inquiry.waited_s[wait.step] = now - since
+    def resume(self, inquiry: Inquiry, since: float, now: float) -> Answer | Wait:
+        """Attempt again after an echo's callback and `catch_up`. After a further Wait, go on with `finish`."""
+        inquiry.waited_s[Step.PATH] = now - since
         try:
             outcome = attempt(self._node, inquiry, now)
         except ResolveError as error:

@@ -10,8 +10,6 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import trio
-
 from acmd.base.containers import Bounded
 from acmd.fabric.echoes import TRIES, Echo, Echoes, peer_of
 from acmd.host.interfaces import Channel
@@ -135,8 +133,7 @@ class Confirmations:
             if not self._trust.trusted:
                 self._context.report(UNANSWERED, logging.WARNING)
 
-    def _note_outcome(self, echo: Echo) -> None:
-        now = trio.current_time()
+    def _note_outcome(self, echo: Echo, now: float) -> None:
         if echo.confirmed_at is None:
             self._unanswered_at.put(echo.peer, now)
             return

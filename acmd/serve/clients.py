@@ -24,7 +24,7 @@ from acmd.node.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
 from acmd.serve.connection import READ_SIZE, Connection, Parked, read_each, write_each
 from acmd.serve.pauses import Pauses
-from acmd.serve.requests import Deferred, Paused, Requests
+from acmd.serve.requests import Deferred, Paused, Requests, Resume
 from acmd.wire import acm
 from acmd.wire.format import Malformed
 
@@ -230,7 +230,7 @@ class Clients:
             while not client.waiting:
                 if client.outbox:
                     client.outbox = client.outbox[os.write(client.fd, client.outbox) :]
-                elif size := acm.request_size(client.inbox):
+                elif client.inbox and (size := acm.request_size(client.inbox)):
                     request = client.inbox[:size]
                     client.inbox = client.inbox[size:]
                     self._partial_since.pop(client, None)
@@ -267,15 +267,18 @@ class Clients:
             return
         self._waiting += 1
         if isinstance(reply, Paused):
-            self._pauses.add(client, reply)
+            self._pauses.add((client, reply.resume), reply.callbacks)
         else:
             client.task_scope = trio.CancelScope()
             self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
 
-    def _resume(self, client: Connection, paused: Paused, now: float) -> None:
-        self._waiting -= 1
-        if client.waiting:
-            self._take(client, paused.resume(now))
+    def _resume(self, batch: list[tuple[Connection, Resume]], now: float) -> None:
+        """The replies are written together, since a client that is still awake from the last one costs less."""
+        self._waiting -= len(batch)
+        present = [(client, resume) for client, resume in batch if client.waiting]
+        for client, resume in present:
+            self._take(client, resume(now))
+        for client, _ in present:
             self._advance(client)
 
     async def _await_reply(self, client: Connection, deferred: Deferred, scope: trio.CancelScope) -> None:

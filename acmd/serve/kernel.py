@@ -55,7 +55,7 @@ def kernel_inquiry(question: Question, now: float, *, for_ipoib: bool = False, a
     return Inquiry(question, asker=asker, urgent=for_ipoib, deadline=now + wait_s)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Request:
     datagram: bytes
     asked: tuple[bytes, bytes]  # the question and its service ID, as the memo's keys have them
@@ -176,18 +176,19 @@ class KernelClients:
             self._tasks += 1
             self._nursery.start_soon(self._finish, request, outcome)
         else:
-            self._pauses.add(request, outcome)
+            self._pauses.add(request, outcome.callbacks)
 
-    def _resume(self, request: _Request, wait: Wait, now: float) -> None:
-        try:
-            outcome = self._resolver.resume(request.inquiry, wait, request.read_at, now)
-        except ResolveError:
-            self._reply(request, None, now)
-            return
-        if isinstance(outcome, Answer):
-            self._reply(request, outcome, now)
-        else:
-            self._nursery.start_soon(self._finish, request, outcome)
+    def _resume(self, batch: list[_Request], now: float) -> None:
+        for request in batch:
+            try:
+                outcome = self._resolver.resume(request.inquiry, request.read_at, now)
+            except ResolveError:
+                self._reply(request, None, now)
+                continue
+            if isinstance(outcome, Answer):
+                self._reply(request, outcome, now)
+            else:
+                self._nursery.start_soon(self._finish, request, outcome)
 
     async def _finish(self, request: _Request, wait: Wait) -> None:
         answer = None

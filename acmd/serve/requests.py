@@ -27,6 +27,7 @@ from acmd.wire.question import Question, Step
 PROVIDER = "acmd"
 
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
+Resume: TypeAlias = Callable[[float], bytes | Deferred]  # It is told the time.
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class Paused:
     """A request whose wait is sure to end soon, and so needs no task."""
 
     callbacks: list[Callable[[], None]]  # called when it is time to resume
-    resume: Callable[[float], bytes | Deferred]  # It is told the time.
+    resume: Resume
 
 
 class EndpointQueries:
@@ -132,13 +133,13 @@ class Requests:
             return self._success(message, outcome, client, now)
         if outcome.callbacks is None:
             return partial(self._finish, message, inquiry, outcome, client)
-        return Paused(outcome.callbacks, partial(self._resume, message, inquiry, outcome, client, now))
+        return Paused(outcome.callbacks, partial(self._resume, message, inquiry, client, now))
 
     def _resume(
-        self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection, since: float, now: float
+        self, message: bytes, inquiry: Inquiry, client: Connection, since: float, now: float
     ) -> bytes | Deferred:
         try:
-            outcome = self._resolver.resume(inquiry, wait, since, now)
+            outcome = self._resolver.resume(inquiry, since, now)
         except ResolveError as error:
             return _failure(message, error)
         if isinstance(outcome, Answer):

@@ -22,6 +22,7 @@ from typing import Any
 
 # pyverbs has moved its constants between modules, so both bindings use these.
 QPT_UD = 4
+SEND_SIGNALED = 2
 QPS_INIT = 1
 QPS_RTR = 2
 QPS_RTS = 3

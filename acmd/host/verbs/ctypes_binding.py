@@ -69,7 +69,6 @@ class CtypesQueuePair:
                 recv_cq=self._receives.pointer,
                 cap=abi.QpCap(SEND_DEPTH, buffers.receive_depth, max_send_sge=1, max_recv_sge=2),
                 qp_type=abi.QPT_UD,
-                sq_sig_all=1,
             )
             self.pointer = own("ibv_create_qp", "ibv_destroy_qp", self._pd, byref(initial))
             self._make_ready(pkey_index)
@@ -103,9 +102,10 @@ class CtypesQueuePair:
     def destroy_handle(self, handle: Pointer) -> None:
         call("ibv_destroy_ah", handle)
 
-    def post_send(self, slot: int, size: int, handle: Pointer, to: Remote) -> None:
+    def post_send(self, slot: int, size: int, flags: int, handle: Pointer, to: Remote) -> None:
         self._send_buffer.addr = self._address + slot * self._slot_size
         self._send_buffer.length = size
+        self._send.send_flags = flags
         self._send.ah = handle
         self._send.remote_qpn = to.qpn
         self._send.remote_qkey = to.qkey

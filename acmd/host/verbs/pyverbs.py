@@ -99,7 +99,7 @@ class PyverbsQueuePair:
         self._address = abi.AhAttr.from_address(id(address) + type(address).__basicsize__ - ctypes.sizeof(abi.AhAttr))
         _check_layout((self._address.dlid, self._address.port_num) == (_SOME_LID, port))
         self._buffers = buffers
-        self._send_requests: dict[tuple[int, int], Any] = {}
+        self._send_requests: dict[tuple[int, int, int], Any] = {}
         command = partial(_command, context, port)
         depth = buffers.receive_depth
         with ExitStack() as stack:
@@ -119,7 +119,7 @@ class PyverbsQueuePair:
             attributes.qkey = GSI_QKEY
             attributes.pkey_index = pkey_index
             sizes = verbs.qp.QPCap(SEND_DEPTH, depth, max_recv_sge=2)
-            initial = verbs.qp.QPInitAttr(abi.QPT_UD, scq=self._sends, rcq=self._receives, cap=sizes, sq_sig_all=1)
+            initial = verbs.qp.QPInitAttr(abi.QPT_UD, scq=self._sends, rcq=self._receives, cap=sizes, sq_sig_all=0)
             self._qp = own(verbs.qp.QP, self._pd, initial, attributes)
 
             self.pointer = _c_pointer(self._qp)
@@ -147,11 +147,12 @@ class PyverbsQueuePair:
     def destroy_handle(self, handle: Any) -> None:
         _call(handle.close)
 
-    def post_send(self, slot: int, size: int, handle: Any, to: Remote) -> None:
-        request = self._send_requests.get((slot, size))
+    def post_send(self, slot: int, size: int, flags: int, handle: Any, to: Remote) -> None:
+        request = self._send_requests.get((slot, size, flags))
         if request is None:
             with closing(self._buffer(slot, size)) as buffer:
-                request = self._send_requests[slot, size] = self._verbs.wr.SendWR(num_sge=1, sg=[buffer])
+                request = self._verbs.wr.SendWR(num_sge=1, sg=[buffer], send_flags=flags)
+            self._send_requests[slot, size, flags] = request
         request.set_wr_ud(handle, to.qpn, to.qkey)
         _call(self._qp.post_send, request)
 

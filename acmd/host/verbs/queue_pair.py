@@ -24,6 +24,8 @@ from acmd.host.verbs.libibverbs import call
 from acmd.wire.ib import NO_GID, Gid
 
 _GRH_SGID = slice(8, 24)
+# Only the last of so many sends asks for a completion, which then stands for all of them.
+_SENDS_PER_COMPLETION = 32
 
 
 def _checked(completions: Sequence[Completion]) -> Sequence[Completion]:
@@ -55,27 +57,28 @@ class UdQueuePair(AdapterChannel):
             raise
 
     def _handle(self, to: Remote) -> Any:
-        if to in self._handles:
-            self._handles.move_to_end(to)
-        else:
+        handle = self._handles.pop(to, None)
+        if handle is None:
             # A handle must outlive its sends. Fewer than SEND_DEPTH are in flight, so none uses the oldest of so many.
             if len(self._handles) == SEND_DEPTH:
                 self._raw.destroy_handle(self._handles.popitem(last=False)[1])
-            self._handles[to] = self._raw.create_handle(to)
-        return self._handles[to]
+            handle = self._raw.create_handle(to)
+        self._handles[to] = handle
+        return handle
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
         self._check_open()
         if len(data) > self._buffers.packet_size:
             raise ValueError(f"{len(data)} bytes do not fit a datagram")
-        if self._in_flight >= POLL_BATCH:
-            self._in_flight -= len(_checked(self._raw.poll_sends()))
+        if self._in_flight >= _SENDS_PER_COMPLETION:
+            self._in_flight -= _SENDS_PER_COMPLETION * len(_checked(self._raw.poll_sends()))
         if self._in_flight == SEND_DEPTH:
             return  # lost, as the link might lose it
         slot = self._buffers.receive_depth + self._sent % SEND_DEPTH
         start = slot * self._buffers.slot_size
         self._buffers.memory[start : start + len(data)] = data
-        self._raw.post_send(slot, len(data), self._handle(to), to)
+        flags = 0 if (self._sent + 1) % _SENDS_PER_COMPLETION else abi.SEND_SIGNALED
+        self._raw.post_send(slot, len(data), flags, self._handle(to), to)
         self._in_flight += 1
         self._sent += 1
 
