@@ -98,8 +98,9 @@ class Backlog(Generic[T]):
         self._some = trio.Event()
 
     def add(self, item: T) -> None:
+        if not self._items:
+            self._some.set()
         self._items[item] = None
-        self._some.set()
 
     async def take(self) -> list[T]:
         """Wait until there is an item, and take all that there are, oldest first."""

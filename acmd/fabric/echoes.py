@@ -48,7 +48,7 @@ def _unguessable_tids() -> Iterator[bytes]:
 
 
 class Echo:
-    """`done` is set at the first reply, or when the last try has waited long enough."""
+    """It ends at the first reply, or when the last try has waited long enough. `callbacks` are then called."""
 
     def __init__(self, path: bytes, peer: bytes, tries: int, now: float) -> None:
         gid, lid, pkey, sl, traffic_class, flow_label, hop_limit = addressing_of(path)
@@ -57,18 +57,26 @@ class Echo:
         self.peer = peer
         self.tries = tries
         self.begun_at = now
-        self.done = trio.Event()
-        # They are called when `done` is set. There is a list once the echo is sure to end within about a second.
-        self.callbacks: list[Callable[[], None]] | None = None
+        self.is_in_flight = False  # Once it is, it is sure to end within about a second.
+        self.has_ended = False
+        self.callbacks: list[Callable[[], None]] = []
         self.confirmed_at: float | None = None  # when the try that was answered was sent
         self.round_trip_s = 0.0
         self.tids: list[bytes] = []
         self.next_try_at = math.inf
 
-    def wake_waiters(self) -> None:
-        self.done.set()
+    def end(self) -> None:
+        self.is_in_flight = False
+        self.has_ended = True
         while self.callbacks:
             self.callbacks.pop()()
+
+    async def wait(self) -> None:
+        ended = trio.Event()
+        self.callbacks.append(ended.set)
+        if self.has_ended:
+            self.end()
+        await ended.wait()
 
 
 class Echoes:
@@ -110,14 +118,14 @@ class Echoes:
             echo = self._running[peer] = Echo(path, peer, tries, now)
         if len(self._in_flight) < MAX_IN_FLIGHT:
             self._launch(echo)
-        elif echo not in self._in_flight:
+        elif not echo.is_in_flight:
             self._queued.put(uid, echo)  # It joins each asker's queue, so that none waits behind another's flood.
         return echo
 
     def _launch(self, echo: Echo) -> None:
-        if echo not in self._in_flight:
+        if not (echo.is_in_flight or echo.has_ended):  # It may have been sent in another user's turn.
+            echo.is_in_flight = not self._lifetime.ended
             self._in_flight.add(echo)
-            echo.callbacks = None if self._lifetime.ended else []
             self._unsent.add(echo)
 
     async def _send(self) -> None:
@@ -177,7 +185,7 @@ class Echoes:
         self._counters.answered += 1
         self._forget_tries(echo)
         self._on_outcome(echo, now)
-        if echo in self._in_flight:
+        if echo.is_in_flight:
             self._end(echo)
 
     def _forget_tries(self, echo: Echo) -> None:
@@ -187,10 +195,9 @@ class Echoes:
     def _end(self, echo: Echo) -> None:
         self._in_flight.remove(echo)
         del self._running[echo.peer]
-        echo.wake_waiters()
+        echo.end()
         while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
-            if not (queued := self._queued.take()).done.is_set():  # It may have been sent in another user's turn.
-                self._launch(queued)
+            self._launch(self._queued.take())
 
     async def _keep_time(self) -> None:
         try:
@@ -204,7 +211,7 @@ class Echoes:
                     self._forget_tries(self._given_up.popleft())
         finally:
             for echo in self._running.values():  # The port has changed, and those who wait will find that out.
-                echo.wake_waiters()
+                echo.end()
 
     def _try_again_or_give_up(self, echo: Echo, now: float) -> None:
         if len(echo.tids) < echo.tries:

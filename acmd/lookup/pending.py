@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import trio
 
@@ -56,14 +56,18 @@ class PendingLookup(Generic[R]):
         return self.result
 
 
+class Waitable(Protocol):
+    async def wait(self) -> None: ...
+
+
 class Wait(NamedTuple):
-    """No answer yet: attempt again once `done` is set, or at `until`. The request fails if `lookup` does."""
+    """No answer yet: attempt again once `done` has happened, or at `until`. The request fails if `lookup` does."""
 
     step: Step
-    done: trio.Event
+    done: Waitable
     until: float = math.inf
     lookup: PendingLookup[Any] | None = None
-    # A list only if `done` is sure to be set within a second. A waiter may then add a callback, and needs no task.
+    # A list only if `done` is sure to happen within a second. A waiter may then add a callback, and needs no task.
     callbacks: list[Callable[[], None]] | None = None
 
     def whatever_the_outcome(self) -> Wait:

@@ -89,7 +89,7 @@ def _attempt_from(node: Node, inquiry: Inquiry, source: Source, now: float) -> A
     if found.echo is None:
         return answer
     inquiry.if_echoed = answer, node.invalidations
-    return Wait(Step.PATH, found.echo.done, math.inf, None, found.echo.callbacks)
+    return Wait(Step.PATH, found.echo, math.inf, None, found.echo.callbacks if found.echo.is_in_flight else None)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:

@@ -63,7 +63,7 @@ class UncachedRequests:
 
         async def echo() -> float | None:
             sent = self._paths.confirmations.echoes.start(path, asker.uid, trio.current_time())
-            await sent.done.wait()
+            await sent.wait()
             return None if sent.confirmed_at is None else sent.round_trip_s
 
         return await self._run(echo, asker)
