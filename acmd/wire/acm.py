@@ -171,6 +171,26 @@ def _entries(message: bytes) -> list[tuple[int, int, bytes]]:
 
 def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     """Decode one request as `request_size` framed it."""
+    if usual := _decode_all_but_address(message[:-FIELD_SIZE]):
+        source, kind, nodelay = usual
+        dest = Address(kind, message[-FIELD_SIZE : IP_SIZES[kind] - FIELD_SIZE])
+        return Resolve(Question(source, dest), nodelay, True)
+    return _decode(message)
+
+
+@lru_cache(maxsize=64)
+def _decode_all_but_address(head: bytes) -> tuple[Address | None, int, bool] | None:
+    """A job's requests for IP addresses differ only in the last field. Gives their source, address type and NODELAY."""
+    message = head + bytes(FIELD_SIZE)
+    if len(message) not in (HEADER.size + ENTRY_SIZE, HEADER.size + 2 * ENTRY_SIZE) or message[1] != RESOLVE:
+        return None
+    *sources, (flags, kind, _) = _entries(message)
+    if flags & ~NODELAY != DEST or kind not in IP_SIZES or any(each[:2] != (SOURCE, kind) for each in sources):
+        return None
+    return Address.from_field(kind, sources[0][2]) if sources else None, kind, bool(flags & NODELAY)
+
+
+def _decode(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     entries = _entries(message)
     if message[1] & OPERATION_BITS != RESOLVE:
         return _decode_query(message, entries)

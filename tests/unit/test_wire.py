@@ -89,10 +89,20 @@ def test_any_framed_request_is_decoded_or_refused(opcode, body, tail):
     assert acm.request_size(message + b"next") == len(message)
     assert acm.request_size(message[:-1]) == 0
     try:
-        assert isinstance(acm.decode_request(message), tuple)
+        assert acm.decode_request(message) == acm._decode(message)
     except acm.BadRequest as error:
         reply = acm.refusal(message, error.status)
         assert (acm.message_length(reply), reply[2], reply[8:16]) == (len(reply), error.status, b"12345678")
+
+
+@pytest.mark.parametrize("source", [[], [(acm.SOURCE, 2)], [(acm.SOURCE, 3)], [(acm.SOURCE, 1)], [(0, acm.PATH)]])
+@given(st.sampled_from([acm.DEST, acm.DEST | acm.NODELAY]), st.integers(1, 3), st.binary(min_size=128, max_size=128))
+def test_usual_requests_are_decoded_like_any_other(source, flags, kind, fields):
+    heads = [*source, (flags, kind)]
+    body = b"".join(struct.pack("=IHH64s", *head, 0, b"x" + fields[64 * n :]) for n, head in enumerate(heads))
+    message = acm.encode_message(acm.RESOLVE, body)
+    with contextlib.suppress(acm.BadRequest):
+        assert acm.decode_request(message) == acm._decode(message)
 
 
 @given(st.binary(max_size=300), st.sampled_from([b"", b"\1\3\2\x81", b"\1\x2c\1\1\0\0\0\1"]))
