@@ -104,7 +104,7 @@ class Echoes:
         self._given_up: deque[Echo] = deque()  # Their replies may still come.
         self._sent: dict[bytes, tuple[Echo, float]] = {}  # by transaction ID
         self._channels: dict[int, Channel | None] = {}  # by partition; None while it is being opened
-        self._round_trip_s = 0.0  # It follows a slower reply at once, and faster ones gradually.
+        self._wait_s = _SHORTEST_WAIT_S  # It follows a slower reply at once, and faster ones gradually.
         self._started = Signal()
         self.unavailable_until = -math.inf  # after a channel has failed to open
         self._lifetime.spawn(self._send)
@@ -150,7 +150,7 @@ class Echoes:
             return
         self._sent[tid] = echo, now
         self._counters.sent += 1
-        echo.next_try_at = now + min(_LONGEST_WAIT_S, max(_SHORTEST_WAIT_S, 2 * self._round_trip_s)) * len(echo.tids)
+        echo.next_try_at = now + self._wait_s * len(echo.tids)
         try:
             channel.send(echo_request(tid), echo.to, _LATE_REPLY_S)
         except DeviceError as error:  # Any packet may be lost, so the echo just goes unanswered.
@@ -180,8 +180,8 @@ class Echoes:
         echo.confirmed_at = sent_at
         now = trio.current_time()
         echo.round_trip_s = now - sent_at
-        sample_s = min(_LONGEST_WAIT_S, echo.round_trip_s)
-        self._round_trip_s = max(sample_s, self._round_trip_s + (sample_s - self._round_trip_s) / 16)
+        sample_s = min(_LONGEST_WAIT_S, 2 * echo.round_trip_s)
+        self._wait_s = max(_SHORTEST_WAIT_S, sample_s, self._wait_s + (sample_s - self._wait_s) / 16)
         self._counters.answered += 1
         self._forget_tries(echo)
         self._on_outcome(echo, now)

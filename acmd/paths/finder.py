@@ -100,7 +100,7 @@ class PathFinder:
     def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
         """Return the path if it keeps to both ages. Otherwise start what it needs, and return what to wait for."""
         entry = self.cache.get(key, now)
-        if entry is None or entry.given_at < max(terms.not_before, now - self._life_s):
+        if entry is None or entry.given_at < terms.not_before or entry.given_at < now - self._life_s:
             return self._preloading(now) or self._look_up(key, terms, now)
         good_until = entry.given_at + SA_AGE_S
         if entry.needs_checks:

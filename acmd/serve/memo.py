@@ -43,9 +43,10 @@ class Memo:
     def remember(self, audience: Hashable, request: bytes, reply: bytes, answer: Answer, now: float) -> None:
         """Keep the reply for as long as its answer may be repeated, in place of any other reply to that request."""
         replies = self._replies[audience]
-        if replies.get(request) == reply:
-            return
-        replies.pop(request, None)
+        if request in replies:
+            if replies[request] == reply:
+                return
+            del replies[request]
         if answer.repeat_until < now + _STEP_S or len(replies) >= MAX_REPLIES:
             return
         kept = replies[request] = _Reply(reply)

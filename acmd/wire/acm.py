@@ -133,12 +133,18 @@ def request_size(stream: bytes) -> int:
     """The size of the request at the head of `stream`, or 0 while it is incomplete."""
     if len(stream) < HEADER.size:
         return 0
-    if stream[0] != VERSION or not RESOLVE <= stream[1] & OPERATION_BITS <= EP_QUERY:
-        raise Malformed(f"version {stream[0]} or opcode {stream[1]:#x} is unknown")
-    size = message_length(stream)
+    size = _checked_length(stream[: _LENGTH.stop])
+    return size if len(stream) >= size else 0
+
+
+@lru_cache(maxsize=64)
+def _checked_length(header: bytes) -> int:
+    if header[0] != VERSION or not RESOLVE <= header[1] & OPERATION_BITS <= EP_QUERY:
+        raise Malformed(f"version {header[0]} or opcode {header[1]:#x} is unknown")
+    size = message_length(header)
     if not HEADER.size <= size <= MAX_REQUEST:
         raise BadLength(f"a length of {size} is outside {HEADER.size} to {MAX_REQUEST}")
-    return size if len(stream) >= size else 0
+    return size
 
 
 # Stock clients all send transaction ID 0, so headers take few values.

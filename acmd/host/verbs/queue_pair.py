@@ -68,27 +68,31 @@ class UdQueuePair(AdapterChannel):
 
     def send(self, data: bytes, to: Remote, reply_within_s: float = 0) -> None:
         self._check_open()
-        if len(data) > self._buffers.packet_size:
-            raise ValueError(f"{len(data)} bytes do not fit a datagram")
+        buffers = self._buffers
+        size = len(data)
+        if size > buffers.packet_size:
+            raise ValueError(f"{size} bytes do not fit a datagram")
         if self._in_flight >= _SENDS_PER_COMPLETION:
             self._in_flight -= _SENDS_PER_COMPLETION * len(_checked(self._raw.poll_sends()))
         if self._in_flight == SEND_DEPTH:
             return  # lost, as the link might lose it
-        slot = self._buffers.receive_depth + self._sent % SEND_DEPTH
-        start = slot * self._buffers.slot_size
-        self._buffers.memory[start : start + len(data)] = data
+        slot = buffers.receive_depth + self._sent % SEND_DEPTH
+        start = slot * buffers.slot_size
+        buffers.memory[start : start + size] = data
         flags = 0 if (self._sent + 1) % _SENDS_PER_COMPLETION else abi.SEND_SIGNALED
-        self._raw.post_send(slot, len(data), flags, self._handle(to), to)
+        self._raw.post_send(slot, size, flags, self._handle(to), to)
         self._in_flight += 1
         self._sent += 1
 
     def _collect(self) -> bool:
-        completions = _checked(self._raw.poll_receives())
-        for done in completions:
+        completions = self._raw.poll_receives()
+        memory = self._buffers.memory
+        slot_size = self._buffers.slot_size
+        for done in _checked(completions):
             slot = done.wr_id
-            if not done.status and done.byte_len <= self._buffers.slot_size:
-                start = slot * self._buffers.slot_size
-                packet = self._buffers.memory[start : start + done.byte_len]
+            if not done.status and done.byte_len <= slot_size:
+                start = slot * slot_size
+                packet = memory[start : start + done.byte_len]
                 gid = packet[_GRH_SGID] if done.wc_flags & abi.WC_GRH else NO_GID
                 self._arrived.append(Packet(packet[GRH_SIZE:], Remote(done.slid, done.src_qp, done.sl, gid)))
             self._raw.post_receive(slot)
