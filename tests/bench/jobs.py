@@ -14,7 +14,7 @@ from tests.lab.daemons import ACMD, cpu_seconds
 from tests.lab.fabric.subnet import CHECKOUT, Fabric
 
 RANKS = 16
-ROUNDS = 7
+ROUNDS = 21
 LAST_RELEASE = "0.2.0"
 
 

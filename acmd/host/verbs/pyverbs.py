@@ -10,10 +10,12 @@ import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
@@ -42,6 +44,8 @@ def load() -> Any:
             importlib.import_module(f"pyverbs.{name}")
     except ImportError:  # built for another Python, or another libibverbs
         return None
+    # Each of its objects looks up a logger when it is made, under a lock, and an echo makes two such objects.
+    package.base.logging = SimpleNamespace(**vars(logging) | {"getLogger": cache(logging.getLogger)})
     return package
 
 
