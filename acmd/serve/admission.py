@@ -48,8 +48,12 @@ def _descriptor_limit() -> int:
 
 
 def user_budget() -> Budget:
+    return _budget_under(_descriptor_limit())
+
+
+def _budget_under(descriptor_limit: int) -> Budget:
     """Under a low descriptor limit the budget shrinks in proportion, so that one user holds at most half."""
-    held = min(MAX_HELD, _descriptor_limit() // 2)
+    held = min(MAX_HELD, descriptor_limit // 2)
     return Budget(served=held * MAX_SERVED // MAX_HELD, held=held)
 
 
@@ -107,9 +111,13 @@ class Admission:
         holding = self._holdings[owner.uid]
         holding.held += 1
         self._held += 1
-        has_room = self._make_room(holding)
+        limit = _descriptor_limit()
+        budget = _budget_under(limit)
+        has_room = (holding.held <= budget.held and self._held <= limit - _RESERVED_DESCRIPTORS) or self._make_room(
+            holding
+        )
         if not is_half_closed(connected):  # the keeper half-closes connections after a crash
-            if has_room and holding.served < user_budget().served:
+            if has_room and holding.served < budget.served:
                 holding.served += 1
                 self.accepted += 1
                 return True
@@ -131,9 +139,7 @@ class Admission:
         self._forget(uid)
 
     def _make_room(self, holding: _Holding) -> bool:
-        """Whether the connection just counted can be held, if need be by closing a surplus one of the same user."""
-        if holding.held <= user_budget().held and self._held <= _descriptor_limit() - _RESERVED_DESCRIPTORS:
-            return True
+        """Close one of the user's surplus connections, if there is one."""
         if not holding.surplus:
             return False
         self._close(next(iter(holding.surplus)))

@@ -31,7 +31,9 @@ from acmd.wire.format import Malformed
 log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
-MAX_BATCH = 32  # with more, clients sit idle until the whole batch is answered
+# A batch has a quarter of the clients, within these bounds. With more, too many sit idle until all of it is answered.
+_SMALLEST_BATCH = 32
+MAX_BATCH = 128
 _TURN_S = 0.003  # how long clients are served before other tasks get to run
 _SETTLE_S = 0.05  # how far the counters may lag while requests keep coming
 _SPIN_S = 0.0001  # how long to poll before sleeping, since to wake a core takes longer than to answer
@@ -126,9 +128,10 @@ class Clients:
         idle = self._idle.keys()
         end = monotonic() + _TURN_S
         served: list[int] = []
-        while events := dict(poll(0, MAX_BATCH) or self._linger()):
+        batch = min(MAX_BATCH, max(_SMALLEST_BATCH, len(self.connections) // 4))
+        while events := dict(poll(0, batch) or self._linger(batch)):
             # A port event must take effect before the next reply. A full batch may have had no room to report it.
-            if len(events) == MAX_BATCH and self._port_events.poll(0):
+            if len(events) == batch and self._port_events.poll(0):
                 break
             if not events.keys() <= idle:
                 if self._event_fd in events:
@@ -171,7 +174,7 @@ class Clients:
                 self._read(client)
         return fds
 
-    def _linger(self) -> list[tuple[int, int]]:
+    def _linger(self, batch: int) -> list[tuple[int, int]]:
         """Wait a moment for the next request, unless that would delay a pending lookup."""
         if self._waiting or self._resolver.expects_replies:
             return []
@@ -179,9 +182,9 @@ class Clients:
         until = monotonic() + _SPIN_S
         while monotonic() < until:
             os.sched_yield()  # the client may be waiting for this very core
-            if events := poll(0, MAX_BATCH):
+            if events := poll(0, batch):
                 return events
-        return poll(_LINGER_S, MAX_BATCH)
+        return poll(_LINGER_S, batch)
 
     def _attend(self, fd: int, mask: int) -> None:
         """Handle anything but an idle client."""
