@@ -31,9 +31,9 @@ from acmd.wire.format import Malformed
 log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
-# A batch has a quarter of the clients, within these bounds. With more, too many sit idle until all of it is answered.
-_SMALLEST_BATCH = 32
-MAX_BATCH = 128
+# A batch has half of the clients, within these bounds. With more, too many sit idle until all of it is answered.
+MIN_BATCH = 32
+MAX_BATCH = 256
 _TURN_S = 0.003  # how long clients are served before other tasks get to run
 _SETTLE_S = 0.05  # how far the counters may lag while requests keep coming
 _SPIN_S = 0.0001  # how long to poll before sleeping, since to wake a core takes longer than to answer
@@ -128,7 +128,7 @@ class Clients:
         idle = self._idle.keys()
         end = monotonic() + _TURN_S
         served: list[int] = []
-        batch = min(MAX_BATCH, max(_SMALLEST_BATCH, len(self.connections) // 4))
+        batch = min(MAX_BATCH, max(MIN_BATCH, len(self.connections) // 2))
         while events := dict(poll(0, batch) or self._linger(batch)):
             # A port event must take effect before the next reply. A full batch may have had no room to report it.
             if len(events) == batch and self._port_events.poll(0):

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
-from acmd.serve.clients import MAX_BATCH, PARTIAL_REQUEST_S
+from acmd.serve.clients import MIN_BATCH, PARTIAL_REQUEST_S
 from acmd.serve.connection import Parked
 from acmd.serve.handover import Handover, Inheritance
 from acmd.sim.model import node_gid
@@ -52,7 +52,7 @@ async def test_memo_is_emptied_by_an_event(rig, autojump_clock):
     assert path_in(await client.ask(ip_request(5))).slid == 400
 
 
-@pytest.mark.parametrize("count", [1, MAX_BATCH - 1, MAX_BATCH, 100])
+@pytest.mark.parametrize("count", [1, MIN_BATCH - 1, MIN_BATCH, 150])
 async def test_event_behind_waiting_requests_takes_effect_first(start, cleanup, count, autojump_clock):
     subnet = Subnet(8)
     host = subnet.host(1)
