@@ -23,7 +23,7 @@ from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Terms
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import Node
-from acmd.paths.fetcher import paths_in
+from acmd.paths.fetcher import paths_in, records_in
 from acmd.paths.keys import PathKey, TableKey, same_route
 from acmd.paths.uncached import TRANSPORT_TIMEOUT_S
 from acmd.wire.address import IPV4, IPV6
@@ -206,7 +206,7 @@ class _PortDoctor:
         finding = partial(self._finding, "table")
         singly = "a launch then costs the SA a query a peer; check that ib_umad is loaded, and the SM's log"
         reply = await self._uncached.table(self._name, self._asker)
-        if not (paths := paths_in(reply) if reply else []):
+        if not (paths := paths_in(records_in(reply))):
             return finding(Outcome.WARNING, "the SA gave no table", singly)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
         differing = [gid_text(path[DGID]) for path in samples if not await self._is_confirmed(path)]

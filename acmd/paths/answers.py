@@ -9,7 +9,6 @@ from itertools import chain
 
 import trio
 
-from acmd.base.containers import batches
 from acmd.config.options import Options
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient
@@ -139,13 +138,9 @@ class Answers:
 
     # ---- Tables ----
 
-    async def fill(self, table: Table, paths: Iterable[bytes], mark: int) -> None:
+    def fill(self, table: Table, records: bytes, mark: int) -> None:
         """Load the paths that were asked for at `mark`. Call `install` next, without waiting."""
-        parts = []
-        for batch in batches(paths, PATHS_AT_A_TIME):
-            parts.append(b"".join(batch))
-            await trio.lowlevel.checkpoint()
-        table.load(b"".join(parts))
+        table.load(records)
         if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.
             table.forget((), [self._port.lid])
         if mark != self.cache.mark:

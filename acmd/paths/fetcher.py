@@ -35,12 +35,18 @@ _NO_TABLE = Trouble(
 )
 
 
-def paths_in(reply: SaMad) -> list[bytes]:
-    """The whole records of a table."""
-    starts = range(0, len(reply.data) - reply.stride + 1, reply.stride) if reply.stride >= RECORD.size else ()
-    data = reply.data
-    size = RECORD.size
-    return [data[at : at + size] for at in starts]
+def records_in(reply: SaMad | None) -> bytes:
+    """The whole records of a table, without any padding between them."""
+    if reply is None or reply.stride < RECORD.size:
+        return b""
+    end = len(reply.data) - len(reply.data) % reply.stride
+    if reply.stride == RECORD.size:
+        return reply.data[:end]
+    return b"".join(reply.data[at : at + RECORD.size] for at in range(0, end, reply.stride))
+
+
+def paths_in(records: bytes) -> list[bytes]:
+    return [records[at : at + RECORD.size] for at in range(0, len(records), RECORD.size)]
 
 
 class Fetcher:
@@ -90,33 +96,33 @@ class Fetcher:
         number = partition(asked.pkey)
         named = named or number in self._nameable
         reply = await self._sa.ask_table((asked if named else asked._replace(pkey=0)).query, asker)
-        listed = paths_in(reply) if reply else []
-        if not (reply and listed):
+        records = all_records = records_in(reply)
+        if not (reply and records):
             if not self._sa.trouble:  # Otherwise the SA answers nothing, and tables are not the matter.
                 self.trouble = _NO_TABLE
                 self.back_off(asked, _NO_TABLE)
             return None
-        paths = listed
         is_guess = False
         if not named:
+            listed = paths_in(records)
             firsts = {partition(pkey_of(path)) for path in listed}
             if firsts == {number} and self._sa.qos:  # A QoS rule may go by the P_Key that is named.
                 self._nameable.add(number)
                 return await self.fetch(asked, asker, expected)
             is_guess = self._sa.qos or not firsts <= {number, DEFAULT_PARTITION}
             is_guess = is_guess and self._context.options.share_tables
-            paths = _guess_partition(listed, asked.pkey) if is_guess else self._only_in(listed, number)
+            records = b"".join(_guess_partition(listed, asked.pkey) if is_guess else self._only_in(listed, number))
         needs_checks = is_guess or is_for_many_ports
-        if needs_checks and expected and len({path[SL] for path in paths}) > 1:
+        if needs_checks and expected and len(set(records[SL :: RECORD.size])) > 1:
             await self._answers.draws_sl(next(iter(expected)))  # If the SA does, no check can expect a certain SL.
         table = Table(Origin.TABLE, asked_at, needs_checks=needs_checks, needs_echo=is_guess)
-        await self._answers.fill(table, paths, mark)
+        self._answers.fill(table, records, mark)
         kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
         if len(reply.data) % reply.stride or sum(table.find(key) is None for key in kept) > len(kept) / 4:
             self.back_off(asked, f"a table of {len(table)} paths lacks peers, so paths are asked for singly")
             return None
         if self._sees_all and (number == DEFAULT_PARTITION or not named):  # Then it lists every port.
-            self._size.note_count(len(listed), table.highest_lid)
+            self._size.note_count(len(all_records) // RECORD.size, table.highest_lid)
         self.trouble = None
         self._context.report(f"loaded {len(table)} paths in {trio.current_time() - asked_at:.2f} s")
         return table
