@@ -71,8 +71,8 @@ class Daemon(NamedTuple):
                 elif "progress" in reply:
                     on_progress(*reply["progress"])
                 elif "error" in reply:
-                    cause = reply.get("cause", reply["error"])
-                    raise ControlError(_read(Refusal, reply["kind"]), cause, reply.get("remedy", ""))
+                    cause, remedy = (_read(str, reply.get(key)) for key in ("cause", "remedy"))
+                    raise ControlError(_read(Refusal, reply["kind"]), cause, remedy)
                 else:
                     result: Result = _read(result_type, reply["result"])
                     return result

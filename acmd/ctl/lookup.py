@@ -158,7 +158,7 @@ def _step(name: str, result: str, found: FoundAddress | FoundPath) -> list[list[
 
 
 def _verdict(error: FailedStep, shared_pkey: int | None) -> list[Block]:
-    blocks: list[Block] = ["", Styled(f"The {error.step.value} step failed: {error.cause or error.reason}.", BAD)]
+    blocks: list[Block] = ["", Styled(f"The {error.step.value} step failed: {error.cause}.", BAD)]
     if error.remedy:
         blocks.append(f"Next: {error.remedy}.")
     if shared_pkey:

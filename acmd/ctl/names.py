@@ -19,7 +19,7 @@ class Names:
         """The SA is asked for the first `ask_sa_for` peers that have no name on this node."""
         self._found: dict[str | None, PeerName] = {}
         wanted = [gid for gid in dict.fromkeys(gids) if gid]
-        with suppress(ControlError):  # a daemon of an older release gives no names
+        with suppress(ControlError):  # What was asked for is still worth showing without names.
             self._ask(daemon, wanted, _GIDS_PER_REQUEST, ask_sa=False)
             unnamed = [gid for gid in wanted if gid not in self._found]
             self._ask(daemon, unnamed[:ask_sa_for], MOST_DESCRIPTIONS, ask_sa=True)

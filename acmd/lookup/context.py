@@ -89,5 +89,5 @@ class PortContext:
 
     def report(self, text: object, level: int = logging.INFO) -> None:
         """Put an event of this port in the log and in the history."""
-        log.log(level, "%s: %s", self.info.label, text)
+        log.log(level, "%s: %s", self.info.label, text, stacklevel=2)  # The log limits the rate of each caller.
         self.observer.port_event(self.info.label, str(text))

@@ -9,6 +9,7 @@ from itertools import chain
 
 import trio
 
+from acmd.base.containers import batches
 from acmd.config.options import Options
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient
@@ -160,6 +161,15 @@ class Answers:
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         self.cache.forget(gids, lids)
         self._context.invalidate()
+
+
+async def records_of(paths: Iterable[bytes]) -> bytes:
+    """Join paths that take time to make, and let clients be served meanwhile."""
+    parts = []
+    for batch in batches(paths, PATHS_AT_A_TIME):
+        parts.append(b"".join(batch))
+        await trio.lowlevel.checkpoint()
+    return b"".join(parts)
 
 
 def _joined_ports(options: Options) -> range:

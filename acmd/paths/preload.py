@@ -10,9 +10,9 @@ import trio
 from acmd.config.lines import Problems
 from acmd.config.routes import DumpedPath, read_routes
 from acmd.host.interfaces import PortInfo
-from acmd.paths.answers import Answers
+from acmd.paths.answers import Answers, records_of
 from acmd.paths.keys import TableKey
-from acmd.paths.table import Table, joined
+from acmd.paths.table import Table
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Origin
 
@@ -29,7 +29,7 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
         log.warning("%s", message, extra={"bounded": True})
     paths = (_path(route, port, name) for route in routes)
     table = Table(Origin.PRELOAD, begun, needs_echo=True)
-    answers.fill(table, await joined(paths), mark)
+    answers.fill(table, await records_of(paths), mark)
     if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.
         answers.install(name, table)
     log.info("%s: preloaded %d paths", port.label, len(table))

@@ -6,15 +6,12 @@ import random
 import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import compress
 from operator import eq
 
-import trio
-
-from acmd.base.containers import batches
 from acmd.paths.keys import CachedPath, PathKey
 from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, DLID, RECORD, dlid_of, for_service
@@ -24,15 +21,6 @@ _SIZE = RECORD.size
 _GUID_AT = DGID.start + GUID.start
 _NONE = 0xFFFF  # in place of a path's number. A subnet has fewer LIDs than that.
 PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each batch of this size.
-
-
-async def joined(paths: Iterable[bytes]) -> bytes:
-    """The records for `Table.load`, of paths that take time to make."""
-    parts = []
-    for batch in batches(paths, PATHS_AT_A_TIME):
-        parts.append(b"".join(batch))
-        await trio.lowlevel.checkpoint()
-    return b"".join(parts)
 
 
 class Table:

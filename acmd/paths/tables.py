@@ -21,12 +21,12 @@ from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import ResolveError, SaUnavailable
 from acmd.lookup.pending import PendingLookup, PendingLookups
-from acmd.paths.answers import Answers, change_text
+from acmd.paths.answers import Answers, change_text, records_of
 from acmd.paths.burst import CHECKS_LAST_S, PAUSE_S, QUICK_S, Action, Burst, Checks
 from acmd.paths.fetcher import Fetcher
 from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.sharing import Listener, Sharing
-from acmd.paths.table import Table, joined
+from acmd.paths.table import Table
 from acmd.paths.votes import is_at_full_speed, paths_like
 from acmd.wire.ib import FULL_MEMBER, LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, HOP_LIMIT, dlid_of, same_fields
@@ -269,7 +269,7 @@ class Tables:
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return
         table = Table(Origin.SHARED_TABLE, listener.begun_at, needs_checks=True, needs_echo=True)
-        self._answers.fill(table, await joined(paths_like(model, entries)), mark)
+        self._answers.fill(table, await records_of(paths_like(model, entries)), mark)
         if not listener.has_objections:
             self._install(burst, table)
 

@@ -15,7 +15,7 @@ FIRST_IP = "10.0.1.100"
 IPS = [f"10.0.1.{100 + number}" for number in range(PEERS)]
 SLOW_SA_S = 0.1
 NO_BLOCKING_S = 0.02  # a call shares the guest's one processor with acmd and the SA
-WORK_PER_ROUTE_S = 0.0015  # for a refusal on the socket, the kernel's request and an echo
+WORK_PER_ROUTE_S = 0.001  # for a refusal on the socket, the kernel's request and an echo
 PAST_CONFIRMATION_S = 12
 
 
@@ -120,4 +120,5 @@ def test_only_a_dead_servers_first_try_costs_a_second_query(compare):
 def test_cached_peers_that_have_gone_fail_promptly(compare):
     alone, served = compare(peers_that_have_gone)
     assert alone.found == served.found == 0
-    assert served.seconds < alone.seconds + 0.5
+    # Only the first waits for an echo. The rest is the guest's work, which includes a log line for each peer.
+    assert served.seconds < alone.seconds + 0.2

@@ -229,6 +229,7 @@ def test_a_tenant_shares_within_its_partition_and_its_limited_members_stay_silen
 # ---- Ports that share what is not so ----
 
 LISTENER = 1
+AS_ANOTHER_USER = "setpriv", "--reuid=54321"
 STRANGERS = range(1000, 1000 + FETCHERS)  # their LIDs
 
 
@@ -267,7 +268,9 @@ def test_a_flood_takes_bounded_memory_and_lookups_go_on(make_cluster, binding):
         stranger.send(lid, (stranger.part([lid << 16 | part] * 252, part, parts) for part in range(parts)))
         cluster.ask([LISTENER], [1000 + lid])  # A port that does not exist keeps the burst going, and brings no table.
         if lid % 10 == 0:
-            assert lookup(daemon.host, path(dgid=20)) == true_path(daemon.host, 20)
+            gids = "-s", cluster.fabric.gid(LISTENER), "-d", cluster.fabric.gid(20)
+            output = daemon.host.run(*AS_ANOTHER_USER, "ib_acme", "-f", "g", *gids).stdout
+            assert f"dlid: {cluster.fabric.lids()[20]}\n" in output
         if cluster.reporting("the group is flooded"):
             break
     assert cluster.reporting("the group is flooded") and not cluster.sharing_group(LISTENER)

@@ -4,11 +4,13 @@ import re
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from acmd.host.os import logs
 from acmd.host.os.logs import MOST_WAITING
+from acmd.lookup.context import Observer, PortContext
 
 log = logging.getLogger("acmd.test")
 
@@ -56,6 +58,15 @@ def test_flood_of_one_message_hides_no_other(log_file):
     log.warning("port down")
     lines = written(log_file).splitlines()
     assert len(lines) < 30 and lines[-1].endswith("port down")
+
+
+def test_flood_of_one_port_event_hides_no_other(log_file):
+    port = PortContext(SimpleNamespace(label="sim0 port 1"), None, None, None, Observer(), None)
+    for number in range(100):
+        port.report(f"path {number} has changed", logs.NOTICE)
+    port.report("the SA answers", logs.NOTICE)
+    lines = written(log_file).splitlines()
+    assert len(lines) < 30 and lines[-1].endswith("the SA answers")
 
 
 def test_fault_is_logged_with_its_trace_whose_text_cannot_forge_a_line(log_file):

@@ -137,7 +137,7 @@ class _Output(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         error_type, error, trace = record.exc_info or (None, None, None)
-        kind = (record.msg, error_type)
+        kind = (record.pathname, record.lineno, record.msg, record.levelno, error_type)
         limited = record.levelno != logging.DEBUG and not hasattr(record, "bounded")
         if limited and not self._budgets[kind].take(time.monotonic()):
             self._suppressed[kind] += 1

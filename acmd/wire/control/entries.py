@@ -59,8 +59,8 @@ class FailedStep:
     status: str
     reason: str  # the next two in one line
     took_s: float
-    cause: str = ""
-    remedy: str = ""
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True)
