@@ -168,7 +168,7 @@ class Options:
     qos_refuse_librdmacm: bool = _option(
         "qos_refuse_librdmacm", SWITCH, "yes", RESTARTS_PORTS,
         "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
-        "With no, they may instead get the SA's path for no service, and all TCP ports have one table between them. "
+        "With no, they may instead get the SA's path for no service, and ports from 1024 up count as ephemeral. "
         "That is wrong if the QoS policy names services. If the SA's answers show so, acmd reports it and acts on yes. "
         "Leave it at yes, unless ranks listen on many ports below 32768.",
     )  # fmt: skip

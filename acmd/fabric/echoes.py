@@ -41,7 +41,7 @@ def peer_of(path: bytes) -> bytes:
 
 
 def _unguessable_tids() -> Iterator[bytes]:
-    """Any port may send to our queue pair, so it must not know what a reply would look like."""
+    """Any port may send to our queue pair, so a reply's transaction ID must be unguessable."""
     while True:
         drawn = os.urandom(64 * TID_SIZE)
         yield from [drawn[at : at + TID_SIZE] for at in range(0, len(drawn), TID_SIZE)]
@@ -57,7 +57,7 @@ class Echo:
         self.peer = peer
         self.tries = tries
         self.begun_at = now
-        self.is_in_flight = False  # Once it is, it is sure to end within about a second.
+        self.is_in_flight = False  # An echo in flight ends within about a second.
         self.has_ended = False
         self.callbacks: list[Callable[[], None]] = []
         self.confirmed_at: float | None = None  # when the try that was answered was sent

@@ -108,8 +108,8 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
     dgid = own_gid or question.dgid
     is_local = dgid in info.gids if dgid != NO_GID else info.owns_lid(question.dlid)
     if is_local and options.loopback_prot == "local" and (not question.dlid or info.owns_lid(question.dlid)):
-        return _find_own(options, inquiry, source, dgid, now)
-    return _find_at_sa(options, inquiry, source, dgid, now)
+        return _find_own(inquiry, source, dgid, now)
+    return _find_at_sa(inquiry, source, dgid, now)
 
 
 def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source: Source, *, is_own: bool) -> bool:
@@ -126,13 +126,13 @@ def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source
     return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
 
 
-def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+def _find_at_sa(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
     question = inquiry.question
     paths = source.port.paths
     qos_is_on = paths.uses_qos(inquiry, now)
     if isinstance(qos_is_on, Wait):
         return qos_is_on
-    if qos_is_on and inquiry.librdmacm and (options.qos_refuse_librdmacm or paths.contradiction):
+    if qos_is_on and inquiry.librdmacm and not paths.answers.holds_declaration:
         raise passed_on("under QoS, librdmacm's requests are left to the kernel")
 
     if question.dest and not inquiry.owner:
@@ -152,7 +152,7 @@ def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, n
     return paths.get(key, inquiry, now)
 
 
-def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+def _find_own(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
     """A port's path to itself comes from the SA like any other, unless the SA is silent.
 
     Stock ibacm builds the path to an own name or address by itself. We build the same bytes where they are right, which
@@ -168,7 +168,7 @@ def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now
         return Wait(qos_is_on.step, qos_is_on.done, until) if now < until else _loopback(inquiry, source, dgid, now)
     if dest and not qos_is_on and source.pkey & FULL_MEMBER:
         return _loopback(inquiry, source, dgid, now)
-    found = _find_at_sa(options, inquiry, source, dgid, now)
+    found = _find_at_sa(inquiry, source, dgid, now)
     return found.whatever_the_outcome() if isinstance(found, Wait) else found  # the SA may turn out to be silent
 
 

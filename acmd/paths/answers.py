@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -24,8 +25,9 @@ from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid, gid_text, partition
 from acmd.wire.path import DGID, RECORD, PathRecord, dlid_of, sl_of
-from acmd.wire.question import EPHEMERAL_PORTS, Origin, Step
+from acmd.wire.question import EPHEMERAL_PORTS, UNPRIVILEGED_PORTS, Origin, Step
 from acmd.wire.sa import INVALID_GID, INVALID_REQUEST, NO_RECORDS, status_text
+from acmd.wire.text import Trouble
 
 _NO_SUCH_PATH = (NO_RECORDS, INVALID_GID, INVALID_REQUEST)
 # One query is repeated so often to see whether the SA draws SLs at random. With only two SLs, that fails once in 500.
@@ -44,6 +46,7 @@ class Answers:
         self._draws: PendingLookups[None, bool] = PendingLookups(context.lifetime, Step.PATH, context.counters.lookups)
         self.cache = PathCache(_joined_ports(context.options))
         self.sl_is_random: bool | None = None  # None until it has had to be found out
+        self.contradiction: Trouble | None = None  # It is set once the SA has disproved `qos_refuse_librdmacm no`.
 
     # ---- Single paths. None means that the SA has no such path. ----
 
@@ -55,6 +58,7 @@ class Answers:
     async def ask_between(self, like: TableKey, sgid: Gid, dgid: Gid) -> bytes | None:
         """Query the SA for the path between two other ports, in that table's partition and for its service."""
         async with self._sa.turn(DAEMON, urgent=True):
+            self._context.counters.by_partition[partition(like.pkey)].path_queries += 1
             reply = await self._sa.ask_now(PathKey(sgid, 0, like.pkey, dgid, 0, like.qos).query, DAEMON)
         return None if reply.status else reply.data[: RECORD.size]
 
@@ -137,6 +141,19 @@ class Answers:
         if changes > _MOST_CHANGES_LISTED:
             self._context.report(f"{changes - _MOST_CHANGES_LISTED} more paths have changed", NOTICE)
 
+    @property
+    def holds_declaration(self) -> bool:
+        """`qos_refuse_librdmacm no` declares that the service makes no difference to a path."""
+        return not (self._context.options.qos_refuse_librdmacm or self.contradiction)
+
+    def end_declaration(self, cause: str) -> None:
+        self.contradiction = Trouble(f"{cause}, so qos_refuse_librdmacm no is ignored", "remove it")
+        self._context.report(self.contradiction, logging.WARNING)
+        if self.cache.joined_ports:
+            self.cache.joined_ports = EPHEMERAL_PORTS
+        self.cache.clear()
+        self._context.invalidate()
+
     # ---- Tables ----
 
     def fill(self, table: Table, records: bytes, mark: int) -> None:
@@ -173,10 +190,9 @@ async def records_of(paths: Iterable[bytes]) -> bytes:
 
 
 def _joined_ports(options: Options) -> range:
-    """The TCP ports that have one table between them. `qos_refuse_librdmacm no` declares that no rule names any."""
     if not options.share_tables:
         return range(0)
-    return EPHEMERAL_PORTS if options.qos_refuse_librdmacm else range(EPHEMERAL_PORTS.stop)
+    return EPHEMERAL_PORTS if options.qos_refuse_librdmacm else UNPRIVILEGED_PORTS
 
 
 def change_text(old: bytes, new: bytes | None) -> str:

@@ -71,6 +71,7 @@ class PathCache:
     """
 
     def __init__(self, joined_ports: range) -> None:
+        # A QoS policy cannot mean a port that the peer's kernel drew at random, so such ports need only one table.
         self.joined_ports = joined_ports
         self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
@@ -84,15 +85,15 @@ class PathCache:
     def __len__(self) -> int:
         return len(self.singles.entries) + sum(map(len, self.tables.values()))
 
-    def is_for_ephemeral_ports(self, key: PathKey | TableKey) -> bool:
-        """A QoS policy cannot mean a port that the peer's kernel drew at random, so all such ports share one table."""
+    def is_for_joined_ports(self, key: PathKey | TableKey) -> bool:
+        """Whether the service is one of those that have one table between them."""
         service_id = key.qos.service_id or 0
         return service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF in self.joined_ports
 
     def table_name(self, key: PathKey) -> TableKey:
         """The name of the table that would hold this path."""
         qos = key.qos
-        if qos.service_id and self.is_for_ephemeral_ports(key):
+        if qos.service_id and self.is_for_joined_ports(key):
             qos = Qos(qos.service_id & ~0xFFFF | self.joined_ports.start, qos.qos_class, qos.traffic_class)
         return TableKey(key.sgid, key.slid, key.pkey, qos)
 

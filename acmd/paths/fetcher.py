@@ -92,7 +92,7 @@ class Fetcher:
         asked_at = trio.current_time()
         cache = self._answers.cache
         mark = cache.mark
-        is_for_many_ports = cache.is_for_ephemeral_ports(asked)
+        is_for_many_ports = cache.is_for_joined_ports(asked)
         number = partition(asked.pkey)
         named = named or number in self._nameable
         reply = await self._sa.ask_table((asked if named else asked._replace(pkey=0)).query, asker)

@@ -6,7 +6,6 @@ shows, were given by the SA within 15 minutes, unless the SA does not answer.
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -34,7 +33,7 @@ from acmd.paths.tables import BurstState, Tables
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid
 from acmd.wire.path import DGID, DLID
-from acmd.wire.question import EPHEMERAL_PORTS, NO_QOS, Origin, Step, port_text
+from acmd.wire.question import NO_QOS, Origin, Step, port_text
 from acmd.wire.sa import SaMad
 from acmd.wire.text import Trouble
 
@@ -52,7 +51,7 @@ class Found:
     origin: Origin
     confirmation: Confirmation
     repeat_until: float  # Until then the same question may get this answer without coming here, unless invalidated.
-    echo: Echo | None = None  # If there is one, all this holds only once it has been answered.
+    echo: Echo | None = None  # If set, the path may be served only after this echo is answered.
 
 
 class Verdict(NamedTuple):
@@ -76,7 +75,6 @@ class PathFinder:
         self.answers = Answers(context, sa, size)
         self.cache = self.answers.cache
         self.tables = Tables(context, sa, self.answers, size, sharing, lambda: confirmations.by_echo)
-        self.contradiction: Trouble | None = None  # It is set once the SA has disproved `qos_refuse_librdmacm no`.
         self._gone_at: Bounded[tuple[Gid, int], float] = Bounded(_MOST_GONE)  # by GID and P_Key
         pending = context.lifetime, Step.PATH, context.counters.lookups
         self._misses: PendingLookups[PathKey, None] = PendingLookups(*pending)
@@ -204,20 +202,14 @@ class PathFinder:
             self.tables.note_answer(burst, key, path, self._sa.pace.latency_s(now), resent=counters.resends > resends)
         else:
             self.tables.check(key, path)
-        if not self._context.options.qos_refuse_librdmacm and key.qos != NO_QOS:
+        if self.answers.holds_declaration and key.qos != NO_QOS:
             self._check_declaration(key, path)
 
     def _check_declaration(self, key: PathKey, path: bytes) -> None:
-        """`qos_refuse_librdmacm no` declares that a question without a service gets the same path as any with one."""
         bare = self.cache.get(key._replace(qos=NO_QOS))
-        if bare and not self.contradiction and not same_route(bare.path, path) and bare.path[DLID] == path[DLID]:
+        if bare and not same_route(bare.path, path) and bare.path[DLID] == path[DLID]:
             fields = ", ".join(f"{name} {value:#x}" for name, value in key.qos._asdict().items() if value is not None)
-            cause = f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}"
-            self.contradiction = Trouble(f"{cause}, so qos_refuse_librdmacm no is ignored", "remove it")
-            self._context.report(self.contradiction, logging.WARNING)
-            if self.cache.joined_ports:
-                self.cache.joined_ports = EPHEMERAL_PORTS
-            self.flush()
+            self.answers.end_declaration(f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}")
 
     def preload(self, file: Path, name: TableKey) -> None:
         self._own_work.join("preload", partial(preload, file, self._context.info, name, self.answers))
@@ -232,7 +224,7 @@ class PathFinder:
 
     def troubles(self) -> Iterator[Trouble]:
         """What is wrong just now with the SA, its tables, its QoS policy or the echoes."""
-        yield from filter(None, (self._sa.trouble, self.tables.trouble, self.contradiction))
+        yield from filter(None, (self._sa.trouble, self.tables.trouble, self.answers.contradiction))
         if self.confirmations.enabled and not self.confirmations.by_echo:
             yield UNANSWERED
 

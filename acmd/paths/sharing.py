@@ -22,7 +22,7 @@ from acmd.fabric.sa import SaClient
 from acmd.host.interfaces import DeviceError, QueuePair, Remote
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import ResolveError
-from acmd.paths.burst import CHECKS, Burst
+from acmd.paths.burst import Burst
 from acmd.paths.keys import TableKey
 from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.paths.votes import Entry, TableToShare, Votes, is_at_full_speed, sl_and_lifetime
@@ -43,6 +43,9 @@ _LONGEST_OBJECTION_DELAY_S = 0.2
 _TRIAL_S = 2.0
 # In a torus, about half of all pairs of ports have a second SL. With two pairs each, 16 fetchers are sure to meet one.
 _PAIRS_DRAWN = 2
+# Each group of disputed entries costs a query, so only the largest are tried. The other peers are left to the SA.
+_MOST_DISPUTES = 4
+_SMALLEST_DISPUTE = 5
 
 
 class _Membership:
@@ -167,8 +170,8 @@ class Listener:
     async def take_entries(self, ask: Callable[[bytes], Awaitable[bytes | None]]) -> list[Entry]:
         """What the tables heard so far say of other ports. `ask` gets the SA's path from this port to a GUID.
 
-        Entries that the same tables lack are taken only if this port reaches one of them, drawn at random, at full
-        speed. That costs a query, which only the few largest of such groups are worth.
+        Disputed entries are grouped by which tables lack them. A group is taken if this port reaches one of its
+        peers, drawn at random, at full speed.
         """
         port = self._context.info
         own_guids = {gid[GUID] for gid in port.gids}  # No echo would show that their LID is wrong.
@@ -178,8 +181,8 @@ class Listener:
                 groups[lacking] += [(lid, guid) for lid, guid in group if guid not in own_guids]
             await trio.lowlevel.checkpoint()
         entries = groups.pop(frozenset(), [])
-        for disputed in sorted(groups.values(), key=len)[-CHECKS:]:
-            path = await ask(random.choice(disputed)[1]) if len(disputed) > CHECKS else None
+        for disputed in sorted(groups.values(), key=len)[-_MOST_DISPUTES:]:
+            path = await ask(random.choice(disputed)[1]) if len(disputed) >= _SMALLEST_DISPUTE else None
             if path and is_at_full_speed(path, port):
                 entries += disputed
         return entries
@@ -236,9 +239,10 @@ class Listener:
             self._membership.send(Message(Kind.ANNOUNCEMENT, self._topic))
 
     async def share(self, table: Table, ask_between: Callable[[Gid, Gid], Awaitable[bytes | None]]) -> None:
-        """Send the port's own table to the group, or object if the subnet has a second SL or packet lifetime.
+        """Send the port's own table to the group, or object if it has a second SL or packet lifetime.
 
-        The ports in the centre of a torus see only one SL, so the SA is also asked for paths between other ports.
+        Ports in the centre of a torus see only one SL. So the port then asks for paths between other ports, and objects
+        if one of those has a second.
         """
         is_wanted = self._burst.is_listening
         self._take_votes()  # The port has no more use for the tables of others.

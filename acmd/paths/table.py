@@ -19,7 +19,7 @@ from acmd.wire.question import Origin
 
 _SIZE = RECORD.size
 _GUID_AT = DGID.start + GUID.start
-_NONE = 0xFFFF  # in place of a path's number. A subnet has fewer LIDs than that.
+_NONE = 0xFFFF  # This number means that there is no path. No subnet has so many ports.
 PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each batch of this size.
 
 

@@ -253,7 +253,7 @@ class Tables:
 
     def _end_sharing(self, burst: BurstState, kind: Kind, why: str) -> None:
         self._context.report(f"sharing ends for this launch: {why}")
-        burst.bars_tables |= kind is Kind.PORTS_DIFFER and self._cache.is_for_ephemeral_ports(burst.name)
+        burst.bars_tables |= kind is Kind.PORTS_DIFFER and self._cache.is_for_joined_ports(burst.name)
         table = self._cache.tables.get(burst.name)
         if table and (burst.bars_tables or table.origin is Origin.SHARED_TABLE):
             self._drop(burst)
@@ -341,6 +341,8 @@ class Tables:
             self._context.report(difference, NOTICE)
         elif table.needs_echo or dlid_of(listed) != dlid_of(path):
             self._fetcher.back_off(burst.name, f"a table has failed a check, and is dropped: against it, {difference}")
+        elif self._answers.holds_declaration:
+            self._answers.end_declaration(f"the SA gives TCP ports different paths: between two, {difference}")
         else:
             self._cache.joined_ports = range(0)
             text = f"the SA gives ephemeral TCP ports different paths, so each is asked for: between two, {difference}"

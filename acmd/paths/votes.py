@@ -55,7 +55,8 @@ class Votes:
     """The parts of the tables that other ports have shared in one launch. Each port has one vote on each LID."""
 
     def __init__(self) -> None:
-        self._copies: defaultdict[int, dict[bytes, set[int]]] = defaultdict(dict)  # the senders of each part's forms
+        # For each part's number, each distinct content and who sent it.
+        self._copies: defaultdict[int, dict[bytes, set[int]]] = defaultdict(dict)
         self._received: dict[int, set[int]] = {}  # the parts of each sender
         self._lengths: dict[int, int] = {}  # how many parts each sender's table has
 
@@ -71,14 +72,14 @@ class Votes:
         """The entries that more than half of the tables have, grouped by the senders whose tables lack them."""
         for part, copies in self._copies.items():
             # A table that ends before this part lists none of its ports. One whose packet was lost abstains.
-            ended = {sender for sender, length in self._lengths.items() if length <= part}
-            voters = frozenset(ended.union(*copies.values()))
+            ended = frozenset(sender for sender, length in self._lengths.items() if length <= part)
+            voters = ended.union(*copies.values())
             if len(voters) < _FEWEST_COPIES:
                 continue
             columns = list(zip(*map(_split, copies), strict=True))
             groups = defaultdict(list)
             for number, column in enumerate(columns, part * len(columns)):
-                guid, others = _winner(column, copies.values(), voters)
+                guid, others = (column[0], ended) if len(copies) == 1 else _winner(column, copies.values(), voters)
                 if 2 * len(others) < len(voters) and guid != _NO_GUID and number << lmc in UNICAST_LIDS:
                     groups[others].append((number << lmc, guid))
             yield groups

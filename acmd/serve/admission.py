@@ -113,9 +113,8 @@ class Admission:
         self._held += 1
         limit = _descriptor_limit()
         budget = _budget_under(limit)
-        has_room = (holding.held <= budget.held and self._held <= limit - _RESERVED_DESCRIPTORS) or self._make_room(
-            holding
-        )
+        fits = holding.held <= budget.held and self._held <= limit - _RESERVED_DESCRIPTORS
+        has_room = fits or self._make_room(holding)
         if not is_half_closed(connected):  # the keeper half-closes connections after a crash
             if has_room and holding.served < budget.served:
                 holding.served += 1

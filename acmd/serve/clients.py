@@ -31,7 +31,7 @@ from acmd.wire.format import Malformed
 log = logging.getLogger(__name__)
 
 PARTIAL_REQUEST_S = 10.0  # how long the rest of a request may take to arrive
-# A batch has half of the clients, within these bounds. With more, too many sit idle until all of it is answered.
+# One poll takes half of the clients, within these bounds. With more, too many wait idle for the whole batch.
 MIN_BATCH = 32
 MAX_BATCH = 256
 _TURN_S = 0.003  # how long clients are served before other tasks get to run
@@ -276,7 +276,7 @@ class Clients:
             self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
 
     def _resume(self, batch: list[tuple[Connection, Resume]], now: float) -> None:
-        """The replies are written together, since a client that is still awake from the last one costs less."""
+        """The replies are written one right after another, since a write costs more if it has to wake a core."""
         self._waiting -= len(batch)
         present = [(client, resume) for client, resume in batch if client.waiting]
         for client, resume in present:

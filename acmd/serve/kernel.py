@@ -79,7 +79,7 @@ class KernelClients:
         self._pauses = Pauses(self._resume, resolver.catch_up)
         self._held: dict[bytes, _Request] = {}  # by datagram, oldest first
         self._held_by_user: Counter[int] = Counter()
-        self._tasks = 0  # how many requests have had one
+        self._tasks = 0  # how many requests have been given a task
         self._is_raised = False
         self._some_held = trio.Event()
         self.counts: Counter[str] = Counter(answered=0, refused=0, overflows=0)
@@ -135,7 +135,7 @@ class KernelClients:
             else:
                 self._answer(datagram, asked)
                 linger_ms = 0 if self._held else linger_ms
-                # The sooner the SA's replies are read, the sooner a table comes, and the fewer requests need a task.
+                # End the turn after a miss, so that the SA's replies are read and a table can come.
                 is_over |= self._tasks > tasks
         memo.settle()
 

@@ -27,7 +27,7 @@ from acmd.wire.question import Question, Step
 PROVIDER = "acmd"
 
 Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
-Resume: TypeAlias = Callable[[float], bytes | Deferred]  # It is told the time.
+Resume: TypeAlias = Callable[[float], bytes | Deferred]  # The argument is the current time.
 
 
 @dataclass(slots=True)

@@ -90,7 +90,7 @@ def _decode_resolve(payload: bytes) -> PathWanted:
 @lru_cache(maxsize=64)
 def _decode_shared_part(head: bytes, header: bytes, last_attributes: bytes) -> PathWanted | GidWanted | None:
     blanks = _USUAL_START.pack(head, header, _SERVICE_HEAD, 0, _DGID_HEAD, NO_GID)
-    return _decode(message_at(blanks + last_attributes))
+    return _decode(blanks + last_attributes)
 
 
 def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
@@ -103,10 +103,14 @@ def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
                 _, _, sgid, _, _, _, pkey, (_, qos_class, traffic_class), port = shared.question
                 qos = Qos(service_id, qos_class, traffic_class)
                 return PathWanted(Question(None, None, sgid, dgid, 0, 0, pkey, qos, port), shared.flags)
-    return _decode(message_at(datagram))
+    return _decode(datagram)
 
 
-def _decode(message: Message) -> PathWanted | GidWanted | None:
+def _decode(datagram: bytes) -> PathWanted | GidWanted | None:
+    try:
+        message = message_at(datagram)
+    except Malformed:
+        return None
     if message.kind >> 10 != _LOCAL_SERVICE or not message.flags & REQUEST:
         return None
     payload = message.payload
@@ -156,8 +160,8 @@ def gid_reply(request: bytes, gid: Gid) -> bytes:
 
 
 def error_reply(request: bytes) -> bytes:
-    _, kind, _, sequence, _ = HEADER.unpack_from(request.ljust(HEADER.size, b"\0"))
-    return Message(kind, FAILED, sequence, b"").encode()
+    message = message_at(request)
+    return Message(message.kind, FAILED, message.sequence, b"").encode()
 
 
 def timeout_request(timeout_s: float) -> bytes:

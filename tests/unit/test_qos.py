@@ -104,10 +104,19 @@ async def mpi_job(rig, peers, ports=range(32768, 61000)):
         assert path == PathRecord.decode(rig.sa.path(rig.subnet.ports[1], asked))
 
 
-async def test_under_the_declaration_all_ports_share_one_table(start_qos, autojump_clock):
-    rig = await start_qos(DECLARED, nodes=582)
+async def test_under_the_declaration_unprivileged_ports_share_one_table(start_qos, autojump_clock):
+    rig = await start_qos(DECLARED, nodes=582, sl_by_service={TCP + 988: 3})
     await mpi_job(rig, range(2, 582), ports=range(1024, 61000))
     assert rig.path_queries <= 8 + 1 and rig.tables == 1
+    await mpi_job(rig, [7], ports=[988])
+
+
+async def test_declaration_ends_at_a_failed_check(start_qos, autojump_clock):
+    rig = await start_qos(DECLARED, nodes=582, sl_by_service={TCP + 988: 3, TCP + 4420: 2})
+    await mpi_job(rig, [7], ports=[4420])
+    await mpi_job(rig, range(2, 582))
+    assert "qos_refuse_librdmacm no is ignored" in rig.problems and rig.path_queries < 30
+    await mpi_job(rig, [8, 9], ports=[988, 4420])
 
 
 async def test_ephemeral_ports_share_one_table(start_qos, autojump_clock):
