@@ -377,3 +377,17 @@ async def test_omni_path_sends_no_echoes(start, autojump_clock):
         await launch(rig, [5])
         await trio.sleep(11)
     assert (subnet.traffic["echo"], rig.path_queries, rig.port_report.echoes) == (0, 2, "off")
+
+
+async def test_answer_that_waits_for_its_echo_gives_way_to_a_change(start, autojump_clock):
+    rig = await after_a_job(start)
+    await trio.sleep(60)
+    rig.subnet.echo_delay_s = 0.01
+    rig.sa.default_sl = 3
+
+    async def flush():
+        await trio.sleep(0.005)
+        rig.daemon.node.directory.active[0].paths.flush()
+
+    path, _ = await gather(partial(rig.resolve, by_gid(100)), flush)
+    assert path.sl == 3 and rig.port_report.echo_counters.answered == 1

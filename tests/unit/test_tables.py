@@ -9,12 +9,15 @@ import trio
 from acmd.host.os.askers import DAEMON
 from acmd.paths.burst import PAUSE_S, Action, Burst
 from acmd.paths.cache import MAX_TABLE_BYTES
-from acmd.paths.keys import SA_AGE_S
+from acmd.paths.fetcher import records_in
+from acmd.paths.keys import SA_AGE_S, TableKey
+from acmd.paths.table import Table
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
-from acmd.wire.question import Qos, Question
-from acmd.wire.sa import Method
+from acmd.wire.path import PathRecord
+from acmd.wire.question import Origin, Qos, Question
+from acmd.wire.sa import Method, SaMad
 from tests.unit.rig import Stopwatch, by_gid, gather, launch
 
 
@@ -330,3 +333,15 @@ async def test_under_qos_a_partition_of_all_ports_is_named(start, autojump_clock
     rig = await start(subnet=subnet)
     await launch(rig, range(2, 65), pkey=0x8123)
     assert (rig.tables, rig.sa.errors, rig.subnet.traffic["echo"]) == (2, 0, 0) and rig.path_queries <= 8
+
+
+@pytest.mark.parametrize("stride", [64, 72])
+def test_table_skips_repeated_guids_bad_lids_and_a_cut_record(stride):
+    listed = [(9, 10), (3, 4), (9, 11), (5, 0), (6, 0xC000), (7, 8)]
+    records = (PathRecord(node_gid(number), node_gid(1), lid, 2).encode().ljust(stride) for number, lid in listed)
+    table = Table(Origin.TABLE, 0)
+    table.load(records_in(SaMad(0, 0, b"".join(records)[:-1], stride=stride)))
+    name = TableKey(node_gid(1), 2, 0)
+    found = {number: entry.path for number in range(12) if (entry := table.find(name.path_to(node_gid(number))))}
+    assert {number: PathRecord.decode(path).dlid for number, path in found.items()} == {3: 4, 9: 10}
+    assert (len(table), table.highest_lid, set(table)) == (2, 10, set(found.values()))

@@ -60,7 +60,7 @@ groups = {}
 
 
 def paths(question, ports, slid, sl, lids):
-    """They differ in three fields, so a path of a table costs about a thirtieth of a query, as it does OpenSM."""
+    """They differ in three fields, so a path of a table costs far less than a query, as it does OpenSM."""
     sgid = bytes(question[24:40]) if any(question[24:40]) else GID_PREFIX + slid.to_bytes(2, "big")
     head = bytes(question[:8]) + GID_PREFIX
     middle = struct.pack(">BHHBBB", 0x80, pkey_in(question), sl, 0x80 | settings["mtu_code"], *MTU_RATE_LIFETIME[1:])
