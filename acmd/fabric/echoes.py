@@ -73,9 +73,10 @@ class Echo:
 
     async def wait(self) -> None:
         ended = trio.Event()
-        self.callbacks.append(ended.set)
         if self.has_ended:
-            self.end()
+            ended.set()
+        else:
+            self.callbacks.append(ended.set)
         await ended.wait()
 
 

@@ -114,11 +114,11 @@ class SaClient:
     @property
     def trouble(self) -> Trouble | None:
         is_late = trio.current_time() - self._unheard_since > _REPORTED_SILENCE_S
-        return self.silence if self.state is SaState.SILENT or is_late else None
+        return self.silence if self.is_silent or is_late else None
 
     def overdue_at(self, now: float) -> float:
         """When those who have another way out should stop waiting for the SA, unless it is heard before then."""
-        if self.state is SaState.SILENT:
+        if self.is_silent:
             return -math.inf
         since = min(now, self._unheard_since)
         return since + self.pace.patience_s(since)
@@ -129,7 +129,7 @@ class SaClient:
             await self._wanted.wait()
         await self.probe()
         while True:
-            await self._state_changed.wait_for(lambda: self.state is SaState.SILENT)
+            await self._state_changed.wait_for(lambda: self.is_silent)
             self.on_silence()
             next_probe_at = trio.current_time() + random.uniform(*_SILENT_PROBE_GAP_S)
             if not await self.probe():
@@ -199,7 +199,7 @@ class SaClient:
         await self.known()
         await self.window.acquire(asker.uid, urgent=urgent)
         try:
-            if self.state is SaState.SILENT:
+            if self.is_silent:
                 raise no_answer(self.silence)
             yield
         finally:
@@ -210,7 +210,7 @@ class SaClient:
         if reply := await self._single(request, asker, repeat(channel or self.channels[self.transport])):
             return reply.mad
         self._counters.timeouts += 1
-        raise no_answer(self.silence if self.state is SaState.SILENT else self._overload)
+        raise no_answer(self.silence if self.is_silent else self._overload)
 
     async def ask_table(self, request: SaMad, asker: Process) -> SaMad | None:
         """Return None if the SA refuses or ignores the GetTable, as some do with every one."""

@@ -160,7 +160,7 @@ def _find_own(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found 
     """
     dest = inquiry.question.dest
     port = source.port
-    if (dest and not dest.is_ip) or port.sa.state is SaState.SILENT:
+    if (dest and not dest.is_ip) or port.sa.is_silent:
         return _loopback(inquiry, source, dgid, now)
     qos_is_on = port.paths.uses_qos(inquiry, now)
     if isinstance(qos_is_on, Wait):

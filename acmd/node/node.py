@@ -143,12 +143,9 @@ class Node:
         """Whether a port should serve and does not. One that was never active counts as unused, if another works."""
         return port.trouble is not None and bool(port.fault or port.was_active or not self.directory.active)
 
-    def has_events(self) -> bool:
-        """Whether a port event has yet to take effect."""
-        return bool(self._waiting_events.poll(0))
-
     async def catch_up(self) -> None:
-        while self.has_events():
+        """Wait until every port event has taken effect."""
+        while self._waiting_events.poll(0):
             await trio.lowlevel.checkpoint()
 
     def starting(self) -> Wait | None:

@@ -156,9 +156,8 @@ class Answers:
 
     # ---- Tables ----
 
-    def fill(self, table: Table, records: bytes, mark: int) -> None:
-        """Load the paths that were asked for at `mark`. Call `install` next, without waiting."""
-        table.load(records)
+    def prune(self, table: Table, mark: int) -> None:
+        """Drop what cannot be trusted in a table that was asked for at `mark`. Call `install` next, without waiting."""
         if table.needs_echo:  # The own port is never echoed, and a limited member has no path to itself.
             table.forget((), [self._port.lid])
         if mark != self.cache.mark:

@@ -115,8 +115,8 @@ class Fetcher:
         needs_checks = is_guess or is_for_many_ports
         if needs_checks and expected and len(set(records[SL :: RECORD.size])) > 1:
             await self._answers.draws_sl(next(iter(expected)))  # If the SA does, no check can expect a certain SL.
-        table = Table(Origin.TABLE, asked_at, needs_checks=needs_checks, needs_echo=is_guess)
-        self._answers.fill(table, records, mark)
+        table = Table(Origin.TABLE, asked_at, records, needs_checks=needs_checks, needs_echo=is_guess)
+        self._answers.prune(table, mark)
         kept = [key for key in expected if not cache.overtaken(mark, key.dgid, key.dlid)]
         if len(reply.data) % reply.stride or sum(table.find(key) is None for key in kept) > len(kept) / 4:
             self.back_off(asked, f"a table of {len(table)} paths lacks peers, so paths are asked for singly")

@@ -28,8 +28,8 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
     for message in problems.messages:
         log.warning("%s", message, extra={"bounded": True})
     paths = (_path(route, port, name) for route in routes)
-    table = Table(Origin.PRELOAD, begun, needs_echo=True)
-    answers.fill(table, await records_of(paths), mark)
+    table = Table(Origin.PRELOAD, begun, await records_of(paths), needs_echo=True)
+    answers.prune(table, mark)
     if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.
         answers.install(name, table)
     log.info("%s: preloaded %d paths", port.label, len(table))

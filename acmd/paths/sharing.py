@@ -41,7 +41,7 @@ _CLOSED_FOR_S = 60.0  # after a flood, or a queue pair that failed
 _LAST_PARTS = 3  # A table counts as shared when one of these has come, since any one may be lost.
 _LONGEST_OBJECTION_DELAY_S = 0.2
 _TRIAL_S = 2.0
-# In a torus, about half of all pairs of ports have a second SL. With two pairs each, 16 fetchers are sure to meet one.
+# In a torus, about half of all pairs of ports have a second SL. So 16 fetchers that try two each rarely miss it.
 _PAIRS_DRAWN = 2
 # Each group of disputed entries costs a query, so only the largest are tried. The other peers are left to the SA.
 _MOST_DISPUTES = 4

@@ -30,7 +30,7 @@ class Table:
     """
 
     def __init__(
-        self, origin: Origin, given_at: float, *, needs_checks: bool = False, needs_echo: bool = False
+        self, origin: Origin, given_at: float, records: bytes, *, needs_checks: bool = False, needs_echo: bool = False
     ) -> None:
         self.origin = origin
         self.given_at = given_at
@@ -38,10 +38,10 @@ class Table:
         self.needs_checks = needs_checks
         self.needs_echo = needs_echo
         self.has_passed_checks = False  # in any burst
-        self.load(b"")
+        self._index(records)
 
-    def load(self, paths: bytes) -> None:
-        """Take these records. Of several paths to one GUID, the first counts. Each step is one pass in C."""
+    def _index(self, paths: bytes) -> None:
+        """Of several paths to one GUID, the first counts. No step but the one for bad LIDs loops in Python."""
         self._paths = paths = paths[: _NONE * _SIZE]
         guids = array("Q", paths)[_GUID_AT // 8 :: _SIZE // 8]
         self._dlids = dlids = array("H", paths)[DLID.start // 2 :: _SIZE // 2]

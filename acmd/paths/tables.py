@@ -268,8 +268,9 @@ class Tables:
         if not (model and entries):
             self._context.report("sharing ends for this launch: few peers are reached at the full speed of the link")
             return
-        table = Table(Origin.SHARED_TABLE, listener.begun_at, needs_checks=True, needs_echo=True)
-        self._answers.fill(table, await records_of(paths_like(model, entries)), mark)
+        records = await records_of(paths_like(model, entries))
+        table = Table(Origin.SHARED_TABLE, listener.begun_at, records, needs_checks=True, needs_echo=True)
+        self._answers.prune(table, mark)
         if not listener.has_objections:
             self._install(burst, table)
 

@@ -57,16 +57,15 @@ class Votes:
     def __init__(self) -> None:
         # For each part's number, each distinct content and who sent it.
         self._copies: defaultdict[int, dict[bytes, set[int]]] = defaultdict(dict)
-        self._received: dict[int, set[int]] = {}  # the parts of each sender
         self._lengths: dict[int, int] = {}  # how many parts each sender's table has
 
     def add(self, sender: int, message: Message) -> None:
-        if sender not in self._received and len(self._received) >= MAX_SENDERS:
+        if sender not in self._lengths and len(self._lengths) >= MAX_SENDERS:
             return
-        received = self._received.setdefault(sender, set())
-        if message.part not in received and message.parts == self._lengths.setdefault(sender, message.parts):
-            received.add(message.part)
-            self._copies[message.part].setdefault(message.guids, set()).add(sender)
+        if message.parts == self._lengths.setdefault(sender, message.parts):
+            copies = self._copies[message.part]
+            if not any(sender in senders for senders in copies.values()):
+                copies.setdefault(message.guids, set()).add(sender)
 
     def entries_by_part(self, lmc: int) -> Iterator[dict[frozenset[int], list[Entry]]]:
         """The entries that more than half of the tables have, grouped by the senders whose tables lack them."""

@@ -56,7 +56,7 @@ class Format:
     def only(self, *names: str) -> struct.Struct:
         """A codec of these big-endian fields, in their declared order, for the few formats that every lookup uses.
 
-        It skips the other fields when it parses, and zeroes them when it builds. It is ten times as fast as `parse`.
+        It skips the other fields when it parses, and zeroes them when it builds.
         """
         codes = (_code(field) if field.name in names else f"{field.sizeof()}x" for field in self.declared.subcons)
         return struct.Struct(">" + "".join(codes))

@@ -36,7 +36,6 @@ SGID = RECORD.span("sgid")
 DLID = RECORD.span("dlid")
 SLID = RECORD.span("slid")
 _DLID_AT: int = DLID.start
-_SLID_AT: int = SLID.start
 PKEY = RECORD.span("pkey")
 _FIELDS = RECORD.only(*RECORD.names[:-1])
 _ADDRESSING = RECORD.only("dgid", "dlid", "flow_and_hops", "traffic_class", "pkey", "class_and_sl")
@@ -132,7 +131,7 @@ def dlid_of(path: bytes) -> int:
 
 
 def slid_of(path: bytes) -> int:
-    return path[_SLID_AT] << 8 | path[_SLID_AT + 1]
+    return int.from_bytes(path[SLID], "big")
 
 
 def sl_of(path: bytes) -> int:

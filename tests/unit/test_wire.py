@@ -101,8 +101,14 @@ def test_usual_requests_are_decoded_like_any_other(source, flags, kind, fields):
     heads = [*source, (flags, kind)]
     body = b"".join(struct.pack("=IHH64s", *head, 0, b"x" + fields[64 * n :]) for n, head in enumerate(heads))
     message = acm.encode_message(acm.RESOLVE, body)
-    with contextlib.suppress(acm.BadRequest):
-        assert acm.decode_request(message) == acm._decode(message)
+
+    def outcome(decode):
+        try:
+            return decode(message)
+        except acm.BadRequest as error:
+            return error.status
+
+    assert outcome(acm.decode_request) == outcome(acm._decode)
 
 
 @given(st.binary(max_size=300), st.sampled_from([b"", b"\1\3\2\x81", b"\1\x2c\1\1\0\0\0\1"]))

@@ -36,7 +36,8 @@ NO_RECORDS = 0x0300
 MAD_SIZE = 256
 FIRST_MULTICAST_LID = 0xC000
 SA_HEADER = struct.Struct(">3xB12xH30xQ")  # method, attribute and component mask
-PATH = struct.Struct(">22sH16sHHI16s")  # what comes before the end of the DGID, that, SGID, DLID, SLID and hop limit
+# A PathRecord as its start, the last two bytes of the DGID, the SGID, DLID, SLID and hop limit, and its end.
+PATH = struct.Struct(">22sH16sHHI16s")
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
 QOS_CLASS_BIT = 1 << 14
@@ -60,7 +61,7 @@ groups = {}
 
 
 def paths(question, ports, slid, sl, lids):
-    """They differ in three fields, so a path of a table costs far less than a query, as it does OpenSM."""
+    """The records are built from common parts. Each then costs far less than a whole query, as in OpenSM."""
     sgid = bytes(question[24:40]) if any(question[24:40]) else GID_PREFIX + slid.to_bytes(2, "big")
     head = bytes(question[:8]) + GID_PREFIX
     middle = struct.pack(">BHHBBB", 0x80, pkey_in(question), sl, 0x80 | settings["mtu_code"], *MTU_RATE_LIFETIME[1:])
