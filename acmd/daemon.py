@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import trio
 
 from acmd import __version__
+from acmd.admin.commands import all_handlers
 from acmd.admin.recorder import Recorder
 from acmd.admin.reports import Reporter
 from acmd.admin.service import Admin
@@ -84,7 +85,10 @@ class Daemon:
         serving = ServingStatistics(self._clients, self._kernel)
         statistics = Statistics(self.node, self.counters)
         self.reporter = Reporter(statistics, serving, self.recorder, addresses, notes, resources.simulated)
-        self._admin = Admin(host, self.node, self.resolver, self.reporter, self.reloads.reload, resources.netlink)
+        handlers = all_handlers(
+            host.network, self.node, self.resolver, self.reporter, self.reloads.reload, resources.netlink
+        )
+        self._admin = Admin(handlers, self.reporter, self.counters.count_fault)
         self._serving = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -108,7 +112,7 @@ class Daemon:
             await servers.start(self._clients.run, self._resources.handover.claim())
             servers.start_soon(self._resources.handover.run, self._clients)
             servers.start_soon(self.reloads.run)
-            servers.start_soon(self._admin.serve, listeners.control, listeners.metrics, self.counters.count_fault)
+            servers.start_soon(self._admin.serve, listeners.control, listeners.metrics)
             if self._kernel:
                 servers.start_soon(self._kernel.run)
                 servers.start_soon(self.resolver.referrals.run)

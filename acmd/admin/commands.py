@@ -78,7 +78,6 @@ OTHER_USERS = "(other users)"
 def all_handlers(
     network: Network,
     node: Node,
-    first_settings: Settings,
     resolver: Resolver,
     reporter: Reporter,
     reload: Callable[[], Awaitable[list[str]]],
@@ -92,7 +91,7 @@ def all_handlers(
     state = StateCommands(node, reporter, reporter.servers, reporter.recorder, targets)
     lookups = LookupCommands(resolver, pinger, names, targets)
     cached = CacheCommands(caches, targets)
-    settings = SettingsCommands(node, first_settings, reload)
+    settings = SettingsCommands(node, node.settings, reload)
 
     async def diagnose(command: Diagnose, call: Call[None]) -> Diagnosis:
         before = call.caller.sa_requests

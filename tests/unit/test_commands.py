@@ -20,7 +20,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acmd
-from acmd.admin.service import LATE_MODULES
 from acmd.client import AcmError, Client, PathRecord, Status
 from acmd.ctl.arguments import expand, moment
 from acmd.ctl.output import Table, lay_out, plain
@@ -332,10 +331,10 @@ def test_check_loads_only_what_it_uses(daemon):
     }
 
 
-def test_daemon_starts_without_the_commands():
+def test_daemon_starts_without_the_libraries_that_few_nodes_need():
     code = "import sys, acmd.main, acmd.daemon; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "acmd.admin.service" in loaded and not loaded & {*LATE_MODULES, "prometheus_client"}
+    assert "acmd.admin.service" in loaded and not loaded & {"rich", "prometheus_client"}
 
 
 def test_commands_load_after_an_upgrade_has_replaced_every_file(short_dir, tmp_path):
