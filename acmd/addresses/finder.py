@@ -36,6 +36,9 @@ from acmd.wire.question import Origin, Step
 ARP_HEAD_START_S = 0.15
 # This is how long the kernel tries: three times, a second apart.
 ARP_WAIT_S = 3.0
+# librdmacm blocks its whole process while it waits, and leaves the address to the kernel once it is refused.
+# This is long enough for the first multicast query to be answered too.
+LIBRDMACM_WAIT_S = 0.25
 
 # When this many peers in a row were no longer where they had answered from, as after a reboot of the cluster,
 # the group is asked at once.
@@ -101,7 +104,15 @@ class AddressFinder:
         owner = self.known(dest, outlet)
         if owner and self._is_confirmed(owner, now):
             return owner
-        return self._join(_Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid), outlet, owner, terms)
+        search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
+        wait = self._join(search, outlet, owner, terms)
+        if not (terms.librdmacm and outlet.is_ipoib and search.links):
+            return wait
+        until = self._pending.running[search].started_at + LIBRDMACM_WAIT_S
+        if now >= until:  # The lookup goes on, so a later request may still get its result.
+            cause = f"{dest} has not answered ARP or ND yet, and librdmacm is not kept waiting"
+            raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, f"try acmctl explain {dest}")
+        return wait._replace(until=until)
 
     def _as_the_kernel_has_it(self, dest: Address, outlet: Outlet) -> Owner:
         """The kernel would use a neighbour in its table however old it is, so such a one needs no confirmation."""

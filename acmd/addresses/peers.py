@@ -89,7 +89,10 @@ class Peers:
 
     def _send(self, message: WhoHas | IHave, to: Remote) -> None:
         if self._queue_pair:
-            self._queue_pair.send(message.encode(), to)
+            try:
+                self._queue_pair.send(message.encode(), to)
+            except DeviceError as error:  # Any packet may be lost, and whoever asks will ask again.
+                log.info("%s: cannot send to LID %d: %s", self._port.label, to.lid, error)
 
     async def _join(self, rate_code: int, mtu_code: int) -> Group:
         mgid = acm_mgid(self._pkey, rate_code, mtu_code)

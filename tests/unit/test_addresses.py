@@ -1,5 +1,6 @@
 """From an address to a GID: neighbours, the hosts file, peers and ATS."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -7,19 +8,21 @@ import trio
 
 from acmd.addresses.allowance import UNANSWERED_BURST
 from acmd.addresses.finder import ARP_HEAD_START_S
-from acmd.host.interfaces import Neighbour, Packet, Remote
+from acmd.host.interfaces import DeviceError, Neighbour, Packet, Remote
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
 from acmd.node.inquiry import Inquiry
+from acmd.sim.channel import SimChannel
 from acmd.sim.model import node_gid, node_ip, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
+from acmd.wire.format import Malformed
 from acmd.wire.ib import gid_text
-from acmd.wire.peer import IHave, WhoHas
+from acmd.wire.peer import IHave, WhoHas, decode_peer_message
 from acmd.wire.question import Question
 from acmd.wire.sa_records import acm_mgid
-from tests.unit.rig import Stopwatch, by_ip, gather
+from tests.unit.rig import Stopwatch, by_ip, gather, ip_request, path_in
 
 
 def by_name(number, source=1):
@@ -138,6 +141,29 @@ async def test_overheard_and_forged_packets_change_nothing(rig, autojump_clock):
     assert [(await rig.resolve(by_name(number))).dgid for number in (5, 1)] == [node_gid(5), node_gid(1)]
 
 
+@pytest.mark.parametrize("lost", ["reply", "query", "confirmation"])
+async def test_failed_send_to_a_peer_is_a_lost_packet_and_restarts_no_port(start, lost, monkeypatch, autojump_clock):
+    asker = await start()
+    asked = await start(subnet=asker.subnet, host=asker.subnet.host(2))
+    if lost == "confirmation":
+        await asker.resolve(by_name(2))
+        await trio.sleep(11)
+    ports = [rig.daemon.node.directory.active for rig in (asker, asked)]
+    failures = [DeviceError("no address handle")]
+    send = SimChannel.send
+
+    def send_or_fail(channel, data, *more):
+        with suppress(Malformed):
+            if failures and isinstance(decode_peer_message(data), IHave if lost == "reply" else WhoHas):
+                raise failures.pop()
+        send(channel, data, *more)
+
+    monkeypatch.setattr(SimChannel, "send", send_or_fail)
+    assert (await asker.resolve(by_name(2))).dgid == node_gid(2)
+    assert not failures
+    assert [rig.daemon.node.directory.active for rig in (asker, asked)] == ports
+
+
 async def test_without_queue_pairs_only_the_peer_protocol_is_lost(start, autojump_clock):
     subnet = Subnet(8)
     host = subnet.host(1)
@@ -210,6 +236,23 @@ async def test_librdmacm_waits_where_the_kernel_could_not_find_the_address(start
     rig.subnet.set_link(5, up=False)
     refusal, wait_s = await waited(rig, by_ip(5, source=own), librdmacm=True)
     assert refusal.status is Status.ETIMEDOUT and wait_s > 2
+
+
+@pytest.mark.parametrize("known_as", [None, "neighbour", "multicast peer"])
+async def test_librdmacm_is_soon_refused_for_an_address_that_answers_no_arp(rig, known_as, autojump_clock):
+    rig.subnet.ports[5].answers_arp = known_as != "multicast peer"
+    if known_as:
+        await rig.resolve(by_ip(5))
+        await trio.sleep(11)
+    rig.subnet.set_link(5, up=False)
+    client = await rig.connect("ibacm.sock")
+    for _ in range(20):  # through the probe, the ARP and the time for which their failure is remembered
+        watch = Stopwatch()
+        assert path_in(await client.ask(ip_request(5))) is None and watch.seconds < 0.3
+        await trio.sleep(0.5)
+    rig.subnet.set_link(5, up=True)
+    await trio.sleep(5)
+    assert path_in(await client.ask(ip_request(5))).dgid == node_gid(5)
 
 
 # ---- Fair shares ----
