@@ -186,6 +186,11 @@ class Options:
         "echo_peers", SWITCH, "yes", RESTARTS_PORTS,
         "Confirm cached paths by an echo from the peer's kernel. With no, only the SA confirms them.",
     )  # fmt: skip
+    overhear_arp: bool = _option(
+        "overhear_arp", SWITCH, "yes", AT_RELOAD,
+        "In a launch, add empty neighbour entries for 9 s, so that the kernel learns peers' IPv4 addresses from their "
+        "own ARP requests and need not broadcast one for each. With no, every peer costs a broadcast.",
+    )  # fmt: skip
     subscribe_traps: bool = _option(
         "subscribe_traps", SWITCH, "no", RESTARTS_PORTS,
         "Have the SM report ports that come and go. Each such event then costs it one message for each subscriber.",

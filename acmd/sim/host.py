@@ -139,7 +139,9 @@ class SimNetwork:
         return [(address, found) for (index, address), found in self._neighbours.items() if index == ifindex]
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
-        return NeighbourTable(len(self._neighbours), self.table_limit, 0, table_setting(kind)) if kind == IPV4 else None
+        if kind != IPV4:
+            return None
+        return NeighbourTable(len(self._neighbours), self.table_limit // 2, self.table_limit, 0, table_setting(kind))
 
     async def solicit(self, ifindex: int, address: Address) -> None:
         known = self.neighbour(ifindex, address)

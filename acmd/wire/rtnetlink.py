@@ -60,6 +60,7 @@ _FAMILY = {IPV4: 2, IPV6: 10}
 
 _IFA_ADDRESS = 1
 _IFA_LOCAL = 2
+_IFA_BROADCAST = 4
 _IFA_F_DADFAILED = 0x08
 
 _NDA_DST = 1
@@ -73,6 +74,7 @@ _NTF_EXT_MANAGED = 0x01
 _IPOIB_ADDRESS_SIZE = 20
 _MULTICAST_GID = 0xFF
 
+_NDTA_THRESH2 = 3
 _NDTA_THRESH3 = 4
 _NDTA_CONFIG = 5
 _NDTA_STATS = 7
@@ -91,10 +93,15 @@ DUMP_ADDRESSES = Message(GET_ADDRESS, REQUEST | DUMP, 0, ADDRESS.build())
 DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, NEIGHBOUR.build())
 
 
-class AddressChange(NamedTuple):
+class InterfaceAddress(NamedTuple):
     ifindex: int
     address: Address
     prefix: int  # one address may be on an interface twice, with different prefixes
+    broadcast: Address | None = None
+
+
+class AddressChange(NamedTuple):
+    own: InterfaceAddress
     present: bool
 
 
@@ -129,7 +136,8 @@ class NeighbourTable(NamedTuple):
     """The kernel has one for IPv4 and one for IPv6, which all interfaces and network namespaces share."""
 
     entries: int
-    limit: int
+    soft_limit: int  # gc_thresh2, above which the kernel evicts entries
+    limit: int  # gc_thresh3
     overflows: int
     setting: str  # the sysctl that holds the limit
 
@@ -162,7 +170,8 @@ def decode_address(message: Message) -> AddressChange | None:
     if raw.family not in _FAMILY.values() or not packed:
         return None
     present = message.kind == NEW_ADDRESS and not raw.flags & _IFA_F_DADFAILED
-    return AddressChange(raw.ifindex, Address.of_ip(packed), raw.prefix, present)
+    broadcast = Address.of_ip(found[_IFA_BROADCAST]) if _IFA_BROADCAST in found else None
+    return AddressChange(InterfaceAddress(raw.ifindex, Address.of_ip(packed), raw.prefix, broadcast), present)
 
 
 def _state(bits: int) -> NeighbourState:
@@ -225,6 +234,7 @@ def decode_table(kind: int, message: Message) -> NeighbourTable:
     found = attributes(message.payload, TABLE.size)
     return NeighbourTable(
         entries=TABLE_CONFIG.parse(found[_NDTA_CONFIG]).entries,
+        soft_limit=_number(found[_NDTA_THRESH2]),
         limit=_number(found[_NDTA_THRESH3]),
         overflows=TABLE_STATISTICS.parse(found[_NDTA_STATS]).overflows,
         setting=table_setting(kind),

@@ -20,7 +20,7 @@ from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV6, Address
 from acmd.wire.netlink import Message, messages
-from acmd.wire.rtnetlink import IpRoute, NeighbourChange, NeighbourState, NeighbourTable
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourChange, NeighbourState, NeighbourTable
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class KernelNetwork:
             self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
         self._events.bind((0, rtnetlink.GROUPS))
         self._events_empty_at = -math.inf
-        self._addresses: dict[tuple[int, Address, int], None] = {}
+        self._addresses: dict[InterfaceAddress, None] = {}
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
         self._neighbours = NeighbourMirror(self._kernel)
         # Routes are cached, since asking the kernel for one costs as much as answering five hits.
@@ -100,9 +100,9 @@ class KernelNetwork:
 
     def addresses(self) -> list[tuple[Address, Interface]]:
         if self._ipoib_addresses is None:
-            interfaces = {ifindex: _ipoib_interface(ifindex) for ifindex in {key[0] for key in self._addresses}}
+            interfaces = {ifindex: _ipoib_interface(ifindex) for ifindex in {own.ifindex for own in self._addresses}}
             self._ipoib_addresses = [
-                (address, found) for ifindex, address, _ in self._addresses if (found := interfaces[ifindex])
+                (own.address, found) for own in self._addresses if (found := interfaces[own.ifindex])
             ]
         return self._ipoib_addresses
 
@@ -205,8 +205,7 @@ class KernelNetwork:
         elif message.kind in (rtnetlink.NEW_ADDRESS, rtnetlink.DEL_ADDRESS):
             self._ipoib_addresses = None
             if change := rtnetlink.decode_address(message):
-                key = (change.ifindex, change.address, change.prefix)
                 if change.present:
-                    self._addresses[key] = None
+                    self._addresses[change.own] = None
                 else:
-                    self._addresses.pop(key, None)
+                    self._addresses.pop(change.own, None)

@@ -1,0 +1,98 @@
+"""The rule for overhearing ARP in a launch. It does no I/O and is told the time; `overhearing.py` carries it out.
+
+Before a program can ask for a path, the kernel broadcasts an ARP request for the peer. In a launch of N nodes that
+makes N x N broadcasts, and every node receives them all. But each request names its sender, and Linux fills an
+existing neighbour entry from any request that it overhears, even an empty entry. So a node that has empty entries for
+its peers learns them from their first broadcasts, and need not ask.
+
+An interface is in one of two states:
+
+    QUIET        Nothing of ours is in the table. It ends when the interface gains LAUNCH_NEIGHBOURS new IPv4
+                 neighbours within LAUNCH_WITHIN_S, by asking or by being asked. A node in no job gains none.
+    OVERHEARING  Each new neighbour's block, which is its /24, gets empty entries. After OVERHEAR_S they are all
+                 swept out, and the interface is QUIET again. A launch that lasts longer is then detected anew.
+
+The sweep is needed because RDMA uses an overheard entry without ever confirming it. If the address moved, its old
+owner would get the connections for as long as the entry lasted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from acmd.wire.address import Address
+from acmd.wire.rtnetlink import InterfaceAddress, NeighbourTable
+
+# With 64, a large launch has sent too many broadcasts before it is noticed.
+LAUNCH_NEIGHBOURS = 16
+LAUNCH_WITHIN_S = 3.0
+# Nothing overheard may be used after 10 s, and the sweep itself takes time.
+OVERHEAR_S = 9.0
+BLOCK_SIZE = 256
+_LINUX_DEFAULT_LIMIT = 1024
+
+
+class State(Enum):
+    QUIET = auto()
+    OVERHEARING = auto()
+
+
+class LaunchRule:
+    """One interface's state. An address is an IPv4 address as a number, and a block is named by its first address."""
+
+    def __init__(self) -> None:
+        self.state = State.QUIET
+        self.sweep_at = math.inf
+        self._recent: deque[tuple[float, int]] = deque(maxlen=LAUNCH_NEIGHBOURS)
+        self._blocks: set[int] = set()
+
+    def gained(self, address: int, now: float) -> list[int]:
+        """Note a new neighbour that was not overheard. Returns the blocks that are to get empty entries now."""
+        addresses = [address]
+        if self.state is State.QUIET:
+            self._recent.append((now, address))
+            addresses = [each for at, each in self._recent if now - at <= LAUNCH_WITHIN_S]
+            if len(set(addresses)) < LAUNCH_NEIGHBOURS:
+                return []
+            self.state = State.OVERHEARING
+            self.sweep_at = now + OVERHEAR_S
+        blocks = {each - each % BLOCK_SIZE for each in addresses} - self._blocks
+        self._blocks |= blocks
+        return sorted(blocks)
+
+    def end(self) -> None:
+        """The sweep begins."""
+        self.state = State.QUIET
+        self.sweep_at = math.inf
+        self._recent.clear()
+        self._blocks.clear()
+
+
+def number_of(address: Address) -> int:
+    return int.from_bytes(address.value, "big")
+
+
+def room_in(table: NeighbourTable) -> int:
+    """How many empty entries may be added. The rest of the table is for the host's own traffic.
+
+    Above gc_thresh2 the kernel evicts entries, and at gc_thresh3 it can reach no new neighbour. A table of Linux's
+    default size gets none, since a job that only just fits into it would no longer fit.
+    """
+    return min(table.soft_limit, (table.limit - _LINUX_DEFAULT_LIMIT) // 2) - table.entries
+
+
+def peers_in(block: int, ifindex: int, own: Iterable[InterfaceAddress]) -> list[int]:
+    """The addresses of the block that a peer on this interface can have. `own` are all the host's IPv4 addresses."""
+    within: set[int] = set()
+    reserved: set[int] = set()
+    for each in own:
+        size = 1 << (32 - each.prefix)
+        first = number_of(each.address) // size * size
+        # An empty entry for a broadcast address would make the kernel send ARP for it, in place of broadcasting.
+        reserved |= {number_of(each.address), number_of(each.broadcast or each.address), first, first + size - 1}
+        if each.ifindex == ifindex:
+            within.update(range(max(block, first), min(block + BLOCK_SIZE, first + size)))
+    return sorted(within - reserved)
