@@ -1,4 +1,17 @@
-"""The ACM client protocol, as librdmacm and ib_acme speak it: framing, requests and replies."""
+"""The ACM client protocol, as librdmacm and ib_acme speak it: framing, requests and replies.
+
+A message is a header and up to eight entries (`acm_ep_addr_data`). An entry holds one address or one path, and its
+flags say whether that is the source or the destination. A resolve takes one of two forms:
+
+- If its first entry is a path, that record is the whole question. With QUERY_SA, it goes to the SA as it is.
+- Otherwise it has one destination and at most one source. A path after them is the caller's hint.
+
+`request_size` cuts the stream into requests. It reads only the header's first bytes, since it also runs for the
+requests that the memo answers. `decode_request` parses the entries of all others with construct.
+
+A stream that cannot be framed raises `Malformed`, and is lost. A framed request that makes no sense raises
+`BadRequest`, with the status that ibacm gives it, and the connection goes on.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +19,9 @@ import sys
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
-from struct import Struct
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from construct import Bytes, Int8ub, Int16ub, Int64ub
+from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
 
 from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
@@ -31,12 +43,12 @@ HEADER = Format(
     "length" / Bytes(2),  # its byte order depends on the opcode
     "tid" / Bytes(8),
 )
-# These two are in nearly every request, and running construct on them was half the cost of a launch.
-_ENTRY = Struct(f"=IH2x{FIELD_SIZE}s")  # flags, type, and an address or a path
-_PATH_QUESTION = RECORD.only(
-    "service_id", "dgid", "sgid", "dlid", "slid", "traffic_class", "reversible_and_count", "pkey", "class_and_sl"
+ENTRY = Format(
+    "flags" / Int32un,
+    "type" / Int16un,
+    "reserved" / Int16un,
+    "info" / Bytes(FIELD_SIZE),  # an address or a path
 )
-ENTRY_SIZE = _ENTRY.size
 COUNTER = Format("value" / Int64ub)
 ENDPOINT = Format(
     "guid" / Int64ub,
@@ -47,11 +59,12 @@ ENDPOINT = Format(
     "address_count" / Int16ub,
     "provider" / Bytes(FIELD_SIZE),
 )
-MAX_REQUEST = HEADER.size + 8 * ENTRY_SIZE
+MAX_REQUEST = HEADER.size + 8 * ENTRY.size
 MAX_LISTED_ADDRESSES = (0xFFFF - HEADER.size - ENDPOINT.size) // FIELD_SIZE
 _DATA = HEADER.span("data")
 _LENGTH = HEADER.span("length")
 _TID = HEADER.span("tid")
+_INFO = ENTRY.span("info")
 
 
 class Status(IntEnum):
@@ -162,51 +175,36 @@ def encode_message(
     return _header(opcode, status, data, HEADER.size + len(body), tid) + body
 
 
+@lru_cache(maxsize=64)
+def _entry_start(flags: int, kind: int) -> bytes:
+    return ENTRY.build(flags=flags, type=kind)[: _INFO.start]
+
+
 def address_entry(flags: int, address: Address) -> bytes:
-    return _ENTRY.pack(flags, address.kind, address.value)
+    return _entry_start(flags, address.kind) + address.field
 
 
 def path_entry(flags: int, path: bytes) -> bytes:
-    return _ENTRY.pack(flags, PATH, path)
+    return _entry_start(flags, PATH) + path
 
 
-def _entries(message: bytes) -> list[tuple[int, int, bytes]]:
-    """The flags, type and content of each whole entry."""
-    return list(_ENTRY.iter_unpack(message[HEADER.size : len(message) - (len(message) - HEADER.size) % ENTRY_SIZE]))
+def _entries(message: bytes) -> list[Any]:
+    """Each whole entry. Callers read its fields by key, which is several times quicker than by attribute."""
+    return ENTRY.parse_all(message, HEADER.size)
 
 
 def decode_request(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     """Decode one request as `request_size` framed it."""
-    if usual := _decode_all_but_address(message[:-FIELD_SIZE]):
-        source, kind, nodelay = usual
-        dest = Address(kind, message[-FIELD_SIZE : IP_SIZES[kind] - FIELD_SIZE])
-        return Resolve(Question(source, dest), nodelay, True)
-    return _decode(message)
-
-
-@lru_cache(maxsize=64)
-def _decode_all_but_address(head: bytes) -> tuple[Address | None, int, bool] | None:
-    """A job's requests for IP addresses differ only in the last field. Gives their source, address type and NODELAY."""
-    message = head + bytes(FIELD_SIZE)
-    if len(message) not in (HEADER.size + ENTRY_SIZE, HEADER.size + 2 * ENTRY_SIZE) or message[1] != RESOLVE:
-        return None
-    *sources, (flags, kind, _) = _entries(message)
-    if flags & ~NODELAY != DEST or kind not in IP_SIZES or any(each[:2] != (SOURCE, kind) for each in sources):
-        return None
-    return Address.from_field(kind, sources[0][2]) if sources else None, kind, bool(flags & NODELAY)
-
-
-def _decode(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     entries = _entries(message)
     if message[1] & OPERATION_BITS != RESOLVE:
         return _decode_query(message, entries)
-    if entries and entries[0][1] == PATH:
-        flags, _, info = entries[0]
-        return _decode_path_request(flags, info, len(message))
+    if entries and entries[0]["type"] == PATH:
+        return _decode_path_request(entries[0]["flags"], entries[0]["info"], len(message))
 
     source = dest = None
     has_hint = False
-    for flags, kind, info in entries:
+    for entry in entries:
+        flags, kind, info = entry["flags"], entry["type"], entry["info"]
         if kind == PATH:
             has_hint = _is_hint(info)
         if flags & SOURCE:
@@ -229,14 +227,17 @@ def _decode(message: bytes) -> Resolve | SaQuery | PerfQuery | EndpointQuery:
     return _resolve(question, flags, kind in IP_SIZES, has_hint)
 
 
-def _decode_query(message: bytes, entries: list[tuple[int, int, bytes]]) -> PerfQuery | EndpointQuery:
+def _decode_query(message: bytes, entries: list[Any]) -> PerfQuery | EndpointQuery:
     data = HEADER.parse(message).data
     if message[1] & OPERATION_BITS == EP_QUERY:
         return EndpointQuery(data[0], data[1])
     if not entries:
         return PerfQuery(data[1], None)
-    flags, kind, info = entries[0]
-    return PerfQuery(data[1], Address.from_field(kind, info)) if flags & SOURCE else PerfQuery(0, None)
+    return PerfQuery(data[1], _address_in(entries[0])) if entries[0]["flags"] & SOURCE else PerfQuery(0, None)
+
+
+def _address_in(entry: Any) -> Address:
+    return Address.from_field(entry["type"], entry["info"])
 
 
 def _is_hint(record: bytes) -> bool:
@@ -246,12 +247,12 @@ def _is_hint(record: bytes) -> bool:
 
 def _decode_path_request(flags: int, info: bytes, size: int) -> Resolve | SaQuery:
     if not flags & QUERY_SA:
-        service_id, dgid, sgid, dlid, slid, traffic_class, count, pkey, class_and_sl = _PATH_QUESTION.unpack_from(info)
-        qos = Qos(service_id or None, class_and_sl >> 4 or None, traffic_class or None)
-        return _resolve(
-            Question(None, None, sgid, dgid, slid, dlid, pkey, qos), flags, not count & 0x7F, _is_hint(info)
-        )
-    if size != HEADER.size + ENTRY_SIZE:
+        record = RECORD.parse(info)
+        qos = Qos(record["service_id"] or None, record["class_and_sl"] >> 4 or None, record["traffic_class"] or None)
+        ends = record["sgid"], record["dgid"], record["slid"], record["dlid"]
+        question = Question(None, None, *ends, record["pkey"], qos)
+        return _resolve(question, flags, not record["reversible_and_count"] & 0x7F, _is_hint(info))
+    if size != HEADER.size + ENTRY.size:
         raise BadRequest(Status.EINVAL)
     return SaQuery(PathRecord.decode(info))
 
@@ -282,14 +283,15 @@ def error_reply(request: bytes, status: Status, *, ack: bool = True) -> bytes:
 
 def sa_query_reply(request: bytes, status: Status, record: bytes | None = None) -> bytes:
     """The request's own entries come back, with the SA's record in the first if there is one."""
-    body = request[HEADER.size :] if record is None else path_entry(_entries(request)[0][0], record)
+    body = request[HEADER.size :] if record is None else path_entry(_entries(request)[0]["flags"], record)
     return encode_message(RESOLVE | ACK, body, status=status, tid=request[_TID])
 
 
 def refusal(request: bytes, status: Status) -> bytes:
     """The reply to a request that is invalid, or that no endpoint took."""
-    for flags, kind, _ in _entries(request)[:1] if request[1] == RESOLVE else ():
-        if kind == PATH and flags & QUERY_SA:
+    if request[1] == RESOLVE and len(request) >= HEADER.size + ENTRY.size:
+        first = ENTRY.parse(request, HEADER.size)
+        if first["type"] == PATH and first["flags"] & QUERY_SA:
             return sa_query_reply(request, status)
     return error_reply(request, status)
 
@@ -311,8 +313,8 @@ def endpoint_reply(request: bytes, info: EndpointInfo) -> bytes:
 
 def decode_path_reply(reply: bytes) -> tuple[bytes, Address | None]:
     """The path, and the source if the daemon chose it."""
-    (_, _, path), *others = _entries(reply)
-    return path, next((Address.from_field(kind, info) for _, kind, info in others if kind != PATH), None)
+    path, *others = _entries(reply)
+    return path["info"], next((_address_in(entry) for entry in others if entry["type"] != PATH), None)
 
 
 def decode_counters(reply: bytes) -> PerfCounters:

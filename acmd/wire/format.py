@@ -1,4 +1,9 @@
-"""A construct format that is compiled for speed, with the length checks that compiled code leaves out."""
+"""A construct format of fixed size, which is compiled for speed once it has been used often.
+
+construct's compiled code is about five times quicker than its interpreter, but leaves out the length checks: it parses
+a message that is cut short, and builds a short one from a short field. So the lengths are checked here, and a format
+behaves the same before and after it is compiled.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +51,11 @@ class Format:
         if len(data) - offset < self.size:
             raise Malformed(f"{len(data) - offset} bytes where {self.size} are needed")
         return self._codec().parse(data[offset : offset + self.size])
+
+    def parse_all(self, data: bytes, offset: int = 0) -> list[Any]:
+        """Parse one structure after another, and ignore an incomplete one at the end."""
+        parse, size = self._codec().parse, self.size
+        return [parse(data[at : at + size]) for at in range(offset, len(data) - size + 1, size)]
 
     def build(self, **fields: Any) -> bytes:
         data: bytes = self._codec().build(self._zeros | fields)

@@ -21,7 +21,7 @@ from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import RATE_GBPS
 from acmd.wire.path import PathRecord
 from acmd.wire.peer import decode_peer_message
-from acmd.wire.question import Qos
+from acmd.wire.question import Qos, Question
 from acmd.wire.sa import Method, SaMad, path_query
 from acmd.wire.text import printable
 
@@ -81,6 +81,7 @@ entries = st.builds(
     st.sampled_from([0, 1, 2, 3, 4, 5, 16, 99]),
     st.binary(max_size=64),
 )
+KINDS_OF_REQUEST = {1: (acm.Resolve, acm.SaQuery), 2: acm.PerfQuery, 3: acm.EndpointQuery}
 
 
 @given(st.sampled_from([1, 2, 3, 0x81]), st.lists(entries, max_size=7), st.binary(max_size=71))
@@ -89,26 +90,25 @@ def test_any_framed_request_is_decoded_or_refused(opcode, body, tail):
     assert acm.request_size(message + b"next") == len(message)
     assert acm.request_size(message[:-1]) == 0
     try:
-        assert acm.decode_request(message) == acm._decode(message)
+        assert isinstance(acm.decode_request(message), KINDS_OF_REQUEST[opcode & acm.OPERATION_BITS])
     except acm.BadRequest as error:
         reply = acm.refusal(message, error.status)
         assert (acm.message_length(reply), reply[2], reply[8:16]) == (len(reply), error.status, b"12345678")
 
 
-@pytest.mark.parametrize("source", [[], [(acm.SOURCE, 2)], [(acm.SOURCE, 3)], [(acm.SOURCE, 1)], [(0, acm.PATH)]])
-@given(st.sampled_from([acm.DEST, acm.DEST | acm.NODELAY]), st.integers(1, 3), st.binary(min_size=128, max_size=128))
-def test_usual_requests_are_decoded_like_any_other(source, flags, kind, fields):
-    heads = [*source, (flags, kind)]
-    body = b"".join(struct.pack("=IHH64s", *head, 0, b"x" + fields[64 * n :]) for n, head in enumerate(heads))
-    message = acm.encode_message(acm.RESOLVE, body)
+@pytest.mark.parametrize(("kind", "size"), [(2, 4), (3, 16)])
+@given(st.booleans(), st.booleans(), st.binary(min_size=128, max_size=128), st.binary(max_size=71))
+def test_a_request_for_an_ip_address_ignores_the_bytes_after_it(kind, size, has_source, nodelay, fields, tail):
+    source, dest = fields[:64], fields[64:]
+    body = struct.pack("=IHH64s", acm.SOURCE, kind, 7, source) if has_source else b""
+    body += struct.pack("=IHH64s", acm.DEST | acm.NODELAY * nodelay, kind, 7, dest)
+    question = Question(Address(kind, source[:size]) if has_source else None, Address(kind, dest[:size]))
+    assert acm.decode_request(acm.encode_message(acm.RESOLVE, body + tail)) == acm.Resolve(question, nodelay, True)
 
-    def outcome(decode):
-        try:
-            return decode(message)
-        except acm.BadRequest as error:
-            return error.status
 
-    assert outcome(acm.decode_request) == outcome(acm._decode)
+def test_entries_are_built_as_c_lays_them_out():
+    assert acm.address_entry(acm.DEST, Address.parse("10.0.0.2")) == struct.pack("=IHH64s", 2, 2, 0, b"\x0a\0\0\2")
+    assert acm.path_entry(acm.QUERY_SA, GID_A * 4) == struct.pack("=IHH64s", 1 << 31, 16, 0, GID_A * 4)
 
 
 @given(st.binary(max_size=300), st.sampled_from([b"", b"\1\3\2\x81", b"\1\x2c\1\1\0\0\0\1"]))
