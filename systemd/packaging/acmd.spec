@@ -69,6 +69,7 @@ fi
 /usr/lib/systemd/system/acmd.socket
 /usr/lib/systemd/system/acmd-keeper.service
 /usr/lib/systemd/system/acmd-keeper.socket
+/usr/lib/sysctl.d/10-acmd.conf
 /usr/share/acmd
 /usr/share/bash-completion/completions/acmctl
 /usr/share/zsh/site-functions/_acmctl

@@ -39,11 +39,12 @@ def stage_program(root: Path, python: str) -> None:
     for command, module in COMMANDS.items():
         install(root / command, launcher.replace("@module@", module).encode(), 0o755)
     install_tree(SOURCE / "systemd", "acmd*.s*", root / "usr/lib/systemd/system")
+    install(root / "usr/lib/sysctl.d/10-acmd.conf", (SOURCE / "conf/10-acmd.conf").read_bytes())
 
 
 def stage_documents(share: Path, zsh_functions: str) -> None:
     install_tree(SOURCE / "conf", "**/*", share / "acmd")
-    for pattern in ("README.md", "CHANGELOG.md", "docs/*.*"):
+    for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "docs/**/*.png"):
         install_tree(SOURCE, pattern, share / "doc/acmd")
     for page in PREBUILT.glob("man*/*"):
         target = share / f"man/{page.relative_to(PREBUILT)}.gz"

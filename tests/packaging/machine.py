@@ -12,11 +12,13 @@ import pytest
 from tests.packaging.packages import output_of, require
 
 # Without man-db's flag file, dpkg does not index every man page of the machine after each step.
+# /proc/sys is read-only, so that no package's script can change a setting of the real machine.
 SETUP = """
 mount -t tmpfs none "$1" && cd "$1" && mkdir changes work root &&
 mount -t overlay -o lowerdir=/,upperdir=changes,workdir=work none root &&
 for directory in dev run tmp etc/rdma; do mkdir -p root/$directory && mount -t tmpfs none root/$directory; done &&
 mknod -m 666 root/dev/null c 1 3 && mount -t proc none root/proc && ip link set lo up &&
+mount --bind -o ro root/proc/sys root/proc/sys &&
 rm -f root/var/lib/man-db/auto-update &&
 exec chroot root sh -c 'echo ready; exec sleep infinity'
 """

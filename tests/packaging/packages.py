@@ -1,6 +1,7 @@
 """The packages, built once for all the tests that use them."""
 
 import functools
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,15 @@ import pytest
 
 PROJECT = Path(__file__).parents[2]
 UNITS = PROJECT / "systemd"
+MANUAL = sorted(file for file in (PROJECT / "docs").rglob("*.*") if file.suffix not in (".py", ".pyc"))
+
+
+def in_manual(pattern: str) -> str:
+    """The one text that matches, on whichever page of the manual it stands. `^` and `$` match at each line."""
+    pages = (file.read_text() for file in MANUAL if file.suffix == ".md")
+    found = {match[0].strip() for page in pages for match in re.finditer(pattern, page, re.MULTILINE)}
+    assert len(found) == 1, f"the manual should have one text that matches {pattern}, and has {found}"
+    return found.pop()
 
 
 def require(*commands: str) -> None:

@@ -9,21 +9,22 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from acmd import __version__
-from tests.packaging.packages import PROJECT, output_of
+from tests.packaging.packages import MANUAL, PROJECT, output_of
 
 EXPECTED = {
     "/usr/bin/acmctl",
     "/usr/sbin/acmd",
     "/usr/lib/acmd/acmd/main.py",
     "/usr/lib/acmd/trio/__init__.py",
+    "/usr/lib/sysctl.d/10-acmd.conf",
     "/usr/lib/systemd/system/acmd.service",
     "/usr/lib/systemd/system/acmd.socket",
     "/usr/share/bash-completion/completions/acmctl",
     "/usr/share/doc/acmd/CHANGELOG.md",
-    "/usr/share/doc/acmd/docs/install.md",
     "/usr/share/man/man1/acmctl.1.gz",
     "/usr/share/man/man8/acmd.8.gz",
     *(f"/usr/share/acmd/{file.name}" for file in (PROJECT / "conf").iterdir()),
+    *(f"/usr/share/doc/acmd/{file.relative_to(PROJECT)}" for file in MANUAL),
 }
 
 

@@ -1,10 +1,9 @@
 """The manual's command for a whole job, with the real ClusterShell. Scripts stand in for sacct and acmctl."""
 
 import os
-import re
 import subprocess
 
-from tests.packaging.packages import PROJECT, require
+from tests.packaging.packages import in_manual, require
 
 # Every second node, so that Slurm could not shorten the list. It is over 1,000 characters long.
 SCATTERED = [f"{number:05}" for number in range(1, 400, 2)]
@@ -22,7 +21,7 @@ def test_the_history_of_a_job_array_is_asked_of_each_tasks_nodes_by_that_tasks_i
     for name, script in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    command = re.search(r"^sacct .*?(?=^```)", (PROJECT / "docs/rollout.md").read_text(), re.MULTILINE | re.DOTALL)[0]
+    command = in_manual(r"(?s)^sacct .*?(?=^```)")
     environment = os.environ | {"PATH": f"{tmp_path}:/usr/bin:/bin"}
     done = subprocess.run(["sh", "-c", command], env=environment, capture_output=True, text=True)
     asked = [(f"node{number}", 4712) for number in SCATTERED] + [("gpu1", 4713), ("gpu2", 4713), ("node00001", 4713)]

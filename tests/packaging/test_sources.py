@@ -1,15 +1,11 @@
 """The source packages build, by the manual's commands, on a machine with no network and without this checkout."""
 
-import re
-
 from acmd import __version__
-from tests.packaging.packages import PROJECT, output_of
-
-MANUAL = (PROJECT / "docs/install.md").read_text()
+from tests.packaging.packages import PROJECT, in_manual, output_of
 
 
 def command_in_manual(start):
-    return re.search(rf"^{start}[^#\n]*", MANUAL, re.MULTILINE)[0]
+    return in_manual(rf"^{start} [^#\n]*")
 
 
 def build_offline(machine, files, command):
