@@ -2,6 +2,13 @@
 
 librdmacm dies of SIGPIPE when it writes to a closed connection. On a half-closed one it reads an end of file at
 once and goes on to the kernel, for as long as somebody reads and discards what it writes.
+
+A connection is in one of three states, which are told apart by what epoll watches it for:
+
+- Lent: the daemon has it too, and does all the reading and writing.
+- Waiting: it is parked until a daemon can take it. Nobody reads it, so its requests stay in the socket.
+- Refusing: it is half-closed at its next request. Until then a daemon can still take it, so an idle program loses
+  nothing by an outage of any length. Once half-closed it is never served again.
 """
 
 from __future__ import annotations

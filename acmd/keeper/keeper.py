@@ -2,12 +2,22 @@
 
 It accepts clients in the daemon's place, so that the daemon is never the only holder of a connection. It accepts one
 only when it can lend it at once, so that the keeper is not the only holder either. Others wait in the listener's queue.
+
+What it does depends on how far the daemon has got:
+
+- While no daemon serves, a new client stays in the listener's queue, which makes systemd start one. After PATIENCE_S
+  the keeper refuses the queued clients, and each parked one that asks, so that their programs go on through the kernel.
+- From READY on, the daemon serves. The keeper lends it every parked connection, and each client that it accepts.
+- A daemon that stops parks its connections and says GOODBYE. They then wait, unharmed, for the next daemon.
+- If the link closes with no GOODBYE, the daemon has crashed, and the connections that it had taken are half-closed.
+
+The keeper lets go of the listeners when the socket unit stops, or when no daemon has come for a long time. It exits
+once it holds nothing.
 """
 
 from __future__ import annotations
 
 import math
-import os
 import resource
 import select
 import socket
@@ -16,6 +26,7 @@ from contextlib import suppress
 
 from acmd.keeper import protocol
 from acmd.keeper.connections import Connections, has_newcomer, is_ready
+from acmd.keeper.systemd import NotifySocket
 
 PATIENCE_S = 5.0  # how long a program waits for a daemon to start, before it is sent to the kernel
 _ABANDONED_S = 900.0  # by then systemd has given up on the daemon, and another service may need the addresses
@@ -37,15 +48,15 @@ class Watchdog:
     """Tells systemd that the keeper is alive. One that hung would never pass its connections to the next daemon."""
 
     def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._interval_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 / _FEEDS_PER_PERIOD
+        self._systemd = NotifySocket()
+        self._interval_s = self._systemd.watchdog_s / _FEEDS_PER_PERIOD
         self.due_at = 0.0 if self._interval_s else _NEVER
 
     def feed(self, now: float) -> None:
         if now >= self.due_at:
             self.due_at = now + self._interval_s
             with suppress(OSError):  # systemd is busy, and gets the next one
-                self._socket.sendto(b"WATCHDOG=1", socket.MSG_DONTWAIT, os.environ["NOTIFY_SOCKET"])
+                self._systemd.send("WATCHDOG=1")
 
 
 class Keeper:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import resource
-import socket
 import sys
 
 from acmd.keeper import protocol
 from acmd.keeper.keeper import Keeper
+from acmd.keeper.systemd import inherited_sockets
 
-_SYSTEMD_FD = 3
 _RELEASE_S = 3.0
 _USAGE = "usage: acm-keeper [--release]\nIt is run by acmd-keeper.service and acmd.socket, and not by hand."
 
@@ -18,12 +16,13 @@ _USAGE = "usage: acm-keeper [--release]\nIt is run by acmd-keeper.service and ac
 def main() -> int:
     if sys.argv[1:] == ["--release"]:
         return release()
-    if sys.argv[1:] or os.environ.get("LISTEN_PID") != str(os.getpid()):
+    sockets = inherited_sockets()
+    if sys.argv[1:] or not sockets:
         print(_USAGE, file=sys.stderr)
         return 2
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    Keeper(socket.socket(fileno=_SYSTEMD_FD)).run()
+    Keeper(sockets[0]).run()
     return 0
 
 

@@ -2,6 +2,10 @@
 
 This is version 1. A keeper goes on running through upgrades, so kinds may be added but never changed, and each side
 skips those that it does not know. The unix connection between the two is called the link.
+
+A daemon opens with LISTENERS, sends a COPY of each connection that it already has, and says READY. The keeper then
+sends a LEND for each connection, and the daemon answers TAKEN or LOST. To stop, the daemon sends a PARK for each
+connection, and GOODBYE.
 """
 
 from __future__ import annotations

@@ -2,6 +2,13 @@
 
 `attach` and `leave` block, and so are for the times before and after clients are served. In between, `run` takes the
 connections that the keeper lends, and gives the keeper a copy of each that the daemon had to accept for itself.
+
+Each connection must have two holders, so that either process may die. The keeper normally does the accepting, and the
+daemon says TAKEN before it reads from a connection, so that after a crash the keeper knows which ones are untouched.
+
+A keeper that fails must not keep clients waiting. If it has gone, the daemon accepts, and tries to connect again at
+growing intervals, which makes systemd start another. If it hangs, the daemon accepts whoever has been queued for
+STANDBY_S. Every new link begins with the listeners and a copy of each connection, so no state carries over.
 """
 
 from __future__ import annotations
@@ -71,7 +78,7 @@ class KeeperLink:
         self._unshared: Backlog[int] = Backlog()  # descriptors of which the keeper has yet to get a copy
         self._sending = trio.Lock()
 
-    def attach(self, listeners: Sequence[socket.socket], connections: Sequence[Parked]) -> float | None:
+    def attach(self, listeners: Sequence[socket.socket], connections: Sequence[Parked] = ()) -> float | None:
         """Connect and hand these over, or raise OSError. Returns the time of the last daemon's crash, if any."""
         self._close()
         self._listeners = listeners

@@ -250,28 +250,6 @@ def test_failed_starts_cost_no_connection_and_keep_nobody_waiting(units, make_pr
     assert busy.is_unharmed()
 
 
-def test_the_store_of_0_1_0_is_taken_over_even_by_a_start_that_fails(stopped, cleanup, connect):
-    clients = [connect().socket for _ in range(3)]
-    ours = [cleanup.enter_context(stopped.listeners[0].accept()[0]) for _ in clients]
-    half_read, half_answered, _ = (os.fstat(end.fileno()).st_ino for end in ours)
-    # As 0.1.0 wrote it, with the offset left at the end.
-    buffers = cleanup.enter_context(open(os.memfd_create("buffers"), "w"))  # noqa: SIM115
-    buffers.write(f'{{"{half_read}": ["{REQUEST[:30].hex()}", ""], "{half_answered}": ["", "72657374"]}}')
-    buffers.flush()
-    stopped.start_keeper()
-    write_files(stopped.host, "lock_file /nowhere/pid")
-    stopped.launch_daemon([*(("conn", end.fileno()) for end in ours), ("buffers", buffers.fileno())])
-    assert stopped.daemon.wait() == 255
-    for end in ours:
-        end.close()
-    write_files(stopped.host, hosts=hosts_file(PEERS))
-    stopped.start_daemon()
-    assert clients[1].recv(999) == b"rest"
-    for client, request in zip(clients, [REQUEST[30:], REQUEST, REQUEST], strict=True):
-        client.send(request)
-        assert Reply(client.recv(999)).path == true_path(stopped.host, 2)
-
-
 def test_stopping_the_sockets_harms_nobody_and_the_keeper_goes_with_the_last_program(units, make_program, connect):
     program = make_program()
     assert program.look_up() == GID

@@ -1,4 +1,4 @@
-"""An upgrade from each earlier release keeps every connection. The releases' own code runs, against a real OpenSM."""
+"""An upgrade from each release with a keeper keeps every connection. The releases' own code runs, on the lab."""
 
 import signal
 import sys
@@ -15,7 +15,6 @@ from tests.lab.programs import true_path
 from tests.lab.test_keeper import Program, is_half_closed
 from tests.lab.units import Service, Units
 from tests.lab.waiting import wait_for
-from tests.packaging.descriptor_store import DescriptorStore
 from tests.packaging.packages import PROJECT, output_of
 
 RELEASES = Path(__file__).with_name("releases")
@@ -30,7 +29,7 @@ class Installed:
 
     def __init__(self, host, version, code):
         self._host = host
-        self._environment = ["env", f"PYTHONPATH={code}", "NOTIFY_SOCKET=/run/notify"]
+        self._environment = ["env", f"PYTHONPATH={code}"]
         self.root = host.fabric.root / version
         self.root.mkdir()
         found = output_of(
@@ -82,12 +81,7 @@ def host(fabric):  # noqa: F811
 
 
 @pytest.fixture
-def store(host, cleanup):
-    return cleanup.enter_context(closing(DescriptorStore(host.run_dir / "notify")))
-
-
-@pytest.fixture
-def units(host, store, cleanup):
+def units(host, cleanup):
     return cleanup.enter_context(closing(Units(host)))
 
 
@@ -113,29 +107,14 @@ def assert_a_crash_harms_nobody(units, users):
     units.start_daemon()
 
 
-def test_an_upgrade_from_0_1_0_takes_every_connection_out_of_systemds_store(host, units, store, release, cleanup):
-    units.daemon = replace(units.daemon, release("0.1.0"), DAEMON)
-    units.start_daemon()
-    users = Users(host, cleanup)
-    rest = users.begin_requests()
-
-    assert units.daemon.end(signal.SIGTERM) == 0
-    assert sum(name == "conn" for name, _ in store.held) >= len(users.clients) + 1
-    units.daemon = replace(units.daemon, Installed(host, "today", PROJECT), DAEMON)
-    units.start_keeper()
-    units.start_daemon(list(store.held))
-
-    users.assert_served(rest)
-    wait_for(lambda: not store.held, "the daemon to empty the store")
-    assert_a_crash_harms_nobody(units, users)
-
-
-def test_an_upgrade_from_0_2_0_goes_on_with_that_releases_keeper(host, units, store, release, cleanup):
-    old = release("0.2.0")
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_an_upgrade_goes_on_with_the_earlier_releases_keeper(host, units, release, cleanup, version):
+    old = release(version)
     units.daemon = replace(units.daemon, old, DAEMON)
     units.keeper = replace(units.keeper, old, KEEPER)
     units.start_keeper()
     units.start_daemon()
+    wait_for(lambda: f"acmd {version} serves" in units.daemon.output(), "the old daemon to name its version")
     users = Users(host, cleanup)
 
     # The first restart is the upgrade. In the second, today's daemon hands its connections to the old keeper.
@@ -143,7 +122,6 @@ def test_an_upgrade_from_0_2_0_goes_on_with_that_releases_keeper(host, units, st
     for _ in range(2):
         rest = users.begin_requests()
         assert units.daemon.end(signal.SIGTERM) == 0
-        assert not store.held
         units.daemon = replace(units.daemon, today, DAEMON)
         units.start_daemon()
         users.assert_served(rest)
