@@ -109,7 +109,7 @@ class Daemon:
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listeners = self._resources.listeners
         async with trio.open_nursery() as servers:
-            await servers.start(self._clients.run, self._resources.handover.claim())
+            await servers.start(self._clients.run)
             servers.start_soon(self._resources.handover.run, self._clients)
             servers.start_soon(self.reloads.run)
             servers.start_soon(self._admin.serve, listeners.control, listeners.metrics)

@@ -127,7 +127,7 @@ def left_behind(run_dir: Path) -> UncleanStop | None:
 def serve(arguments: argparse.Namespace, files: Files) -> None:
     notifier = Notifier()
     inherited = inherit()
-    handover = Handover(notifier, inherited, KeeperLink(KEEPER_SOCKET) if inherited.listeners else None)
+    handover = Handover(inherited=inherited, keeper=KeeperLink(KEEPER_SOCKET) if inherited.listeners else None)
     handover.begin()
     on_ready = process.detach() if not (arguments.foreground or arguments.systemd) else lambda: None
     settings = first_settings(files)

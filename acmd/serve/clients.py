@@ -67,14 +67,11 @@ class Clients:
             self._epoll.register(self._event_fd, select.EPOLLIN)
             self._port_events.register(self._event_fd, select.POLLIN)
 
-    async def run(
-        self, inherited: Iterable[Parked] = (), task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-    ) -> None:
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._expire_partial_requests)
             self._nursery.start_soon(self._pauses.run)
             self._nursery.start_soon(self.admission.run)
-            self.adopt(inherited)
             task_status.started()
             while True:
                 await trio.lowlevel.wait_readable(self._epoll.fileno())

@@ -1,7 +1,6 @@
 """Serving ACM clients: framing, order, the memo, and clients that misbehave."""
 
 import os
-import socket
 from unittest.mock import Mock
 
 import pytest
@@ -9,8 +8,7 @@ import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
 from acmd.serve.clients import MIN_BATCH, PARTIAL_REQUEST_S
-from acmd.serve.connection import Parked
-from acmd.serve.handover import Handover, Inheritance
+from acmd.serve.handover import Handover
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import acm
@@ -152,17 +150,6 @@ async def test_stop_refuses_what_is_waiting(rig, autojump_clock):
     await trio.sleep(0.01)
     rig.daemon.stop()
     assert (await client.reply())[2] == Status.ENODATA
-
-
-async def test_inherited_connection_goes_on_in_mid_request(start, autojump_clock):
-    ours, theirs = socket.socketpair()
-    request = ip_request(5)
-    rig = await start(handover=Handover(inherited=Inheritance(connections=[Parked(theirs, request[:30], b"unsent")])))
-    with ours:
-        ours.send(request[30:])
-        await trio.sleep(1)
-        received = ours.recv(999, socket.MSG_DONTWAIT)
-    assert received[:6] == b"unsent" and path_in(received[6:]).dlid == rig.lid(5)
 
 
 async def test_internal_error_leaves_no_request_unaccounted_for(cleanup, short_dir, monkeypatch, autojump_clock):
