@@ -11,7 +11,7 @@ import pytest
 
 from acmd.host.verbs import abi as verbs_abi
 from tests.lab.daemons import WITHOUT_PYVERBS
-from tests.lab.inside import contract, hung_contract
+from tests.lab.inside import contract, hung_contract, unknown_layout
 
 BINDINGS = {"pyverbs": (), "ctypes": WITHOUT_PYVERBS}
 STRUCTURES = {
@@ -71,6 +71,17 @@ def test_contract(host, binding, check):
 def test_contract_with_an_adapter_that_hangs(host, binding, check):
     outcome = outcomes(host, hung_contract, binding)[check]
     assert outcome == "ok", outcome
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_field"),
+    [*(("Context", each) for each in unknown_layout.FIRST_FIELDS), ("QP", "readable"), ("CompChannel", "unmapped")],
+)
+def test_ctypes_takes_over_from_a_pyverbs_of_unknown_layout(host, kind, first_field):
+    checks = ["a_packet_arrives_whole_and_names_its_sender", "closing_fails_those_that_wait_and_all_later_use"]
+    result = host.run(sys.executable, "-m", unknown_layout.__name__, kind, first_field, *checks, check=True)
+    assert json.loads(result.stdout) == dict.fromkeys(checks, "ok")
+    assert result.stderr.count(f"lays out its {kind} in an unknown way") == 1
 
 
 def test_structures_and_constants_are_those_of_the_c_header():

@@ -1,6 +1,10 @@
 """Who asks: a client's process, the kernel or the daemon itself, and a process's command, user and Slurm job.
 
 The unit's sandbox may not read another user's environment, so the job comes from the process's control group.
+
+An identity is read in two steps. The command and the parent are read at once, because the process may exit as soon as
+it has its reply. The job and the user's name may block, so threads read them later, and whoever wants the whole
+identity is called back. A step that takes too long is left out, and is skipped for as long as its thread hangs.
 """
 
 from __future__ import annotations

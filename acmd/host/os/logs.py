@@ -1,6 +1,10 @@
 """The log. No text can forge a line, each kind of message is limited in rate, and the caller never waits.
 
-Lines are written from a thread, so a pipe that nobody reads, or a hung file system, costs only lines.
+Lines are written from a thread, so a pipe that nobody reads, or a hung file system, costs only lines. Each
+destination has a bounded queue, and lines that do not fit are counted and reported once writing works again.
+
+A kind of message is one place in the code. Each kind may log a burst and then a line now and then, which says how many
+were left out, so that one noisy fault cannot hide another. Debugging lines and those marked `bounded` have no limit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Threads for calls that may never return. They take no signal, and do not delay the process's exit."""
+"""Threads for calls that may never return. They take no signal, and do not delay the process's exit.
+
+A firmware command, a directory server or a file system can hang, and Python cannot interrupt a thread. So each such
+resource gets a `Worker` of its own, and a hang costs one thread and only those who need that resource. A caller may
+give up waiting. Its job is then withdrawn if it has not begun, or else undone once it ends.
+"""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ class ContextOps(Structure):
 
 
 class Context(Structure):
-    _fields_ = (("device", POINTER(Device)), ("ops", ContextOps), *_each(c_int, "cmd_fd async_fd"))
+    _fields_ = (("device", POINTER(Device)), ("ops", ContextOps), *_each(c_int, "cmd_fd async_fd num_comp_vectors"))
 
 
 class DeviceAttr(Structure):

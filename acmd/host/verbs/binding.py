@@ -5,19 +5,16 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Sequence
-from struct import Struct
 from typing import Any, Protocol
 
 from acmd.host.interfaces import Remote
 from acmd.host.verbs.libibverbs import Context, Pointer
-from acmd.wire.ib import NO_GID
 
 GRH_SIZE = 40
 # A packet that does not fit can fail the queue pair, so the excess of any receive goes to one shared area.
 SPILL_SIZE = 4096
 SEND_DEPTH = 256
 POLL_BATCH = 32
-_AH_ATTR = Struct("=16sIxBBxHBxBBB")  # It skips the source GID's index and the path bits, which are zero.
 
 
 class Buffers:
@@ -31,13 +28,6 @@ class Buffers:
         self.memory = mmap.mmap(-1, self.size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self.spill_address = self.address + self.size - SPILL_SIZE
-
-
-def set_address(attributes: Any, to: Remote, port: int) -> None:
-    """Fill in an `abi.AhAttr` in one call, since a launch needs one for each peer."""
-    lid, _, sl, gid, _, rate_code, traffic_class, flow_label, hop_limit = to
-    has_grh = gid != NO_GID
-    _AH_ATTR.pack_into(attributes, 0, gid, flow_label, hop_limit, traffic_class, lid, sl, rate_code, has_grh, port)
 
 
 class Completion(Protocol):

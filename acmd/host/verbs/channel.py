@@ -1,4 +1,8 @@
-"""The base class of queue pairs and umad channels, which reads in batches and closes without waiting."""
+"""The base class of queue pairs and umad channels, which reads in batches and closes without waiting.
+
+A channel is open, then closed, then freed. Freeing it is a firmware command, which a hung adapter may never finish.
+So `close` only wakes whoever waits and makes all later use fail, and leaves the freeing to the adapter's thread.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class AdapterChannel(ABC):
         self._worker = worker
         self._fd = fd
         self._arrived: deque[Packet] = deque()
-        self._closed = False
+        self._why_closed: str | None = None
         self.freed = False
 
     @abstractmethod
@@ -37,8 +41,8 @@ class AdapterChannel(ABC):
 
     def _check_open(self) -> None:
         """A task that was already awake may get here after `close`, and must not touch what is being freed."""
-        if self._closed:
-            raise DeviceError("the channel is closed")
+        if self._why_closed:
+            raise DeviceError(self._why_closed)
 
     async def receive(self) -> Packet:
         self._check_open()
@@ -54,9 +58,9 @@ class AdapterChannel(ABC):
                 self._check_open()
         return self._arrived.popleft()
 
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+    def close(self, reason: str = "the channel is closed") -> None:
+        if not self._why_closed:
+            self._why_closed = reason
             trio.lowlevel.notify_closing(self._fd)
             self._worker.submit(self.free)
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import POINTER, addressof, byref, c_size_t, c_void_p, cast
+from struct import Struct
 from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion, set_address
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion
 from acmd.host.verbs.libibverbs import Context, Pointer, call, check, create, library, open_context
-from acmd.wire.ib import GSI_QKEY
+from acmd.wire.ib import GSI_QKEY, NO_GID
+
+# This fills in an `abi.AhAttr` in one call, since a launch needs one for each peer. It leaves the source GID's index
+# and the path bits zero.
+_AH_ATTR = Struct("=16sIxBBxHBxBBB")
 
 
 class CtypesBinding:
@@ -22,7 +27,7 @@ class CtypesBinding:
         return CtypesQueuePair(self.context, port, pkey_index, buffers)
 
     def close(self) -> None:
-        library().ibv_close_device(self.context.pointer)
+        self.context.close()
 
 
 class _CompletionQueue:
@@ -96,7 +101,9 @@ class CtypesQueuePair:
 
     def create_handle(self, to: Remote) -> Pointer:
         attributes = abi.AhAttr()
-        set_address(attributes, to, self._port)
+        lid, _, sl, gid, _, rate_code, traffic_class, flow_label, hop_limit = to
+        grh = gid, flow_label, hop_limit, traffic_class
+        _AH_ATTR.pack_into(attributes, 0, *grh, lid, sl, rate_code, gid != NO_GID, self._port)
         return create("ibv_create_ah", self._pd, byref(attributes))
 
     def destroy_handle(self, handle: Pointer) -> None:

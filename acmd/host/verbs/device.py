@@ -1,4 +1,8 @@
-"""A real adapter: its ports, its events, and channels on it. Nothing here waits for it on the serving thread."""
+"""A real adapter: its ports, its events, and channels on it. Nothing here waits for it on the serving thread.
+
+Whatever may need the firmware runs in the adapter's own thread, one job at a time and in order. That order is what
+makes closing safe: the job that frees a channel or the adapter runs only after every earlier job that uses it.
+"""
 
 from __future__ import annotations
 

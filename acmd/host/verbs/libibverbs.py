@@ -109,6 +109,10 @@ class Context:
         self.pointer = pointer
         self.fields = ctypes.cast(pointer, POINTER(abi.Context)).contents
 
+    def close(self) -> None:
+        """Only for a context that `open_context` made. pyverbs closes its own."""
+        library().ibv_close_device(self.pointer)
+
     def was_renamed(self) -> bool:
         """Whether udev has renamed the adapter. libibverbs then looks for its GIDs and P_Keys in the wrong place."""
         device = self.fields.device.contents

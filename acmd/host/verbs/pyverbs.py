@@ -2,6 +2,12 @@
 
 pyverbs holds the GIL through every call, so one that waited for a hung adapter would stop all threads. Each call that
 needs the firmware therefore follows a query through ctypes, which does the waiting without the GIL.
+
+pyverbs cannot attach to a multicast group, and hides the descriptors on which trio has to wait. For these we need the
+C objects behind three of its own: the context, the queue pair and the completion channel. Each keeps its pointer in
+the first field after its base class, but pyverbs does not promise that. So `_c_object` has the kernel copy whatever
+that field points to, which cannot crash, and accepts the pointer only if the copy agrees with what pyverbs shows.
+If it does not, the ctypes binding takes over the adapter or the queue pair. Nothing is ever written to these objects.
 """
 
 from __future__ import annotations
@@ -11,24 +17,29 @@ import importlib
 import importlib.machinery
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 from acmd.host.interfaces import DeviceError, Remote
 from acmd.host.verbs import abi
-from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion, set_address
-from acmd.host.verbs.ctypes_binding import CtypesBinding
-from acmd.host.verbs.libibverbs import Context, Pointer
-from acmd.wire.ib import GSI_QKEY
+from acmd.host.verbs.binding import POLL_BATCH, SEND_DEPTH, SPILL_SIZE, Buffers, Completion, RawQueuePair
+from acmd.host.verbs.ctypes_binding import CtypesQueuePair
+from acmd.host.verbs.libibverbs import Context, Pointer, open_context
+from acmd.wire.ib import GSI_QKEY, NO_GID
+
+log = logging.getLogger(__name__)
 
 _PYTHON = f"python3.{sys.version_info.minor}"
 _DISTRIBUTION_DIRECTORIES = ["/usr/lib/python3/dist-packages", f"/usr/lib64/{_PYTHON}/site-packages"]
 _MODULES = ("base", "device", "pd", "cq", "qp", "mr", "wr", "addr", "pyverbs_error")
-_SOME_LID = 0xA5C3
+
+
+class UnknownLayout(Exception):
+    """This pyverbs does not keep an object's C pointer where the releases that we know do."""
 
 
 @cache
@@ -44,8 +55,6 @@ def load() -> Any:
             importlib.import_module(f"pyverbs.{name}")
     except ImportError:  # built for another Python, or another libibverbs
         return None
-    # Each of its objects looks up a logger when it is made, under a lock, and an echo makes two such objects.
-    package.base.logging = SimpleNamespace(**vars(logging) | {"getLogger": cache(logging.getLogger)})
     return package
 
 
@@ -63,30 +72,57 @@ def _command(context: Context, port: int, function: Callable[..., Any], *argumen
     return _call(function, *arguments)
 
 
-def _c_pointer(wrapper: object) -> Pointer:
-    """The C object of a Context, QP or CompChannel: the first field after the Cython base class."""
-    return Pointer(Pointer.from_address(id(wrapper) + load().base.PyverbsCM.__basicsize__).value)
+def _copy(address: int, kind: Any) -> Any:
+    """A copy of the C value at this address of our own memory. Raises OSError or ValueError if there is none."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        return kind.from_buffer_copy(os.pread(memory.fileno(), ctypes.sizeof(kind), address))
 
 
-def _check_layout(holds: bool) -> None:
-    """Fail unless a value that was read from an object's memory matches the one that pyverbs itself shows."""
-    if not holds:
-        raise DeviceError("this pyverbs lays out its objects in an unknown way; remove it, and acmd works without")
+def _c_object(wrapper: object, structure: type[ctypes.Structure], **expected: object) -> Pointer:
+    """The C object behind a pyverbs object, if it is a structure with these values. Raises UnknownLayout otherwise."""
+    with suppress(OSError, OverflowError, ValueError):
+        pointer: Pointer = _copy(id(wrapper) + load().base.PyverbsCM.__basicsize__, Pointer)
+        found = _copy(pointer.value or 0, structure)
+        if all(getattr(found, name) == value for name, value in expected.items()):
+            return pointer
+    raise UnknownLayout(type(wrapper).__name__)
+
+
+@cache
+def _note_unknown_layout(kind: str) -> None:
+    """Log it once, since every port event makes new queue pairs."""
+    log.warning("this pyverbs lays out its %s in an unknown way, so acmd calls libibverbs itself", kind)
 
 
 class PyverbsBinding:
-    def __init__(self, name: str) -> None:
-        with closing(CtypesBinding(name)) as trial:
-            self._wrapper = _command(trial.context, 1, partial(load().device.Context, name=name))
-        self.context = Context(_c_pointer(self._wrapper))  # never Context.context: reading that crashes pyverbs 44
-        _check_layout(self.context.fields.cmd_fd == self._wrapper.cmd_fd)
+    """An adapter that pyverbs has opened. `_wrapper` is pyverbs' context, or None if ctypes has taken over."""
 
-    def create_queue_pair(self, port: int, pkey_index: int, buffers: Buffers) -> PyverbsQueuePair:
-        return PyverbsQueuePair(self._wrapper, self.context, port, pkey_index, buffers)
+    def __init__(self, name: str) -> None:
+        with ExitStack() as stack:
+            self.context = open_context(name)
+            stack.callback(self.context.close)
+            self._wrapper = wrapper = _command(self.context, 1, partial(load().device.Context, name=name))
+            # Context.context would be the direct way, but reading it crashes pyverbs 44.
+            shown = {field: getattr(wrapper, field, None) for field in ("cmd_fd", "num_comp_vectors")}
+            try:
+                self.context = Context(_c_object(wrapper, abi.Context, **shown))
+            except UnknownLayout as error:
+                _note_unknown_layout(str(error))
+                _command(self.context, 1, wrapper.close)
+                self._wrapper = None
+                stack.pop_all()
+
+    def create_queue_pair(self, port: int, pkey_index: int, buffers: Buffers) -> RawQueuePair:
+        if self._wrapper:
+            try:
+                return PyverbsQueuePair(self._wrapper, self.context, port, pkey_index, buffers)
+            except UnknownLayout as error:
+                _note_unknown_layout(str(error))
+        return CtypesQueuePair(self.context, port, pkey_index, buffers)
 
     def close(self) -> None:
         with suppress(DeviceError):
-            _command(self.context, 1, self._wrapper.close)
+            _command(self.context, 1, (self._wrapper or self.context).close)
 
 
 class PyverbsQueuePair:
@@ -97,11 +133,8 @@ class PyverbsQueuePair:
 
     def __init__(self, wrapper: Any, context: Context, port: int, pkey_index: int, buffers: Buffers) -> None:
         self._verbs = verbs = load()
-        self._port = port
-        address = verbs.addr.AHAttr(dlid=_SOME_LID, port_num=port)
-        # The C structure is the object's last field. Setting its GID through pyverbs would parse text for each peer.
-        self._address = abi.AhAttr.from_address(id(address) + type(address).__basicsize__ - ctypes.sizeof(abi.AhAttr))
-        _check_layout((self._address.dlid, self._address.port_num) == (_SOME_LID, port))
+        # Creating a handle copies its attributes, so one object serves for all peers.
+        self._address = verbs.addr.AHAttr(port_num=port)
         self._buffers = buffers
         self._send_requests: dict[tuple[int, int, int], Any] = {}
         command = partial(_command, context, port)
@@ -114,7 +147,7 @@ class PyverbsQueuePair:
                 return made
 
             self._pd = own(verbs.pd.PD, wrapper)
-            self._new_handle = partial(verbs.addr.AH, self._pd, attr=address)
+            self._new_handle = partial(verbs.addr.AH, self._pd, attr=self._address)
             self._channel = own(verbs.cq.CompChannel, wrapper)
             self._sends = own(verbs.cq.CQ, wrapper, SEND_DEPTH)
             self._receives = own(verbs.cq.CQ, wrapper, depth, None, self._channel, 0)
@@ -126,11 +159,9 @@ class PyverbsQueuePair:
             initial = verbs.qp.QPInitAttr(abi.QPT_UD, scq=self._sends, rcq=self._receives, cap=sizes, sq_sig_all=0)
             self._qp = own(verbs.qp.QP, self._pd, initial, attributes)
 
-            self.pointer = _c_pointer(self._qp)
-            channel = ctypes.cast(_c_pointer(self._channel), ctypes.POINTER(abi.CompChannel)).contents
-            _check_layout(ctypes.cast(self.pointer, ctypes.POINTER(abi.Qp)).contents.qp_num == self._qp.qp_num)
-            _check_layout(channel.context == context.pointer.value)
-            self.event_fd: int = channel.fd
+            self.pointer = _c_object(self._qp, abi.Qp, context=context.pointer.value, qp_num=self._qp.qp_num)
+            channel = _c_object(self._channel, abi.CompChannel, context=context.pointer.value)
+            self.event_fd: int = ctypes.cast(channel, ctypes.POINTER(abi.CompChannel)).contents.fd
             self._receive_requests = [self._receive_request(slot) for slot in range(depth)]
             self._resources = stack.pop_all()
 
@@ -145,7 +176,17 @@ class PyverbsQueuePair:
             return self._verbs.wr.RecvWR(slot, 2, [buffer, spill])
 
     def create_handle(self, to: Remote) -> Any:
-        set_address(self._address, to, self._port)
+        address = self._address
+        address.dlid = to.lid
+        address.sl = to.sl
+        address.static_rate = to.rate_code
+        # pyverbs ignores the fields of the GRH until this is set.
+        address.is_global = has_grh = to.gid != NO_GID
+        if has_grh:
+            address.dgid = to.gid.hex(":", 2)
+            address.flow_label = to.flow_label
+            address.hop_limit = to.hop_limit
+            address.traffic_class = to.traffic_class
         return _call(self._new_handle)
 
     def destroy_handle(self, handle: Any) -> None:
@@ -164,10 +205,12 @@ class PyverbsQueuePair:
         _call(self._qp.post_recv, self._receive_requests[slot])
 
     def poll_sends(self) -> Sequence[Completion]:
-        return list(_call(self._sends.poll, POLL_BATCH)[1])
+        completions: list[Completion] = _call(self._sends.poll, POLL_BATCH)[1]
+        return completions
 
     def poll_receives(self) -> Sequence[Completion]:
-        return list(_call(self._receives.poll, POLL_BATCH)[1])
+        completions: list[Completion] = _call(self._receives.poll, POLL_BATCH)[1]
+        return completions
 
     def request_event(self) -> None:
         _call(self._receives.req_notify)

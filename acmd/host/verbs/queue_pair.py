@@ -1,4 +1,15 @@
-"""A UD queue pair as a trio channel, over either binding."""
+"""A UD queue pair as a trio channel, over either binding.
+
+All packets pass through one block of registered memory, which is cut into slots. Every receive slot is posted at the
+start, and again as soon as its packet has been copied out. Send slots are used in a ring. A send never waits: if the
+ring is full, the packet is lost, which every user of a datagram must allow for anyway.
+
+A send needs an address handle for its destination, and the handle must last until the send is complete. The handles of
+the last SEND_DEPTH destinations are kept, which covers all sends in flight.
+
+A send that fails leaves the queue pair able to receive, but never to send again. Failures are therefore looked for
+before each send, and one closes the channel, so that its owner's `receive` fails and the owner makes a new one.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +39,6 @@ _GRH_SGID = slice(8, 24)
 _SENDS_PER_COMPLETION = 32
 
 
-def _checked(completions: Sequence[Completion]) -> Sequence[Completion]:
-    for completion in completions:
-        if completion.status not in (0, abi.WC_LOC_LEN_ERR):
-            raise DeviceError(f"a work request failed with status {completion.status}")
-    return completions
-
-
 class UdQueuePair(AdapterChannel):
     """Owns a binding's queue pair, its buffers, its multicast group, and the address handles of its latest sends."""
 
@@ -59,7 +63,6 @@ class UdQueuePair(AdapterChannel):
     def _handle(self, to: Remote) -> Any:
         handle = self._handles.pop(to, None)
         if handle is None:
-            # A handle must outlive its sends. Fewer than SEND_DEPTH are in flight, so none uses the oldest of so many.
             if len(self._handles) == SEND_DEPTH:
                 self._raw.destroy_handle(self._handles.popitem(last=False)[1])
             handle = self._raw.create_handle(to)
@@ -72,8 +75,8 @@ class UdQueuePair(AdapterChannel):
         size = len(data)
         if size > buffers.packet_size:
             raise ValueError(f"{size} bytes do not fit a datagram")
-        if self._in_flight >= _SENDS_PER_COMPLETION:
-            self._in_flight -= _SENDS_PER_COMPLETION * len(_checked(self._raw.poll_sends()))
+        if completions := self._raw.poll_sends():
+            self._count_sent(completions)
         if self._in_flight == SEND_DEPTH:
             return  # lost, as the link might lose it
         slot = buffers.receive_depth + self._sent % SEND_DEPTH
@@ -84,11 +87,20 @@ class UdQueuePair(AdapterChannel):
         self._in_flight += 1
         self._sent += 1
 
+    def _count_sent(self, completions: Sequence[Completion]) -> None:
+        for completion in completions:
+            if completion.status:
+                self.close(f"a send failed with status {completion.status}")
+                self._check_open()
+        self._in_flight -= _SENDS_PER_COMPLETION * len(completions)
+
     def _collect(self) -> bool:
         completions = self._raw.poll_receives()
         memory = self._buffers.memory
         slot_size = self._buffers.slot_size
-        for done in _checked(completions):
+        for done in completions:
+            if done.status not in (0, abi.WC_LOC_LEN_ERR):
+                raise DeviceError(f"a receive failed with status {done.status}")
             slot = done.wr_id
             if not done.status and done.byte_len <= slot_size:
                 start = slot * slot_size

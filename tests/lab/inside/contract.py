@@ -149,6 +149,22 @@ async def a_packet_with_another_qkey_does_not_arrive(machine, one, other):
 
 
 @check
+async def a_failed_send_fails_the_receiver_too(machine, one, other):
+    """Neither simulated adapter can fail a datagram, so the completion is made up."""
+
+    async def receive():
+        with refused():
+            await one.queue_pair.receive()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(receive)
+        await trio.sleep(0.01)
+        one.queue_pair._raw.poll_sends = lambda: [verbs_abi.Wc(status=verbs_abi.WC_LOC_LEN_ERR)]
+        with refused():
+            one.queue_pair.send(b"x", other.at())
+
+
+@check
 async def a_cancelled_receive_loses_nothing(machine, one, other):
     for number in range(WINDOW):
         one.queue_pair.send(bytes([number]), other.at())
@@ -244,11 +260,12 @@ async def reopening_leaks_nothing(machine, one, other):
     assert memory_after - memory < LEVEL_KIB, f"grew by {memory_after - memory} KiB"
 
 
-async def run(function, machine):
+async def run(function, machine, binding):
     """Whatever a check leaves open, the closing of its adapters frees."""
     before = descriptors()
     with trio.fail_after(60), ExitStack() as stack:
         ends = [await End.open(machine, name, stack) for name in machine.device_names()[:2]]
+        assert {type(end.queue_pair._raw).__name__ for end in ends} == {f"{binding.title()}QueuePair"}
         await function(machine, *ends)
     await settle(machine)
     assert descriptors() == before
@@ -256,11 +273,10 @@ async def run(function, machine):
 
 async def main(checks, binding, *names):
     machine = Machine()
-    assert ("pyverbs.qp" in sys.modules) == (binding == "pyverbs")
     outcomes = {}
     for name in names or checks:
         try:
-            await run(checks[name], machine)
+            await run(checks[name], machine, binding)
             outcomes[name] = "ok"
         except Exception:
             outcomes[name] = traceback.format_exc()
