@@ -21,7 +21,7 @@ from acmd.addresses.neighbours import Neighbours, Outlet
 from acmd.addresses.owners import AddressCache, Flooding, Owner, Owners
 from acmd.base.tasks import Lifetime
 from acmd.config.options import Options
-from acmd.host.interfaces import Network
+from acmd.host.interfaces import Neighbour, Network
 from acmd.host.os.askers import Process
 from acmd.lookup.context import LookupCounters
 from acmd.lookup.errors import PassedOn, ResolveError
@@ -144,8 +144,7 @@ class AddressFinder:
         self._pending.failures.clear()
         self._invalidate()
 
-    def neighbour_changed(self, ifindex: int, dest: Address, no_longer_holds: bool) -> None:
-        found = self._neighbours.get(ifindex, dest)
+    def neighbour_changed(self, dest: Address, found: Neighbour | None, *, no_longer_holds: bool) -> None:
         learned = self.learned.pop(dest, None)  # the kernel's news replaces what a peer once said
         stand_in = self.hosts.get(dest) or (learned.gid if learned else None)
         if no_longer_holds or (found and stand_in and found.gid != stand_in):

@@ -203,12 +203,15 @@ class Options:
         "The address on which metrics are served.",
     )  # fmt: skip
 
+    # No file sets this. A node on trial only diagnoses, and must not disturb its peers or a daemon beside it.
+    on_trial: bool = False
+
     @property
     def sa_patience_s(self) -> float:
         return self.timeout_s * (self.retries + 1)
 
 
-OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Options)}
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options) if each.metadata}
 IGNORED_OPTIONS = [
     Option("resolve_depth", _DEPTH, None, NEVER, "Address lookups never queue behind one another."),
     Option("send_depth", _DEPTH, None, NEVER, "Replies to peers never queue behind one another."),

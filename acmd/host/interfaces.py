@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from acmd.wire.address import Address
 from acmd.wire.ib import GSI_QKEY, GUID, NO_GID, Gid, partition
-from acmd.wire.rtnetlink import IpRoute, NeighbourTable, table_setting
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourTable, table_setting
 from acmd.wire.sa import MAD_SIZE
+
+# No host has this address (RFC 7600), so a request for it only tells the others who is asking.
+DUMMY_ADDRESS = Address.parse("192.0.0.8")
 
 
 class DeviceError(Exception):
@@ -151,6 +154,11 @@ class Neighbour(NamedTuple):
     gid: Gid
     confirmed_at: float | None  # None for a static entry
     in_table: bool = True  # False: we took it out of a crowded table, so only a broadcast can confirm it
+    overheard: bool = False  # the kernel filled an empty entry of ours with it, and has not confirmed it
+
+
+# It is given the interface's index, the address, and the neighbour as it was and as it is now.
+NeighbourCallback: TypeAlias = Callable[[int, Address, Neighbour | None, Neighbour | None], None]
 
 
 class NotSolicited(Exception):
@@ -167,6 +175,12 @@ class Network(Protocol):
 
     def addresses(self) -> list[tuple[Address, Interface]]: ...
 
+    def interface_addresses(self) -> list[InterfaceAddress]:
+        """The addresses of all interfaces, IPoIB or not, with their prefixes."""
+
+    def ipv4_setting(self, interface: Interface, name: str) -> int:
+        """The larger of net.ipv4.conf.all.NAME and the interface's own, as for arp_ignore. May raise OSError."""
+
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> IpRoute | None:
         """The route that rdma_resolve_addr takes, for a program that is bound to this source and interface, or not."""
 
@@ -180,12 +194,20 @@ class Network(Protocol):
     async def solicit(self, ifindex: int, address: Address) -> None:
         """Have the kernel find the neighbour, or confirm it if it is known. May raise NotSolicited."""
 
-    async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
-        """Follow changes for ever.
+    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
+        """Add an entry of ours for each address that has none, and return how many. May raise OSError."""
 
-        `on_addresses` is also called for links, routes and rules. `on_neighbour` is given the interface index, the
-        address, and whether the GID that was known for that address has changed or gone.
-        """
+    async def announce(self, ifindex: int) -> None:
+        """Have the kernel broadcast requests for DUMMY_ADDRESS, which gets an entry of ours. May raise OSError."""
+
+    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
+        """Delete our entries for these addresses, unless the host has taken them over. May raise OSError."""
+
+    async def withdraw_all_entries(self) -> None:
+        """The same for all entries of ours, and for those of any other acmd process."""
+
+    async def watch(self, on_addresses: Callable[[], None], on_neighbour: NeighbourCallback) -> None:
+        """Follow changes for ever. `on_addresses` is also called for links, routes and rules."""
 
 
 class Host(Protocol):

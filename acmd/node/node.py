@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import trio
 
+from acmd.addresses.overhearing import Overhearing
 from acmd.base.tasks import Signal
 from acmd.config.addresses import Assignment
 from acmd.config.options import RESTARTS_PORTS, changed_options
 from acmd.config.settings import Settings
-from acmd.host.interfaces import Device, Host, Interface, PortInfo
+from acmd.host.interfaces import Device, Host, Interface, Neighbour, PortInfo
 from acmd.lookup.context import Counters, Observer
 from acmd.lookup.pending import Wait
 from acmd.node.active import Endpoint
@@ -70,6 +71,7 @@ class Node:
         self.adapters = Adapters(host, self._make_port, self._rebuild)
         self._interfaces: list[tuple[Address, Interface]] = []
         self.directory = Directory(host, settings, [], [])
+        self.overhearing = Overhearing(host.network, observer)
         self._changes = Signal()
         self._addresses_known = trio.Event()
         self.event_fd = host.event_fd
@@ -103,12 +105,16 @@ class Node:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._host.network.watch, self._network_changed, self._neighbour_changed)
             await self._addresses_known.wait()
+            if not self.settings.options.on_trial:  # A real daemon may be overhearing beside this one.
+                nursery.start_soon(self.overhearing.run)
             await nursery.start(self.adapters.run)
             await self.settle()
             task_status.started()
 
     def _rebuild(self) -> None:
         self.directory = Directory(self._host, self.settings, self.adapters.ports, self._interfaces)
+        overhears = self.settings.options.overhear_arp
+        self.overhearing.use_interfaces(interface for _, interface in self._interfaces if overhears)
         self._invalidate()
         if self.adapters.starting_since is None:
             self._check_address_file()
@@ -135,9 +141,12 @@ class Node:
                 for port in self.adapters.ports:
                     port.read_again()
 
-    def _neighbour_changed(self, ifindex: int, address: Address, no_longer_holds: bool) -> None:
+    def _neighbour_changed(self, ifindex: int, address: Address, old: Neighbour | None, new: Neighbour | None) -> None:
+        same_gid = old is not None and new is not None and old.gid == new.gid
         if endpoint := self.directory.by_ifindex.get(ifindex):
-            endpoint.finder.neighbour_changed(ifindex, address, no_longer_holds)
+            endpoint.finder.neighbour_changed(address, new, no_longer_holds=old is not None and not same_gid)
+        if new and not same_gid:
+            self.overhearing.neighbour_found(ifindex, address, new)
 
     def is_broken(self, port: Port) -> bool:
         """Whether a port should serve and does not. One that was never active counts as unused, if another works."""

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
 import trio
 
-from acmd.host.interfaces import DeviceError, EventKind, Interface, Neighbour, PortEvent, PortInfo, TableFull
+from acmd.host.interfaces import (
+    DeviceError,
+    EventKind,
+    Interface,
+    Neighbour,
+    NeighbourCallback,
+    PortEvent,
+    PortInfo,
+    TableFull,
+)
 from acmd.sim.channel import Inbox, Links, SimAgent, SimChannel
 from acmd.sim.model import SUBNET_TIMEOUT, SimPort, node_ip, node_name
 from acmd.wire.address import IPV4, Address
-from acmd.wire.rtnetlink import IpRoute, NeighbourTable, NextHop, table_setting
+from acmd.wire.ib import Gid
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourTable, NextHop, table_setting
 from acmd.wire.sa import MAD_SIZE
 
 _ARP_S = 0.0005
 _ARP_FAILS_S = 3.0
+_NEW_ENTRY_AGE_S = 60.0  # Linux gives an entry that was never confirmed this age.
 
 
 class Cabling(Links, Protocol):
@@ -115,9 +126,19 @@ class SimNetwork:
         self._happenings: Inbox[Callable[[], None]] = Inbox()
         self.behind_gateway: set[Address] = set()
         self.table_limit = 1 << 16
+        self.prefix_bits: dict[Address, int] = {}  # 16 for any other
+        self.settings = {"arp_ignore": 1, "arp_announce": 2, "accept_local": 1}
+        self.marked: set[tuple[int, Address]] = set()  # the entries that acmd has added, whether filled or empty
+        self.announcements = 0
 
     def addresses(self) -> list[tuple[Address, Interface]]:
         return list(self._addresses)
+
+    def interface_addresses(self) -> list[InterfaceAddress]:
+        return [InterfaceAddress(each.ifindex, own, self.prefix_bits.get(own, 16)) for own, each in self._addresses]
+
+    def ipv4_setting(self, interface: Interface, name: str) -> int:
+        return self.settings.get(name, 0)
 
     def set_addresses(self, addresses: list[tuple[Address, Interface]]) -> None:
         self._addresses = addresses
@@ -141,7 +162,8 @@ class SimNetwork:
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         if kind != IPV4:
             return None
-        return NeighbourTable(len(self._neighbours), self.table_limit // 2, self.table_limit, 0, table_setting(kind))
+        entries = len(self.marked.union(self._neighbours))
+        return NeighbourTable(entries, self.table_limit // 2, self.table_limit, 0, table_setting(kind))
 
     async def solicit(self, ifindex: int, address: Address) -> None:
         known = self.neighbour(ifindex, address)
@@ -165,9 +187,32 @@ class SimNetwork:
         old = self._neighbours.pop((ifindex, address), None)
         if new:
             self._neighbours[ifindex, address] = new
-        self._on_neighbour(ifindex, address, old is not None and (new is None or new.gid != old.gid))
+        self._on_neighbour(ifindex, address, old, new)
 
-    async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
+    def hear_request(self, ifindex: int, sender: Address, gid: Gid) -> None:
+        """An ARP request for some other node arrives. It fills the sender's entry, if acmd has added an empty one."""
+        if (ifindex, sender) in self.marked and not self.neighbour(ifindex, sender):
+            self.set_neighbour(ifindex, sender, Neighbour(gid, trio.current_time() - _NEW_ENTRY_AGE_S, overheard=True))
+
+    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
+        new = {(ifindex, each) for each in addresses if not self.neighbour(ifindex, each)} - self.marked
+        self.marked |= new
+        return len(new)
+
+    async def announce(self, ifindex: int) -> None:
+        self.announcements += 1
+
+    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
+        for address in addresses:
+            self.marked.discard((ifindex, address))
+            if (found := self.neighbour(ifindex, address)) and found.overheard:
+                self.set_neighbour(ifindex, address, None)
+
+    async def withdraw_all_entries(self) -> None:
+        for ifindex, address in list(self.marked):
+            await self.withdraw_entries(ifindex, [address])
+
+    async def watch(self, on_addresses: Callable[[], None], on_neighbour: NeighbourCallback) -> None:
         self._on_addresses = on_addresses
         self._on_neighbour = on_neighbour
         on_addresses()

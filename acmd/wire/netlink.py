@@ -23,6 +23,7 @@ DONE = 3
 REQUEST = 0x01
 DUMP_INTERRUPTED = 0x10
 DUMP = 0x300
+EXCLUSIVE = 0x200
 CREATE = 0x400
 
 
@@ -61,11 +62,12 @@ def attributes(payload: bytes, at: int) -> dict[int, bytes]:
     """The values of the attributes from that offset on, by kind."""
     found = {}
     end = len(payload)
-    while at + _ATTRIBUTE.size <= end:
+    head = _ATTRIBUTE.size
+    while at + head <= end:
         length, kind = _ATTRIBUTE.unpack_from(payload, at)
-        if not _ATTRIBUTE.size <= length <= end - at:
+        if not head <= length <= end - at:
             break
-        found[kind] = payload[at + _ATTRIBUTE.size : at + length]
+        found[kind] = payload[at + head : at + length]
         at += _aligned(length)
     if at < end:
         raise Malformed("a netlink attribute overruns its message")

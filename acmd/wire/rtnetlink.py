@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 from enum import Enum, auto
+from struct import Struct
 from typing import NamedTuple
 
 from construct import Bytes, Int8un, Int16un, Int32un, Int64un
@@ -11,7 +13,7 @@ from construct import Bytes, Int8un, Int16un, Int32un, Int64un
 from acmd.wire.address import IPV4, IPV6, Address
 from acmd.wire.format import Format
 from acmd.wire.ib import Gid
-from acmd.wire.netlink import CREATE, DUMP, REQUEST, Message, attribute, attributes
+from acmd.wire.netlink import CREATE, DUMP, EXCLUSIVE, REQUEST, Message, attribute, attributes
 
 NEW_LINK = 16
 DEL_LINK = 17
@@ -38,16 +40,8 @@ _GROUP_NUMBERS = {
 GROUPS = sum(1 << (number - 1) for number in _GROUP_NUMBERS.values())
 
 ADDRESS = Format("family" / Int8un, "prefix" / Int8un, "flags" / Int8un, "scope" / Int8un, "ifindex" / Int32un)
-NEIGHBOUR = Format(
-    "family" / Int8un,
-    "pad1" / Int8un,
-    "pad2" / Int16un,
-    "ifindex" / Int32un,
-    "state" / Int16un,
-    "flags" / Int8un,
-    "type" / Int8un,
-)
-NEIGHBOUR_AGES = Format("confirmed_cs" / Int32un)
+# A launch brings tens of thousands of neighbour messages, and construct would take several times as long for each.
+NEIGHBOUR = Struct("=BxxxIHBx")  # family, interface index, state and flags
 TABLE = Format("family" / Int8un, "pad1" / Int8un, "pad2" / Int16un)
 TABLE_CONFIG = Format("key_size" / Int16un, "entry_size" / Int16un, "entries" / Int32un)
 TABLE_STATISTICS = Format("other_counts" / Bytes(10 * 8), "overflows" / Int64un)
@@ -56,7 +50,10 @@ ROUTE = Format(
     "flags" / Int32un,
 )
 
+GONE = (errno.ENOENT, errno.ENODEV)  # the errors for a neighbour that is not there, or whose interface is not
+
 _FAMILY = {IPV4: 2, IPV6: 10}
+_KIND = {family: kind for kind, family in _FAMILY.items()}
 
 _IFA_ADDRESS = 1
 _IFA_LOCAL = 2
@@ -66,7 +63,11 @@ _IFA_F_DADFAILED = 0x08
 _NDA_DST = 1
 _NDA_LLADDR = 2
 _NDA_CACHEINFO = 3
+_NDA_PROTOCOL = 12
 _NDA_FLAGS_EXT = 15
+_CONFIRMED_CS = slice(0, 4)  # of NDA_CACHEINFO
+_OUR_MARK = bytes([197])  # NDA_PROTOCOL says who made an entry. The kernel's headers leave this number free.
+_KERNELS_MARK = bytes([2])
 _NTF_USE = 0x01
 _NTF_PROXY = 0x08
 _NTF_EXT_LEARNED = 0x10
@@ -90,7 +91,7 @@ _RTN_UNICAST = 1
 _RTN_LOCAL = 2
 
 DUMP_ADDRESSES = Message(GET_ADDRESS, REQUEST | DUMP, 0, ADDRESS.build())
-DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, NEIGHBOUR.build())
+DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, bytes(NEIGHBOUR.size))
 
 
 class InterfaceAddress(NamedTuple):
@@ -119,7 +120,9 @@ class NeighbourState(Enum):
     PERMANENT = 0x80
 
 
-_WITHOUT_ADDRESS = (NeighbourState.NONE, NeighbourState.INCOMPLETE, NeighbourState.FAILED)
+_STATE_BY_HIGHEST_BIT = tuple(NeighbourState)
+_STATIC = (NeighbourState.PERMANENT, NeighbourState.NOARP)
+_WITHOUT_ADDRESS = (None, NeighbourState.NONE, NeighbourState.INCOMPLETE, NeighbourState.FAILED)
 
 
 class NeighbourChange(NamedTuple):
@@ -130,6 +133,7 @@ class NeighbourChange(NamedTuple):
     age_s: float  # since the neighbour last answered
     static: bool  # an administrator or a program set it, and the kernel does not confirm it
     managed: bool  # an administrator has the kernel keep it resolved
+    marked: bool  # acmd created it, empty
 
 
 class NeighbourTable(NamedTuple):
@@ -167,40 +171,44 @@ def decode_address(message: Message) -> AddressChange | None:
     found = attributes(message.payload, ADDRESS.size)
     # On a point-to-point link both are present, and IFA_ADDRESS is the far end's.
     packed = found.get(_IFA_LOCAL) or found.get(_IFA_ADDRESS)
-    if raw.family not in _FAMILY.values() or not packed:
+    if raw.family not in _KIND or not packed:
         return None
     present = message.kind == NEW_ADDRESS and not raw.flags & _IFA_F_DADFAILED
     broadcast = Address.of_ip(found[_IFA_BROADCAST]) if _IFA_BROADCAST in found else None
     return AddressChange(InterfaceAddress(raw.ifindex, Address.of_ip(packed), raw.prefix, broadcast), present)
 
 
-def _state(bits: int) -> NeighbourState:
-    """Take the highest of the state bits. A program may set several, and the kernel goes by the highest."""
-    return NeighbourState(1 << (bits & 0xFF).bit_length() >> 1)
-
-
 def decode_neighbour(message: Message) -> NeighbourChange | None:
-    raw = NEIGHBOUR.parse(message.payload)
-    if raw.family not in _FAMILY.values() or raw.flags & _NTF_PROXY:
+    family, ifindex, state_bits, flags = NEIGHBOUR.unpack_from(message.payload)
+    if family not in _KIND or flags & _NTF_PROXY:
         return None
     found = attributes(message.payload, NEIGHBOUR.size)
-    state = _state(raw.state) if message.kind == NEW_NEIGHBOUR else None
+    # A program may set several of the state's bits, and the kernel goes by the highest.
+    state = _STATE_BY_HIGHEST_BIT[(state_bits & 0xFF).bit_length()] if message.kind == NEW_NEIGHBOUR else None
     hardware = found.get(_NDA_LLADDR, b"")
     is_port = len(hardware) == _IPOIB_ADDRESS_SIZE and hardware[4] != _MULTICAST_GID
-    usable = is_port and state is not None and state not in _WITHOUT_ADDRESS
-    return NeighbourChange(
-        raw.ifindex,
-        Address.of_ip(found[_NDA_DST]),
-        gid=hardware[4:] if usable else None,
-        state=state,
-        age_s=NEIGHBOUR_AGES.parse(found[_NDA_CACHEINFO]).confirmed_cs / 100 if _NDA_CACHEINFO in found else 0,
-        static=state in (NeighbourState.PERMANENT, NeighbourState.NOARP) or bool(raw.flags & _NTF_EXT_LEARNED),
-        managed=bool(_number(found.get(_NDA_FLAGS_EXT, b"")) & _NTF_EXT_MANAGED),
-    )
+    gid = hardware[4:] if is_port and state not in _WITHOUT_ADDRESS else None
+    age_s = _number(found.get(_NDA_CACHEINFO, b"")[_CONFIRMED_CS]) / 100
+    static = state in _STATIC or bool(flags & _NTF_EXT_LEARNED)
+    managed = _NDA_FLAGS_EXT in found and bool(_number(found[_NDA_FLAGS_EXT]) & _NTF_EXT_MANAGED)
+    marked = found.get(_NDA_PROTOCOL) == _OUR_MARK
+    return NeighbourChange(ifindex, Address(_KIND[family], found[_NDA_DST]), gid, state, age_s, static, managed, marked)
 
 
-def _neighbour_payload(ifindex: int, address: Address, **fields: int) -> bytes:
-    return NEIGHBOUR.build(family=_FAMILY[address.kind], ifindex=ifindex, **fields) + attribute(_NDA_DST, address.value)
+def _neighbour_payload(ifindex: int, address: Address, *, state: int = 0, flags: int = 0) -> bytes:
+    return NEIGHBOUR.pack(_FAMILY[address.kind], ifindex, state, flags) + attribute(_NDA_DST, address.value)
+
+
+def marked_request(ifindex: int, address: Address, *, solicit: bool = False) -> Message:
+    """Create an empty entry with our mark. It fails with EEXIST if the address has an entry."""
+    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE if solicit else 0)
+    return Message(NEW_NEIGHBOUR, REQUEST | CREATE | EXCLUSIVE, 0, payload + attribute(_NDA_PROTOCOL, _OUR_MARK))
+
+
+def unmark_request(ifindex: int, address: Address) -> Message:
+    """Put the kernel's mark in place of ours, since a mark cannot be removed. Otherwise this acts as traffic would."""
+    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE)
+    return Message(NEW_NEIGHBOUR, REQUEST, 0, payload + attribute(_NDA_PROTOCOL, _KERNELS_MARK))
 
 
 def solicit_request(ifindex: int, address: Address, *, managed: bool = False) -> Message:

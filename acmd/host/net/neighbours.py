@@ -10,14 +10,14 @@ from __future__ import annotations
 import errno
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import trio
 
-from acmd.base.containers import Bounded
-from acmd.host.interfaces import Neighbour, NotSolicited, TableFull
+from acmd.base.containers import Bounded, batches
+from acmd.host.interfaces import Neighbour, NeighbourCallback, NotSolicited, TableFull
 from acmd.host.net.rtnetlink import RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV4, IPV6, Address
@@ -29,6 +29,7 @@ Key: TypeAlias = tuple[int, Address]
 _CROWDED = 5 / 8  # above this, we take one of our own entries out for each that we add
 _FULL = 7 / 8  # above this we add none, which leaves the rest for the host's own traffic
 
+CHANGES_PER_TURN = 64  # Clients are served between so many.
 _RECOUNT_S = 0.1  # how often, at most, the kernel is asked how full the table is
 _MOST_REMEMBERED = 65536
 _IN_USE = (NeighbourState.INCOMPLETE, NeighbourState.REACHABLE, NeighbourState.DELAY, NeighbourState.PROBE)
@@ -37,12 +38,9 @@ _IN_USE = (NeighbourState.INCOMPLETE, NeighbourState.REACHABLE, NeighbourState.D
 class _Entry(NamedTuple):
     state: NeighbourState
     neighbour: Neighbour | None
+    takes_room: bool = True  # the kernel counts it against its limit, and cannot reclaim it
     static: bool = False
     managed: bool = False
-
-    @property
-    def takes_room(self) -> bool:
-        return self.state in _IN_USE and not self.static
 
 
 class _Room:
@@ -73,36 +71,45 @@ class NeighbourMirror:
         self._reclaimable: Counter[int] = Counter()  # by kind of address
         self._rooms = {IPV4: _Room(), IPV6: _Room()}
         self._remembered: Bounded[Key, Neighbour] = Bounded(_MOST_REMEMBERED)
-        self.on_change: Callable[[int, Address, bool], None] = lambda *_: None
+        self.on_change: NeighbourCallback = lambda *_: None
 
     def get(self, key: Key) -> Neighbour | None:
         entry = self._entries.get(key)
         return (entry.neighbour if entry else None) or self._remembered.get(key)
 
     def on_interface(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
-        keys = [key for key in {**self._entries, **self._remembered} if key[0] == ifindex]
-        return [(key[1], found) for key in keys if (found := self.get(key))]
+        found = [
+            (key[1], each.neighbour) for key, each in self._entries.items() if key[0] == ifindex and each.neighbour
+        ]
+        return found + [(key[1], each) for key, each in self._remembered.items() if key[0] == ifindex]
 
     async def table(self, kind: int) -> NeighbourTable | None:
         replies = await self._kernel.ask(rtnetlink.table_request(kind))
         return rtnetlink.decode_table(kind, replies[0]) if replies else None
 
-    def replace(self, changes: list[NeighbourChange]) -> None:
+    async def replace(self, changes: Iterable[NeighbourChange], dumped_at: float) -> None:
         """Start again from a dump of the whole table, as is needed after events were lost."""
-        present = {(change.ifindex, change.address) for change in changes}
-        ours = [key for room in self._rooms.values() for key in room.asked]
-        for key in {*self._entries, *ours} - present:
-            self._update(key, None)
-        for change in changes:
-            self.apply(change)
+        absent = set(self._entries).union(*(room.asked for room in self._rooms.values()))
+        for batch in batches(changes, CHANGES_PER_TURN):
+            for change in batch:
+                absent.discard((change.ifindex, change.address))
+                self.apply(change, dumped_at)
+            await trio.lowlevel.checkpoint()
+        for keys in batches(absent, CHANGES_PER_TURN):
+            for key in keys:
+                self._update(key, None)
+            await trio.lowlevel.checkpoint()
 
-    def apply(self, change: NeighbourChange) -> None:
-        entry = None
-        if change.state is not None:
-            confirmed_at = None if change.static else trio.current_time() - change.age_s
-            neighbour = Neighbour(change.gid, confirmed_at) if change.gid else None
-            entry = _Entry(change.state, neighbour, change.static, change.managed)
-        self._update((change.ifindex, change.address), entry)
+    def apply(self, change: NeighbourChange, as_of: float) -> None:
+        """`as_of` is the time from which the change's age counts."""
+        ifindex, address, gid, state, age_s, static, managed, marked = change
+        entry = neighbour = None
+        if gid:
+            overheard = marked and not static and state is not NeighbourState.REACHABLE
+            neighbour = Neighbour(gid, None if static else as_of - age_s, True, overheard)
+        if state is not None:
+            entry = _Entry(state, neighbour, state in _IN_USE and not static, static, managed)
+        self._update((ifindex, address), entry)
 
     def _update(self, key: Key, entry: _Entry | None) -> None:
         old = self.get(key)
@@ -117,7 +124,7 @@ class NeighbourMirror:
             self._remembered.pop(key, None)
         new = self.get(key)
         if old is not new:
-            self.on_change(*key, old is not None and (new is None or new.gid != old.gid))
+            self.on_change(*key, old, new)
 
     def _store(self, key: Key, entry: _Entry | None) -> None:
         kind = key[1].kind

@@ -6,7 +6,7 @@ import errno
 import logging
 import math
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,8 +14,9 @@ from pathlib import Path
 import trio
 
 from acmd.base.containers import Bounded
-from acmd.host.interfaces import Interface, Neighbour
-from acmd.host.net.neighbours import NeighbourMirror
+from acmd.host.interfaces import Interface, Neighbour, NeighbourCallback
+from acmd.host.net import marked_entries
+from acmd.host.net.neighbours import CHANGES_PER_TURN, Key, NeighbourMirror
 from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV6, Address
@@ -25,15 +26,17 @@ from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourChange, Neig
 log = logging.getLogger(__name__)
 
 _SYSFS = Path("/sys/class/net")
+_IPV4_SETTINGS = Path("/proc/sys/net/ipv4/conf")
 _ARPHRD_INFINIBAND = 32
 _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
-_EVENTS_PER_TURN = 64
 _RESYNC_PAUSE_S = 0.1
-_PROMPT_S = 0.25  # if an event may have been queued for longer, the kernel is asked for the entry again
+_PROMPT_S = 0.25  # an event that may have been queued for longer does not tell the neighbour's age
+_UNCONFIRMED_S = 10.0  # a neighbour of this age is confirmed before use, however much older it may be
 _NEIGHBOUR_EVENTS = (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR)
 _MOST_ROUTES = 65536  # one for each port of a full subnet
-_EVENT_BUFFER_BYTES = 2 << 20  # a launch makes thousands of neighbour events at once
+# The kernel doubles this, and charges about 1 KiB for each event that waits. So it holds a whole table's events.
+_EVENT_BUFFER_BYTES = 32 << 20
 _SO_RCVBUFFORCE = 33
 
 
@@ -57,14 +60,19 @@ def _ipoib_interface(ifindex: int) -> Interface | None:
     return None
 
 
-def _neighbour_change(message: Message) -> NeighbourChange | None:
-    change = rtnetlink.decode_neighbour(message)
-    if change and change.gid and change.state is NeighbourState.NOARP:
-        # On an interface with ARP off, the kernel gives every unknown neighbour the interface's own address.
-        interface = _ipoib_interface(change.ifindex)
-        if interface and interface.gid == change.gid:
-            return change._replace(gid=None)
-    return change
+def _neighbour_changes(received: Iterable[Message]) -> Iterator[NeighbourChange]:
+    for message in received:
+        if message.kind in _NEIGHBOUR_EVENTS and (change := rtnetlink.decode_neighbour(message)):
+            if change.gid and change.state is NeighbourState.NOARP:
+                # On an interface with ARP off, the kernel gives every unknown neighbour the interface's own address.
+                interface = _ipoib_interface(change.ifindex)
+                if interface and interface.gid == change.gid:
+                    change = change._replace(gid=None)
+            yield change
+
+
+def _seems_fresh(change: NeighbourChange) -> bool:
+    return change.gid is not None and not change.static and change.age_s < _UNCONFIRMED_S
 
 
 def _ipv6_source(dest: Address) -> Address | None:
@@ -106,6 +114,12 @@ class KernelNetwork:
             ]
         return self._ipoib_addresses
 
+    def interface_addresses(self) -> list[InterfaceAddress]:
+        return list(self._addresses)
+
+    def ipv4_setting(self, interface: Interface, name: str) -> int:
+        return max(int((_IPV4_SETTINGS / folder / name).read_text()) for folder in ("all", interface.name))
+
     def route(self, dest: Address, source: Address | None = None, ifindex: int = 0) -> IpRoute | None:
         # The key is bytes, since a tuple of addresses would take several times the memory.
         key = b"%d %d %b%b" % (ifindex, dest.kind, dest.value, source.value if source else b"")
@@ -135,7 +149,19 @@ class KernelNetwork:
     async def solicit(self, ifindex: int, address: Address) -> None:
         await self._neighbours.solicit((ifindex, address))
 
-    async def watch(self, on_addresses: Callable[[], None], on_neighbour: Callable[[int, Address, bool], None]) -> None:
+    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
+        return await self._kernel.run(lambda kernel: marked_entries.add_empty(kernel, ifindex, addresses))
+
+    async def announce(self, ifindex: int) -> None:
+        await self._kernel.run(lambda kernel: marked_entries.announce(kernel, ifindex))
+
+    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
+        await self._kernel.run(lambda kernel: marked_entries.withdraw(kernel, [(ifindex, each) for each in addresses]))
+
+    async def withdraw_all_entries(self) -> None:
+        await self._kernel.run(marked_entries.withdraw_all)
+
+    async def watch(self, on_addresses: Callable[[], None], on_neighbour: NeighbourCallback) -> None:
         self._neighbours.on_change = on_neighbour
         while True:
             try:
@@ -155,13 +181,14 @@ class KernelNetwork:
             while True:
                 self._events.recv(DATAGRAM_SIZE)
         addresses = await self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
+        dumped_at = trio.current_time()
         neighbours = await self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
         self._routes.clear()
         self._addresses.clear()
         self._ipoib_addresses = None
         for message in addresses:
             self._apply(message)
-        self._neighbours.replace([change for message in neighbours if (change := _neighbour_change(message))])
+        await self._neighbours.replace(_neighbour_changes(neighbours), dumped_at)
 
     async def _follow_events(self, on_addresses: Callable[[], None]) -> None:
         queued_since = self._events_empty_at
@@ -170,14 +197,12 @@ class KernelNetwork:
             for event in others:
                 self._apply(event)
             on_addresses()
-        for event in events:
-            if event.kind in _NEIGHBOUR_EVENTS and (change := _neighbour_change(event)):
-                self._neighbours.apply(await self._with_true_age(change, queued_since))
+        await self._apply_neighbours(list(_neighbour_changes(events)), queued_since)
 
     def _receive_events(self) -> list[Message]:
         events: list[Message] = []
-        for _ in range(_EVENTS_PER_TURN):
-            now = trio.current_time()
+        now = trio.current_time()
+        for _ in range(CHANGES_PER_TURN):
             try:
                 datagram, (sender, _) = self._events.recvfrom(DATAGRAM_SIZE)
             except BlockingIOError:
@@ -187,15 +212,30 @@ class KernelNetwork:
                 events += messages(datagram)
         return events
 
-    async def _with_true_age(self, change: NeighbourChange, queued_since: float) -> NeighbourChange:
-        """Correct the neighbour's age: an event has it as of when it was queued, and we may have been stalled."""
-        queued_s = trio.current_time() - queued_since
-        if change.gid and queued_s > _PROMPT_S:
-            with suppress(OSError):  # it has gone, or Linux is older than 5.0
-                (reply,) = await self._kernel.ask(rtnetlink.neighbour_request(change.ifindex, change.address))
-                return _neighbour_change(reply) or change
-            return change
-        return change._replace(age_s=change.age_s + queued_s)
+    async def _apply_neighbours(self, changes: list[NeighbourChange], queued_since: float) -> None:
+        """An event gives a neighbour's age as of when it was queued, which was at some time after `queued_since`.
+
+        If that is long ago, we may have been stalled. So the entries that seem freshly confirmed are read again.
+        """
+        as_of = trio.current_time()
+        if as_of - queued_since <= _PROMPT_S:
+            as_of = queued_since
+        elif fresh := [each for each in changes if _seems_fresh(each)]:
+            with suppress(OSError):  # Linux is older than 5.0
+                current = await self._read_again(fresh)
+                changes = [current.get((each.ifindex, each.address), each) for each in changes]
+        for change in changes:
+            self._neighbours.apply(change, as_of)
+
+    async def _read_again(self, changes: list[NeighbourChange]) -> dict[Key, NeighbourChange]:
+        """What the kernel has now in place of each. One that has gone is made old, until its deletion is read."""
+        requests = [rtnetlink.neighbour_request(each.ifindex, each.address) for each in changes]
+        replies = await self._kernel.run(lambda kernel: kernel.ask_each(requests, rtnetlink.GONE))
+        found = {(each.ifindex, each.address): each for each in _neighbour_changes(replies)}
+        for each in changes:
+            if (each.ifindex, each.address) not in found:
+                found[each.ifindex, each.address] = each._replace(age_s=_UNCONFIRMED_S)
+        return found
 
     def _apply(self, message: Message) -> None:
         """Take in any event other than a neighbour's. Each of them may alter a route."""

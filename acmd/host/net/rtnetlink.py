@@ -9,15 +9,26 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
+from acmd.base.containers import batches
 from acmd.host.os.threads import Worker
-from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, ERROR_CODE, Message, messages
+from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, ERROR_CODE, Message, message_at, messages
 
 DATAGRAM_SIZE = 1 << 16
 _ACKNOWLEDGE = 0x04
 _DUMP_ATTEMPTS = 5
+_REQUESTS_PER_SEND = 64  # Their replies must fit the socket's buffer.
+
+T = TypeVar("T")
+
+
+def _raise_error(reply: Message, expected: Collection[int] = ()) -> None:
+    if reply.kind == ERROR and (code := -ERROR_CODE.parse(reply.payload).code) and code not in expected:
+        raise OSError(code, os.strerror(code))
 
 
 class Rtnetlink:
@@ -28,15 +39,14 @@ class Rtnetlink:
         self._sequence = 0
 
     def _exchange(self, request: Message) -> Iterator[Message]:
-        self._sequence = (self._sequence + 1) % (1 << 32)
+        self._sequence = self._sequence % 0xFFFFFFFF + 1
         flags = request.flags if request.flags & DUMP == DUMP else request.flags | _ACKNOWLEDGE
         self._socket.send(request._replace(flags=flags, sequence=self._sequence).encode())
         while True:
             for reply in messages(self._socket.recv(DATAGRAM_SIZE)):
                 if reply.sequence != self._sequence:
                     continue
-                if reply.kind == ERROR and (code := -ERROR_CODE.parse(reply.payload).code):
-                    raise OSError(code, os.strerror(code))
+                _raise_error(reply)
                 if reply.kind in (ERROR, DONE):
                     return
                 yield reply
@@ -49,6 +59,20 @@ class Rtnetlink:
                 return replies
         raise OSError(errno.EINTR, "the table kept changing")
 
+    def ask_each(self, requests: Iterable[Message], expected: Collection[int]) -> list[Message]:
+        """Make many requests with few system calls. Return the replies, and the ERROR of each expected failure."""
+        replies = []
+        for batch in batches(requests, _REQUESTS_PER_SEND):
+            self._socket.send(b"".join([request.encode() for request in batch]))
+            with suppress(BlockingIOError):
+                while True:
+                    replies.append(message_at(self._socket.recv(DATAGRAM_SIZE)))
+        # These requests have sequence number 0. Any other is what remains of an exchange that failed.
+        replies = [reply for reply in replies if not reply.sequence]
+        for reply in replies:
+            _raise_error(reply, expected)
+        return replies
+
 
 class RtnetlinkThread:
     """Makes requests in order, on a worker thread and a socket of its own."""
@@ -60,3 +84,6 @@ class RtnetlinkThread:
 
     async def ask(self, request: Message) -> list[Message]:
         return await self._worker.run(partial(self._kernel.ask, request))
+
+    async def run(self, work: Callable[[Rtnetlink], T]) -> T:
+        return await self._worker.run(partial(work, self._kernel))

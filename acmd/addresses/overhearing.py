@@ -1,0 +1,228 @@
+"""Spares a launch its ARP broadcasts, by having the kernel overhear those of the other nodes.
+
+`launch.py` decides when there is a launch, which addresses get an empty neighbour entry, and when the entries are
+swept out. The kernel does the learning: acmd reads no packet, writes no hardware address and overwrites no entry,
+and the peers need no daemon. Two more things are done here.
+
+At the start, this node announces itself by asking for an address that nobody has. A node whose own requests have all
+been spared would otherwise never be overheard. The announcement also resolves every peer that waits for our ARP reply,
+which IPoIB cannot send before it has a path from the SA.
+
+An overheard entry is withdrawn at once if another address in its partition has the same GID. A host with two rails
+can send one rail's address from the other rail's port, and only a broadcast finds the port that answers for it.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import trio
+
+from acmd.addresses.launch import BLOCK_SIZE, OVERHEAR_S, LaunchRule, State, number_of, peers_in, room_in
+from acmd.base.containers import batches
+from acmd.base.tasks import Backlog, Signal
+from acmd.host.interfaces import DUMMY_ADDRESS, Interface, Neighbour, Network
+from acmd.lookup.context import Observer
+from acmd.wire.address import IPV4, Address
+from acmd.wire.ib import Gid, partition
+
+log = logging.getLogger(__name__)
+
+# How long an exit waits for the sweep. The driver of a hung adapter may hold the kernel's lock for much longer.
+_LAST_SWEEP_S = 3.0
+
+
+@dataclass(slots=True)
+class OverhearingCounts:
+    """Since the daemon started, on all interfaces."""
+
+    launches: int = 0
+    entries_added: int = 0
+    entries_without_room: int = 0  # not added, since the table was too full or too small
+    neighbours: int = 0  # entries that the kernel filled from a request that it overheard
+    began_at: float | None = None  # when the latest launch was detected, by trio's clock
+
+
+class _Launch:
+    """One interface's overhearing, from the detection of a launch to the end of its sweep."""
+
+    def __init__(self, interface: Interface, rule: LaunchRule) -> None:
+        self.interface = interface
+        self.partition = partition(interface.pkey)
+        self.rule = rule
+        self.sweep_at = rule.sweep_at
+        self.counts = OverhearingCounts()
+        self.blocks: deque[int] = deque()  # those that have yet to get their entries
+        self.addresses = [DUMMY_ADDRESS]  # all that may have an entry of ours
+        self.ambiguous: list[Address] = []  # those that share a GID, and have yet to be withdrawn
+        self.work = Signal()
+        self.swept = trio.Event()
+        self._address_by_gid: dict[Gid, Address | None] = {}  # None: it has several
+
+    def note_gid(self, address: Address, gid: Gid) -> None:
+        first = self._address_by_gid.setdefault(gid, address)
+        if first != address:
+            self._address_by_gid[gid] = None
+            self.ambiguous += [first, address] if first else [address]
+            self.work.notify()
+
+    def end_now(self) -> None:
+        self.sweep_at = -math.inf
+        self.work.notify()
+
+
+class Overhearing:
+    """Watches the IPoIB interfaces' new neighbours, and runs a task for each launch."""
+
+    def __init__(self, network: Network, observer: Observer) -> None:
+        self._network = network
+        self._observer = observer
+        self.counts = OverhearingCounts()
+        self._interfaces: dict[int, Interface] = {}
+        self._rules: defaultdict[int, LaunchRule] = defaultdict(LaunchRule)
+        self._launches: dict[int, _Launch] = {}  # the latest of each interface, until it has been swept
+        self._detected: Backlog[tuple[_Launch, _Launch | None]] = Backlog()
+
+    @property
+    def active_on(self) -> list[str]:
+        """The names of the interfaces that are overhearing now."""
+        return [launch.interface.name for launch in self._launches.values()]
+
+    def use_interfaces(self, interfaces: Iterable[Interface]) -> None:
+        """Overhear on these from now on. A launch on any other is swept at once."""
+        self._interfaces = {interface.ifindex: interface for interface in interfaces}
+        for ifindex in self._rules.keys() - self._interfaces.keys():
+            del self._rules[ifindex]
+            if launch := self._launches.get(ifindex):
+                launch.end_now()
+
+    def neighbour_found(self, ifindex: int, address: Address, neighbour: Neighbour) -> None:
+        interface = self._interfaces.get(ifindex)
+        if interface is None or address.kind != IPV4:
+            return
+        for each in self._launches.values():
+            if each.partition == partition(interface.pkey):
+                each.note_gid(address, neighbour.gid)
+        if neighbour.overheard:
+            self.counts.neighbours += 1
+            if launch := self._launches.get(ifindex):
+                launch.counts.neighbours += 1
+        elif neighbour.confirmed_at is not None:
+            self._gained(interface, address)
+
+    def _gained(self, interface: Interface, address: Address) -> None:
+        rule = self._rules[interface.ifindex]
+        was_quiet = rule.state is State.QUIET
+        if blocks := rule.gained(number_of(address), trio.current_time()):
+            if was_quiet:
+                previous = self._launches.get(interface.ifindex)
+                self._launches[interface.ifindex] = launch = _Launch(interface, rule)
+                self._detected.add((launch, previous))
+            launch = self._launches[interface.ifindex]
+            launch.blocks += blocks
+            launch.work.notify()
+
+    async def run(self) -> None:
+        """Withdraw what an earlier process has left, and then overhear. However this ends, it leaves no entry."""
+        await self._withdraw_all()
+        try:
+            async with trio.open_nursery() as nursery:
+                while True:
+                    for launch, previous in await self._detected.take():
+                        nursery.start_soon(self._run_launch, launch, previous)
+        finally:
+            if self._launches:
+                with trio.CancelScope(deadline=trio.current_time() + _LAST_SWEEP_S, shield=True):
+                    await self._withdraw_all()
+
+    async def _withdraw_all(self) -> None:
+        with _logging_failure("withdraw acmd's neighbour entries"):
+            await self._network.withdraw_all_entries()
+
+    async def _run_launch(self, launch: _Launch, previous: _Launch | None) -> None:
+        name = launch.interface.name
+        self.counts.launches += 1
+        self.counts.began_at = trio.current_time()
+        self._report(launch, f"many new neighbours at once, so ARP is overheard for {OVERHEAR_S:g} s")
+        if previous:  # Its sweep would take the new entries too.
+            await previous.swept.wait()
+        with _logging_failure(f"overhear ARP on {name}"):
+            await self._overhear(launch)
+        while trio.current_time() < launch.sweep_at:  # After a failure, the next attempt must not come at once.
+            await self._wait_for_work(launch)
+        launch.rule.end()
+        with _logging_failure(f"withdraw acmd's neighbour entries on {name}"):
+            await self._withdraw(launch, launch.addresses)
+        launch.swept.set()
+        if self._launches[launch.interface.ifindex] is launch:
+            del self._launches[launch.interface.ifindex]
+        self._report(launch, _outcome(launch.counts))
+
+    async def _overhear(self, launch: _Launch) -> None:
+        await self._network.announce(launch.interface.ifindex)
+        await self._note_known_gids(launch)
+        while trio.current_time() < launch.sweep_at:
+            if launch.ambiguous:
+                ambiguous, launch.ambiguous = launch.ambiguous, []
+                await self._withdraw(launch, ambiguous)
+            elif launch.blocks:
+                await self._add_block(launch, launch.blocks.popleft())
+            else:
+                await self._wait_for_work(launch)
+
+    async def _wait_for_work(self, launch: _Launch) -> None:
+        with trio.move_on_at(launch.sweep_at):
+            await launch.work.next.wait()
+
+    async def _note_known_gids(self, launch: _Launch) -> None:
+        for ifindex in [each.ifindex for each in self._interfaces.values() if partition(each.pkey) == launch.partition]:
+            for batch in batches(self._network.neighbours(ifindex), BLOCK_SIZE):
+                for address, neighbour in batch:
+                    if address.kind == IPV4:
+                        launch.note_gid(address, neighbour.gid)
+                await trio.lowlevel.checkpoint()
+
+    async def _add_block(self, launch: _Launch, block: int) -> None:
+        ifindex = launch.interface.ifindex
+        own = [each for each in self._network.interface_addresses() if each.address.kind == IPV4]
+        addresses = [Address(IPV4, number.to_bytes(4, "big")) for number in peers_in(block, ifindex, own)]
+        table = await self._network.neighbour_table(IPV4)
+        added = without_room = 0
+        if table and room_in(table) >= len(addresses):
+            launch.addresses += addresses
+            added = await self._network.add_empty_entries(ifindex, addresses)
+        else:
+            without_room = len(addresses)
+        for counts in (self.counts, launch.counts):
+            counts.entries_added += added
+            counts.entries_without_room += without_room
+
+    async def _withdraw(self, launch: _Launch, addresses: list[Address]) -> None:
+        """A block at a time, so that the kernel's events are read meanwhile, and other requests get their turn."""
+        for batch in batches(addresses, BLOCK_SIZE):
+            await self._network.withdraw_entries(launch.interface.ifindex, batch)
+
+    def _report(self, launch: _Launch, text: str) -> None:
+        log.info("%s: %s", launch.interface.name, text)
+        self._observer.port_event(launch.interface.name, text)
+
+
+def _outcome(counts: OverhearingCounts) -> str:
+    text = f"overhearing ARP gave {counts.neighbours} neighbour(s), from {counts.entries_added} empty entries"
+    if counts.entries_without_room:
+        text += f"; the neighbour table had no room for {counts.entries_without_room} more; run acmctl doctor"
+    return text
+
+
+@contextmanager
+def _logging_failure(action: str) -> Iterator[None]:
+    """Without overhearing, every address is still found, so the kernel's refusal must not stop the daemon."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("cannot %s: %s", action, error.strerror)
