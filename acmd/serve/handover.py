@@ -32,7 +32,6 @@ class Inheritance:
 
     listeners: list[socket.socket] = field(default_factory=list)
     netlink: socket.socket | None = None
-    connections: list[Parked] = field(default_factory=list)
 
 
 def inherit() -> Inheritance:
@@ -53,11 +52,9 @@ class UncleanStop:
 
 
 class Handover:
-    """Owns the connections before the daemon serves them and after, and the link to the keeper."""
+    """Owns the link to the keeper, and the connections once the daemon has stopped serving them."""
 
-    def __init__(
-        self, notifier: object = None, inherited: Inheritance | None = None, keeper: KeeperLink | None = None
-    ) -> None:
+    def __init__(self, inherited: Inheritance | None = None, keeper: KeeperLink | None = None) -> None:
         self._inherited = inherited or Inheritance()
         self._keeper = keeper
         self.unclean_stop: UncleanStop | None = None
@@ -77,9 +74,6 @@ class Handover:
             return
         if unclean_at:
             self.unclean_stop = UncleanStop(unclean_at)
-
-    def claim(self) -> list[Parked]:
-        return self._inherited.connections
 
     async def run(self, clients: Clients) -> None:
         if self.lacks_keeper:
