@@ -113,14 +113,13 @@ class Subnet:
     def __init__(self, guest: Guest) -> None:
         self._guest = guest
         self._changed_ports: set[Port] = set()
-        guest.run("modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib")
         for port in ELSEWHERE:
             guest.run(f"ip netns add {port.namespace}; ip netns exec {port.namespace} sh -c '{NO_DAD}'")
         guest.run(NO_DAD)
         self.load_driver()
 
     def load_driver(self) -> None:
-        self._guest.run("modprobe fakeib")
+        self._guest.run("modprobe -a ib_uverbs ib_umad rdma_ucm ib_ipoib fakeib")
         # Moving an adapter makes its interface anew, under the first free name, so the interfaces go last.
         for port in ELSEWHERE:
             self._guest.run(f"rdma dev set {port.device} netns {port.namespace}")
