@@ -30,7 +30,8 @@ Installing it starts nothing, and it can be installed beside ibacm.
 %setup -q
 
 %install
-python3 systemd/packaging/stage.py "%{buildroot}" --python @python@ --zsh-functions site-functions
+python3 systemd/packaging/stage.py "%{buildroot}" --python @python@ --zsh-functions site-functions \
+    --site $(printf '/usr/lib/python3.%%s/site-packages ' 10 11 12 13 14)
 mkdir -p "%{buildroot}/usr/libexec"
 ln -s ../bin/python3 "%{buildroot}@python@"
 
@@ -65,6 +66,8 @@ fi
 /usr/sbin/acm-keeper
 /usr/lib/acmd
 %ghost @python@
+# The directories are listed too, since most of these Pythons are not installed, and nothing else would remove them.
+/usr/lib/python3.*
 /usr/lib/systemd/system/acmd.service
 /usr/lib/systemd/system/acmd.socket
 /usr/lib/systemd/system/acmd-keeper.service

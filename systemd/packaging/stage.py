@@ -12,6 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SOURCE = HERE.parents[1]
 PREBUILT = SOURCE / "prebuilt"
+PUBLIC = "usr/lib/acmd/public"
 COMMANDS = {"usr/sbin/acmd": "acmd.main", "usr/sbin/acm-keeper": "acmd.keeper.main", "usr/bin/acmctl": "acmd.ctl.main"}
 
 
@@ -42,6 +43,19 @@ def stage_program(root: Path, python: str) -> None:
     install(root / "usr/lib/sysctl.d/10-acmd.conf", (SOURCE / "conf/10-acmd.conf").read_bytes())
 
 
+def stage_client(root: Path, site_directories: list[str]) -> None:
+    """Lets the node's Python import acmd.client, and none of the private libraries but construct, which that needs.
+
+    Python puts what a .pth file names after the site directory, so a construct that the site has installed wins.
+    """
+    public = root / PUBLIC
+    public.mkdir()
+    for name in ("acmd", "construct"):
+        (public / name).symlink_to(f"../{name}")
+    for directory in site_directories:
+        install(root / directory.lstrip("/") / "acmd.pth", f"/{PUBLIC}\n".encode())
+
+
 def stage_documents(share: Path, zsh_functions: str) -> None:
     install_tree(SOURCE / "conf", "**/*", share / "acmd")
     for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "docs/**/*.png"):
@@ -60,9 +74,11 @@ def main() -> None:
     parser.add_argument("root", type=Path, help="the directory that stands for /")
     parser.add_argument("--python", required=True, help="the interpreter that the installed commands name")
     parser.add_argument("--zsh-functions", required=True, help="the directory for completion, under /usr/share/zsh")
+    parser.add_argument("--site", required=True, nargs="+", help="the site directory of each Python that may be there")
     arguments = parser.parse_args()
     os.umask(0o022)  # Everybody must be able to read the package's directories.
     stage_program(arguments.root, arguments.python)
+    stage_client(arguments.root, arguments.site)
     stage_documents(arguments.root / "usr/share", arguments.zsh_functions)
 
 

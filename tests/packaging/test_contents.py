@@ -29,7 +29,7 @@ EXPECTED = {
 
 
 def deb_files(package) -> set[str]:
-    return {line.split()[-1][1:].rstrip("/") for line in output_of("dpkg-deb", "--contents", package).splitlines()}
+    return {line.split()[5][1:].rstrip("/") for line in output_of("dpkg-deb", "--contents", package).splitlines()}
 
 
 def check_files(files: set[str]) -> None:

@@ -57,6 +57,31 @@ def test_a_package_installs_runs_upgrades_and_leaves_nothing_behind(request, mac
     assert list(options.parent.iterdir()) == [options] and options.read_text() == SITE_OPTIONS
 
 
+@pytest.mark.parametrize("kind", MANAGERS)
+def test_the_nodes_python_can_use_the_client_and_gains_no_other_library(request, machine, kind):
+    # This machine's Python is Debian's, so it has to be told of the directory that an rpm system's would read.
+    sites = {"deb": "", "rpm": "site.addsitedir('/usr/lib/python3.%d/site-packages' % sys.version_info.minor)"}
+    (machine.root / "tmp/start.py").write_text(f"import pkgutil, site, sys\n{sites[kind]}\n")
+
+    def python(code):
+        return machine.run(f"(cat /tmp/start.py; echo '{code}') | python3 -I")
+
+    modules = "print(*(module.name for module in pkgutil.iter_modules()))"
+    before = set(python(modules).split())
+    machine.run(f"{MANAGERS[kind].install} {machine.upload(request.getfixturevalue(kind))}")
+    assert set(python(modules).split()) == before | {"acmd", "construct"}
+
+    with subprocess.Popen(machine.command("exec acmd --simulate 4 --run-dir /tmp/run")) as daemon:
+        try:
+            wait_for((machine.root / "tmp/run/acmd.sock").exists, "the control socket")
+            lookup = (
+                'from acmd.client import Client; print(Client("/tmp/run/ibacm-unix.sock").resolve_lid(3).path.dlid)'
+            )
+            assert python(lookup) == "3\n"
+        finally:
+            daemon.terminate()
+
+
 PYTHON_SPEC = """
 Name: {name}
 Version: 1
