@@ -3,7 +3,7 @@ SYSTEM_PYTHON ?= /usr/bin/python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):/usr/sbin:/sbin
 
-.PHONY: demo demo-lab test lint bytecode unit bench packages system-packages
+.PHONY: demo demo-lab test test-platforms lint bytecode unit bench packages system-packages
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tests.demo
@@ -16,6 +16,18 @@ test: lint bytecode
 	pytest --numprocesses 2 --dist worksteal tests/unit
 	pytest --ignore tests/unit --ignore tests/kernel
 	pytest --numprocesses 2 --dist worksteal tests/kernel
+
+# The kernel tier on other systems than this one, outside CI. tests/kernel/platforms.py describes them.
+# Its core leaves out the stock applications, and the comparisons of time. On arm64 less runs, since emulating it is slow.
+PLATFORMS := linux-6.12 debian-13 arm64
+CORE := tests/kernel --ignore tests/kernel/test_applications.py --ignore tests/kernel/test_connections_timing.py
+test-arm64: CORE := $(patsubst %,tests/kernel/test_%.py,bindings echoes kernel_clients watch)
+
+test-platforms: $(PLATFORMS:%=test-%)
+
+$(PLATFORMS:%=test-%): test-%: .venv/installed
+	.ci/apt-install gcc-aarch64-linux-gnu mmdebstrap qemu-system-arm
+	CI=true ACMD_TEST_PLATFORM=$* pytest $(CORE)
 
 lint: .venv/installed
 	ruff check .

@@ -13,9 +13,21 @@ import pytest
 from tests.kernel import image
 from tests.kernel.clients import Crowd, RdmaProgram, without_socket
 from tests.kernel.guest import Guest, Program, boot
+from tests.kernel.platforms import CHOSEN
 from tests.kernel.service import Service
 from tests.kernel.subnet import Port, Subnet
-from tests.packaging.packages import built, unpack_deb
+from tests.packaging.packages import built
+
+DESCRIPTION = pytest.StashKey[str]()
+DESCRIBE = (
+    "echo $(uname -srm), $(python3 -V), $(systemctl --version | head -1), "
+    "$(basename $(realpath /usr/lib/*/libibverbs.so.1))"
+)
+
+
+def pytest_terminal_summary(terminalreporter, config) -> None:
+    if DESCRIPTION in config.stash:
+        terminalreporter.write_line(f"The guest: {config.stash[DESCRIPTION]}")
 
 
 def shares_daemon(test: pytest.Item) -> bool:
@@ -31,15 +43,16 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 @pytest.fixture(scope="package")
-def guest(tmp_path_factory) -> Iterator[Guest]:
+def guest(tmp_path_factory, pytestconfig) -> Iterator[Guest]:
     if reason := image.missing_prerequisite():
         pytest.skip(reason)
     directory = tmp_path_factory.mktemp("guest")
     with image.sole_builder():
         deb = built("deb", tmp_path_factory.getbasetemp())
         prepared = image.prepare()
-    package = unpack_deb(deb, directory / "package")
+    package = CHOSEN.install(prepared.tree, deb, directory / "package")
     with boot(prepared, package, directory / "console") as booted:
+        pytestconfig.stash[DESCRIPTION] = booted.run(DESCRIBE)
         yield booted
 
 

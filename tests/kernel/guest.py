@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.kernel.image import INSIDE, Image
+from tests.kernel.platforms import CHOSEN
 
 HOST_PATIENCE_S = 400
 # Without address randomisation, QEMU can reuse the code that it translated for an earlier process.
@@ -111,12 +112,12 @@ class Program:
 def boot(image: Image, package: Path, console: Path) -> Iterator[Guest]:
     ours, theirs = socket.socketpair()
     ours.settimeout(HOST_PATIENCE_S)
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-icount", "shift=0,sleep=on", "-m", "1024"]
+    command = [*CHOSEN.qemu, "-accel", "tcg", "-icount", "shift=0,sleep=on", "-m", "1024"]
     command += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-kernel", image.kernel, "-initrd", image.initramfs, "-append", KERNEL_ARGUMENTS]
-    command += ["-serial", f"file:{console}", "-chardev", f"socket,id=agent,fd={theirs.fileno()}"]
-    command += ["-serial", "chardev:agent"]
-    for tag, path in {"host": "/usr", "package": package, "kernel": image.usr, "inside": INSIDE}.items():
+    command += ["-chardev", f"file,id=console,path={console}", "-chardev", f"socket,id=agent,fd={theirs.fileno()}"]
+    shares = {"host": CHOSEN.userland(image.tree) / "usr", "package": package, "kernel": image.usr, "inside": INSIDE}
+    for tag, path in shares.items():
         command += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,readonly=on,multidevs=remap"]
     with ours, subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]) as qemu:
         theirs.close()

@@ -1,7 +1,9 @@
-"""The ctypes binding against the real libibverbs and kernel. Every other test here runs on pyverbs."""
+"""Both bindings against the real libibverbs and kernel. Every other test here runs on pyverbs."""
 
 import json
 from pathlib import Path
+
+import pytest
 
 from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, PEER, SL_FROM_ACMD
@@ -11,11 +13,13 @@ from tests.lab.inside import contract
 TOO_SLOW_HERE = {"memory_is_level_over_200_000_packets", "reopening_leaks_nothing"}
 
 
-def test_the_contract_holds(guest):
+@pytest.mark.parametrize("binding", ["pyverbs", "ctypes"])
+def test_the_contract_holds(guest, binding):
     checks = [name for name in contract.CHECKS if name not in TOO_SLOW_HERE]
     guest.run(f"cat >/tmp/contract.py <<'END'\n{Path(contract.__file__).read_text()}END")
-    program = f"PYTHONPATH=/usr/lib/acmd python3 /tmp/contract.py ctypes {' '.join(checks)}"
-    output = guest.run(f"unshare --mount sh -c 'mount -t tmpfs none {PYVERBS.parent}; {program}'")
+    program = f"PYTHONPATH=/usr/lib/acmd python3 /tmp/contract.py {binding} {' '.join(checks)}"
+    hide = f"mount -t tmpfs none {PYVERBS.parent};" if binding == "ctypes" else ""
+    output = guest.run(f"unshare --mount sh -c '{hide} {program}'")
     assert json.loads(output) == dict.fromkeys(checks, "ok")
 
 
