@@ -77,7 +77,7 @@ class Daemon:
         self._clients = Clients(self.resolver, requests, resources.listeners.clients)
         self._kernel = None
         if resources.netlink:
-            self._kernel = KernelClients(self.resolver, self.resolver.referrals, self._memo, resources.netlink)
+            self._kernel = KernelClients(self.resolver, self._memo, resources.netlink)
         addresses = [address_text(listener) for listener in resources.listeners.clients]
         notes = resources.notes + resources.listeners.failures
         for note in notes:
@@ -109,13 +109,13 @@ class Daemon:
     async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
         listeners = self._resources.listeners
         async with trio.open_nursery() as servers:
+            servers.start_soon(self.resolver.run)
             await servers.start(self._clients.run)
             servers.start_soon(self._resources.handover.run, self._clients)
             servers.start_soon(self.reloads.run)
             servers.start_soon(self._admin.serve, listeners.control, listeners.metrics)
             if self._kernel:
                 servers.start_soon(self._kernel.run)
-                servers.start_soon(self.resolver.referrals.run)
             if self._notifier.listening:
                 servers.start_soon(self._keep_systemd_informed)
             gc.freeze()  # a collection that walked every module would stall clients for milliseconds

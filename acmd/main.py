@@ -79,7 +79,7 @@ def main() -> int:
 
 
 def watch(arguments: argparse.Namespace) -> None:
-    from acmd.serve.watch import run_watch
+    from acmd.watch.command import run_watch
 
     run_watch(arguments.interval or WATCH_INTERVAL_S, as_json=arguments.json)
 

@@ -9,11 +9,8 @@ from pathlib import Path
 
 from acmd.client import Client
 from acmd.sim.sa import QUERY_S, TABLE_PATH_S
-from tests.bench.model_daemons import on_virtual_clock, simulate
-from tests.bench.model_launch import Launch
 
 NODES, PEER = 64, "198.18.0.7"
-LAUNCH = Launch(ports=128, job=24, crowd=64, ephemeral_qos=True)
 BIN = Path(sys.executable).parent
 
 
@@ -47,7 +44,11 @@ def show_miss_and_hit():
         subprocess.run([BIN / "acmctl", "--run-dir", run_dir, "explain", PEER], check=True)
 
 
-def show_launch(launch=LAUNCH):
+def show_launch():
+    from tests.bench.model_daemons import on_virtual_clock, simulate
+    from tests.bench.model_launch import Launch
+
+    launch = Launch(ports=128, job=24, crowd=64, ephemeral_qos=True)
     print(f"\nA job starts on {launch.job} simulated nodes, each with {launch.ranks} ranks and {launch.ports} peers.")
     print(f"The SA is as busy as with {launch.job * launch.crowd:,} nodes, and the times are the simulator's.\n")
     print(f"{'':10}{'Launch':>9}{'Queries':>9}{'Tables':>8}{'Time of the SA':>16}{'Failed routes':>15}", flush=True)

@@ -26,7 +26,7 @@ from acmd.host.os.askers import Process
 from acmd.lookup.context import LookupCounters
 from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import PendingLookups, Wait
-from acmd.lookup.terms import CONFIRMED_FOR_S, Terms, life_s
+from acmd.lookup.terms import CONFIRMED_FOR_S, Caller, Terms, life_s
 from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.ib import Gid
@@ -106,7 +106,7 @@ class AddressFinder:
             return owner
         search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
         wait = self._join(search, outlet, owner, terms)
-        if not (terms.librdmacm and outlet.is_ipoib and search.links):
+        if not (terms.caller is Caller.LIBRDMACM and outlet.is_ipoib and search.links):
             return wait
         until = self._pending.running[search].started_at + LIBRDMACM_WAIT_S
         if now >= until:  # The lookup goes on, so a later request may still get its result.

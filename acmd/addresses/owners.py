@@ -47,6 +47,10 @@ class OwnAddress(NamedTuple):
     interface: Interface | None  # None: it comes from the address file
 
 
+def ifindexes_of(addresses: dict[Address, OwnAddress]) -> tuple[int, ...]:
+    return tuple({own.interface.ifindex: None for own in addresses.values() if own.interface})
+
+
 class OwnAddresses:
     """One endpoint's addresses, and the IPoIB interfaces that they are on."""
 
@@ -59,7 +63,7 @@ class OwnAddresses:
 
     def assign(self, addresses: dict[Address, OwnAddress]) -> None:
         self.addresses = addresses
-        self.ifindexes = tuple({own.interface.ifindex: None for own in addresses.values() if own.interface})
+        self.ifindexes = ifindexes_of(addresses)
 
     def source_for(self, dest: Address) -> Address:
         """Choose the source address for a query to peers."""

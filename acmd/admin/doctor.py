@@ -193,11 +193,11 @@ class _PortDoctor:
 
     async def _sharing(self, pkey: int) -> Finding:
         finding = partial(self._finding, "sharing")
-        if not self._options.share_tables:
+        if self._options.share_tables == "no":
             return finding(Outcome.SKIPPED, "share_tables is off")
         if not self._paths.confirmations.enabled:
             return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
-        if trouble := await self._paths.sharing.try_group(pkey):
+        if trouble := await self._paths.sharing.group(pkey).try_out():
             cause, remedy = too_slow_for_group(self._info, self._options) or trouble
             return finding(Outcome.WARNING, f"partition {pkey:#06x}: {cause}", remedy)
         return finding(Outcome.OK, f"partition {pkey:#06x}: a packet to the group came back")

@@ -12,6 +12,7 @@ from acmd.admin.caches import Caches, age_s, path_report
 from acmd.base.tasks import gather
 from acmd.host.os.askers import DAEMON, Process
 from acmd.lookup.errors import PortUnfit, ResolveError
+from acmd.lookup.terms import Terms
 from acmd.node.active import ActivePort
 from acmd.node.directory import Source
 from acmd.node.inquiry import Inquiry
@@ -30,7 +31,7 @@ ECHOES_OFF = "echo_peers is off, or the port is Omni-Path"
 async def explain(
     resolver: Resolver, question: Question, asker: Process = DAEMON, *, no_cache: bool = False
 ) -> LookupReport:
-    inquiry = Inquiry(question, asker=asker, not_before=trio.current_time() if no_cache else -math.inf)
+    inquiry = Inquiry(question, Terms(asker, not_before=trio.current_time() if no_cache else -math.inf))
     address = path = failure = None
     on_infiniband = True
     try:
@@ -117,7 +118,7 @@ class Pinger:
         """An address is looked up as a program's would be, whichever partition is to be tried."""
         if not question.dest:
             return question.dgid
-        inquiry = Inquiry(question._replace(pkey=0), asker=asker)
+        inquiry = Inquiry(question._replace(pkey=0), Terms(asker))
         try:
             await self._resolver.resolve(inquiry)
         except ResolveError:

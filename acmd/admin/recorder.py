@@ -63,7 +63,7 @@ class Recorder(Observer, LookupObserver):
         self._identifier.when_known(asker, lambda identity: self.accounts.charge(identity, trio.current_time()))
 
     def waiting(self, inquiry: Inquiry) -> None:
-        self._identifier.identify(inquiry.asker)  # now, since a job that hangs may be killed before its wait ends
+        self._identifier.identify(inquiry.terms.asker)  # now, since a job that hangs may be killed before its wait ends
 
     def ended(self, inquiry: Inquiry, error: ResolveError | None) -> None:
         is_slow = self._count_wait(inquiry)
@@ -107,7 +107,7 @@ class Recorder(Observer, LookupObserver):
         if source := inquiry.source:
             info = source.port.info
             lookup = replace(lookup, device=info.device, port=info.number)
-        self._identifier.when_known(inquiry.asker, partial(self._enter, lookup))
+        self._identifier.when_known(inquiry.terms.asker, partial(self._enter, lookup))
 
     def _enter(self, lookup: PastLookup, who: Identity) -> None:
         self.history.add(replace(lookup, pid=who.pid, command=who.command, uid=who.uid, user=who.user, job=who.job))
@@ -129,7 +129,7 @@ def _is_everyday(inquiry: Inquiry, error: ResolveError) -> bool:
     """Whether it is a refusal that harms nobody, such as that of an Ethernet address. The history leaves those out."""
     if error.step is Step.ENDPOINT:
         return not isinstance(error, PortUnfit)
-    return isinstance(error, PassedOn) or not inquiry.may_wait
+    return isinstance(error, PassedOn) or not inquiry.terms.may_wait
 
 
 def _described(who: Identity) -> str:

@@ -75,15 +75,49 @@ async def gather(calls: Iterable[Callable[[], Awaitable[R]]]) -> list[R]:
     return [results[index] for index in sorted(results)]
 
 
-class Signal:
-    """An event that can happen again and again. `next` is set at the next `notify`."""
+class Latch:
+    """Something that happens once. A task can wait for it, as for a trio.Event, and a callback can do so with no task.
+
+    A callback runs in the task that sets the latch, so it must do no more than take note. Its owner removes it.
+    """
+
+    __slots__ = ("callbacks", "is_set")
 
     def __init__(self) -> None:
-        self.next = trio.Event()
+        self.is_set = False
+        self.callbacks: dict[Callable[[], None], None] = {}  # This is a set that keeps its order.
+
+    def set(self) -> None:
+        self.is_set = True
+        self.wake()
+
+    def wake(self) -> None:
+        """Call the callbacks now, because what they really wait for may have come another way."""
+        for callback in list(self.callbacks):
+            callback()
+
+    async def wait(self) -> None:
+        if self.is_set:
+            await trio.lowlevel.checkpoint()
+        while not self.is_set:
+            woken = trio.Event()
+            self.callbacks[woken.set] = None
+            try:
+                await woken.wait()
+            finally:
+                self.callbacks.pop(woken.set, None)
+
+
+class Signal:
+    """Something that can happen again and again. `next` is set at the next `notify`."""
+
+    def __init__(self) -> None:
+        self.next = Latch()
 
     def notify(self) -> None:
-        self.next.set()
-        self.next = trio.Event()
+        latch = self.next
+        self.next = Latch()
+        latch.set()
 
     async def wait_for(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -19,6 +19,7 @@ from acmd.config.values import (
     PROVIDER,
     RATE,
     SWITCH,
+    SWITCH_OR_ALWAYS,
     BadValue,
     Kind,
     keyword,
@@ -106,9 +107,9 @@ class Options:
         "How often a peer is asked again. With timeout, it also sets how long an SA request is resent.",
     )  # fmt: skip
     sa_depth: int = _option(
-        "sa_depth", _DEPTH, "16", RESTARTS_PORTS,
-        "The most SA requests in flight on a port. The number starts at 1, and grows to this while the SA is quick. "
-        "1, which ibacm's generator writes, means the default.",
+        "sa_depth", _DEPTH, "128", RESTARTS_PORTS,
+        "The most path queries in flight on a port. The number starts at 1, and grows while that adds little to the "
+        "SA's queue. 1, which ibacm's generator writes, means the default.",
     )  # fmt: skip
     sa_transport: Literal["auto", "verbs", "umad"] = _option(
         "sa_transport", keyword("auto", "verbs", "umad"), "auto", RESTARTS_PORTS,
@@ -167,20 +168,19 @@ class Options:
     )
     qos_refuse_librdmacm: bool = _option(
         "qos_refuse_librdmacm", SWITCH, "yes", RESTARTS_PORTS,
-        "Where the SA has QoS on, send librdmacm's requests on to the kernel, which asks with the service ID. "
-        "With no, they may instead get the SA's path for no service, and ports from 1024 up count as ephemeral. "
-        "That is wrong if the QoS policy names services. If the SA's answers show so, acmd reports it and acts on yes. "
-        "Leave it at yes, unless ranks listen on many ports below 32768.",
+        "Where the SA has a QoS policy, send librdmacm's requests on to the kernel, which asks with the service ID. "
+        "With no, they get the SA's path for no service, which is wrong if the policy names their service.",
     )  # fmt: skip
     getaddrinfo_paths: bool = _option(
         "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,
         "Give rdma_getaddrinfo a path for an IPoIB address even if the program names no source. It then lists an "
         "AF_IB result first, on which rsockets and libfabric fail.",
     )  # fmt: skip
-    share_tables: bool = _option(
-        "share_tables", SWITCH, "yes", RESTARTS_PORTS,
-        "Use tables that other ports have fetched, and under QoS one table for all ephemeral TCP ports, after checking "
-        "them against the SA. With no, every path is the SA's answer to this port's own question.",
+    share_tables: Literal["yes", "no", "always"] = _option(
+        "share_tables", SWITCH_OR_ALWAYS, "yes", RESTARTS_PORTS,
+        "Share a table among the ports of one switch, unless the SA has a QoS policy. With always, do so under a "
+        "policy too: you declare that it treats the ports of one switch alike, and all TCP ports from 32768 up alike. "
+        "With no, every path comes from the SA to this very port.",
     )  # fmt: skip
     echo_peers: bool = _option(
         "echo_peers", SWITCH, "yes", RESTARTS_PORTS,

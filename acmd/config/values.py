@@ -83,6 +83,12 @@ def _read_switch(text: str) -> bool:
     return int(text) != 0
 
 
+def _read_switch_or_always(text: str) -> str:
+    if text.lower() == "always":
+        return "always"
+    return "yes" if _read_switch(text) else "no"
+
+
 def _read_path(text: str) -> Path:
     # Quotes, variables and separators mean something to a shell, but here they would become part of the name.
     if not text or re.search(r"""^[=~]|[ "'$]|[,;]$""", text):
@@ -111,6 +117,7 @@ def _read_provider(text: str) -> str:
 _RATE_CODES = {str(int(gbps)): code for code, gbps in sorted(RATE_GBPS.items(), key=lambda item: item[1])}
 
 SWITCH = Kind("yes, no", _read_switch, is_keyword=True)
+SWITCH_OR_ALWAYS = Kind("yes, no, always", _read_switch_or_always, is_keyword=True)
 FILE = Kind("a path, without quotes or spaces", _read_path)
 LOG_TARGET = Kind("a path, stdout, stderr", _read_log_target)
 IP_ADDRESS = Kind("an IP address", lambda text: str(ip_address(text)))

@@ -22,7 +22,7 @@ from acmd.wire.control.entries import (
     Verify,
     Warm,
 )
-from acmd.wire.question import EPHEMERAL_PORTS, UNPRIVILEGED_PORTS, Origin
+from acmd.wire.question import EPHEMERAL_PORTS, Origin
 
 _MOST_SLOW_PEERS_NAMED = 1024  # switches look slow too, and only the SA can tell them from nodes
 
@@ -32,7 +32,7 @@ def _service(entry: CacheEntry) -> str:
         return ""
     is_of_table = entry.origin in (Origin.TABLE, Origin.SHARED_TABLE)
     # A table that serves many TCP ports is kept under the service ID of the first of them.
-    if is_of_table and entry.service_id & 0xFFFF in (UNPRIVILEGED_PORTS.start, EPHEMERAL_PORTS.start):
+    if is_of_table and entry.service_id & 0xFFFF == EPHEMERAL_PORTS.start:
         return f" service {entry.service_id:#x} and up"
     return f" service {entry.service_id:#x}"
 

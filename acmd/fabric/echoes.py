@@ -1,5 +1,12 @@
 """One port's echoes. A reply proves that the peer is alive, at that LID, with that GID, in that partition.
 
+An echo is a Get of the connection manager's ClassPortInfo, sent to QP 1 at the path's LID, on its SL and P_Key, with a
+GRH that names its GID. The peer's kernel answers "unsupported", so the peer needs no daemon.
+
+QP 1 has only 512 receive buffers, and the peer's connection requests arrive in them too. When thousands of nodes turn
+to one server at once, some echoes are lost there. So a peer has at most one echo under way from this port, and each
+retry comes after a longer and random wait, which keeps the nodes that lost an echo together from retrying together.
+
 A launch echoes thousands of peers, so an echo has no task of its own: one timer serves them all.
 """
 
@@ -8,6 +15,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import random
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -15,7 +23,7 @@ from functools import partial
 import trio
 
 from acmd.base.containers import FairQueue
-from acmd.base.tasks import Backlog, Signal
+from acmd.base.tasks import Backlog, Latch, Signal
 from acmd.host.interfaces import Channel, DeviceError, Remote
 from acmd.lookup.context import PortContext
 from acmd.wire.echo import TID_SIZE, echo_request, echoed_tid
@@ -26,7 +34,7 @@ log = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 64  # The kernel's MAD layer takes twice as many from one agent.
 TRIES = 4  # at most
-# Try N waits N times twice the usual round trip, within these bounds. A busy peer's kernel needs a few milliseconds.
+# Try N waits about N times twice the usual round trip, within these bounds. A busy kernel needs a few milliseconds.
 _SHORTEST_WAIT_S = 0.015
 _LONGEST_WAIT_S = 0.3
 _LATE_REPLY_S = 0.5  # A reply still counts for this long after its try.
@@ -48,36 +56,19 @@ def _unguessable_tids() -> Iterator[bytes]:
 
 
 class Echo:
-    """It ends at the first reply, or when the last try has waited long enough. `callbacks` are then called."""
+    """It ends at the first reply, or when the last try has waited long enough."""
 
-    def __init__(self, path: bytes, peer: bytes, tries: int, now: float) -> None:
+    def __init__(self, path: bytes, peer: bytes, tries: int) -> None:
         gid, lid, pkey, sl, traffic_class, flow_label, hop_limit = addressing_of(path)
         self.to = Remote(lid, GSI_QPN, sl, gid, GSI_QKEY, 0, traffic_class, flow_label, hop_limit or 1)
         self.partition = partition(pkey)
         self.peer = peer
         self.tries = tries
-        self.begun_at = now
-        self.is_in_flight = False  # An echo in flight ends within about a second.
-        self.has_ended = False
-        self.callbacks: list[Callable[[], None]] = []
+        self.ended = Latch()
         self.confirmed_at: float | None = None  # when the try that was answered was sent
         self.round_trip_s = 0.0
         self.tids: list[bytes] = []
         self.next_try_at = math.inf
-
-    def end(self) -> None:
-        self.is_in_flight = False
-        self.has_ended = True
-        while self.callbacks:
-            self.callbacks.pop()()
-
-    async def wait(self) -> None:
-        ended = trio.Event()
-        if self.has_ended:
-            ended.set()
-        else:
-            self.callbacks.append(ended.set)
-        await ended.wait()
 
 
 class Echoes:
@@ -111,21 +102,20 @@ class Echoes:
         self._lifetime.spawn(self._send)
         self._lifetime.spawn(self._keep_time)
 
-    def start(self, path: bytes, uid: int, now: float, tries: int = TRIES) -> Echo:
+    def start(self, path: bytes, uid: int, tries: int = TRIES) -> Echo:
         """Start an echo to the path's peer, or join the one that is under way."""
         peer = peer_of(path)
         echo = self._running.get(peer)
         if echo is None:
-            echo = self._running[peer] = Echo(path, peer, tries, now)
+            echo = self._running[peer] = Echo(path, peer, tries)
         if len(self._in_flight) < MAX_IN_FLIGHT:
             self._launch(echo)
-        elif not echo.is_in_flight:
+        elif echo not in self._in_flight:
             self._queued.put(uid, echo)  # It joins each asker's queue, so that none waits behind another's flood.
         return echo
 
     def _launch(self, echo: Echo) -> None:
-        if not (echo.is_in_flight or echo.has_ended):  # It may have been sent in another user's turn.
-            echo.is_in_flight = not self._lifetime.ended
+        if not (echo in self._in_flight or echo.ended.is_set):  # It may have been sent in another user's turn.
             self._in_flight.add(echo)
             self._unsent.add(echo)
 
@@ -151,7 +141,7 @@ class Echoes:
             return
         self._sent[tid] = echo, now
         self._counters.sent += 1
-        echo.next_try_at = now + self._wait_s * len(echo.tids)
+        echo.next_try_at = now + self._wait_s * (len(echo.tids) + random.uniform(-0.5, 0.5))
         try:
             channel.send(echo_request(tid), echo.to, _LATE_REPLY_S)
         except DeviceError as error:  # Any packet may be lost, so the echo just goes unanswered.
@@ -186,7 +176,7 @@ class Echoes:
         self._counters.answered += 1
         self._forget_tries(echo)
         self._on_outcome(echo, now)
-        if echo.is_in_flight:
+        if echo in self._in_flight:
             self._end(echo)
 
     def _forget_tries(self, echo: Echo) -> None:
@@ -196,7 +186,7 @@ class Echoes:
     def _end(self, echo: Echo) -> None:
         self._in_flight.remove(echo)
         del self._running[echo.peer]
-        echo.end()
+        echo.ended.set()
         while self._queued and len(self._in_flight) < MAX_IN_FLIGHT:
             self._launch(self._queued.take())
 
@@ -212,7 +202,7 @@ class Echoes:
                     self._forget_tries(self._given_up.popleft())
         finally:
             for echo in self._running.values():  # The port has changed, and those who wait will find that out.
-                echo.end()
+                echo.ended.set()
 
     def _try_again_or_give_up(self, echo: Echo, now: float) -> None:
         if len(echo.tids) < echo.tries:

@@ -1,7 +1,15 @@
 """One port's client of the Subnet Administrator (SA).
 
-Every request ends in bounded time. While the SA is silent, or only says BUSY, requests fail at once and only probes
-go out. A probe is a Get of the SA's ClassPortInfo, which also says whether QoS is on.
+Every request ends in bounded time. A probe is a Get of the SA's ClassPortInfo, which every SA answers, and which also
+says whether QoS is on. The SA is in one of these states, and only `_become` changes it:
+
+    UNKNOWN   The port has just started. Requests wait for the first probe, which also finds a transport that works.
+    UP        A probe was answered.
+    SILENT    A path query or a probe ran out of time, and meanwhile the SA answered no other, or only said BUSY.
+              Requests fail at once, and a probe goes out every few seconds until one is answered.
+
+Only path queries and probes say anything about the SA's state or its queue, since some SAs silently drop other kinds
+of request. For the same reason each kind has a window of its own, so that one that is dropped delays no other.
 """
 
 from __future__ import annotations
@@ -9,6 +17,7 @@ from __future__ import annotations
 import logging
 import math
 import random
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from enum import Enum
@@ -17,35 +26,39 @@ from itertools import cycle, repeat
 import trio
 
 from acmd.base.tasks import Signal
-from acmd.fabric.pace import Pace, SubnetSize
-from acmd.fabric.transactions import Reply, Transactions, Window
+from acmd.fabric.pace import LARGEST_WINDOW, Pace, SubnetSize
+from acmd.fabric.transactions import Reply, Transactions, Turn, Window
 from acmd.host.interfaces import Channel, Remote
 from acmd.host.os.askers import DAEMON, Process
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import no_answer
 from acmd.wire.ib import GSI_QPN, NO_GID, Gid
-from acmd.wire.sa import BUSY, PROBE, REDIRECT, ClassPortInfo, Method, SaMad
+from acmd.wire.sa import BUSY, PROBE, REDIRECT, Attribute, ClassPortInfo, Method, SaMad
 from acmd.wire.sa_records import changed_port
 from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
 _WELL_KNOWN_GUID = bytes.fromhex("0200000000000002")
-_DEFAULT_DEPTH = 16
 # After BUSY a request pauses for about half as long as the SA has been unhelpful, which is exponential back-off.
 _SHORTEST_BUSY_S = 0.005
 _BUSY_AFTER_IDLING_S = 0.2
 _MOST_REDIRECTS = 2
 _TABLE_TRIES = 3
 _SILENT_PROBE_GAP_S = 3.0, 6.0
-# After a failover all ports look for the SA, at this rate between them and within this time.
+# After a failover all ports look for the SA in the order of their LIDs, at this rate and within this time.
 _PROBES_PER_S = 2000
 _LONGEST_STAGGER_S = 5.0
 # A daemon that wakes this late was stopped or starved, and the reply may be lying unread.
 _STALL_S = 1.0
 # `acmctl check` gives up on the SA a little later than this, and `status` must then agree with it.
 _REPORTED_SILENCE_S = 1.4
+_IGNORED_REMEDY = "with NVIDIA's SM, check sa_enhanced_trust_model"
+
+
+def _shows_state(request: SaMad) -> bool:
+    return request.method == Method.GET and request.attribute in (Attribute.PATH_RECORD, Attribute.CLASS_PORT_INFO)
 
 
 class SaState(Enum):
@@ -70,9 +83,8 @@ class SaClient:
         self._target = self._sm  # A redirect changes it.
         self._context = context
         self._counters = context.counters.sa
-        self._size = size
         self._transactions = Transactions(port.sm_lid, self._on_report)
-        self._waiting_since: dict[object, float] = {}  # for each single request, oldest first
+        self._waiting_since: dict[object, float] = {}  # for each path query and probe, oldest first
         self._busy_at = -math.inf
         self._wanted = trio.Event()
         self._state_changed = Signal()
@@ -80,8 +92,9 @@ class SaClient:
         self.umad = umad
         self.transport = next(iter(channels))
         # A depth of 1 is ibacm's default, which its generator writes into every file, and no operator's choice.
-        self.pace = Pace(size, _DEFAULT_DEPTH if options.sa_depth == 1 else options.sa_depth)
-        self.window = Window(self.pace)
+        self.pace = Pace(size, LARGEST_WINDOW if options.sa_depth == 1 else options.sa_depth)
+        self._windows: defaultdict[int, Window] = defaultdict(lambda: Window(self.pace))  # by attribute
+        self.window = self._windows[Attribute.PATH_RECORD]
         self.state = SaState.UNKNOWN
         self.qos = False
         self.probed_at = -math.inf
@@ -117,7 +130,7 @@ class SaClient:
         return self.silence if self.is_silent or is_late else None
 
     def overdue_at(self, now: float) -> float:
-        """When those who have another way out should stop waiting for the SA, unless it is heard before then."""
+        """When a request that can do without the SA should stop waiting for it, unless it is heard before then."""
         if self.is_silent:
             return -math.inf
         since = min(now, self._unheard_since)
@@ -125,7 +138,8 @@ class SaClient:
 
     async def watch(self) -> None:
         """Find the SA, soon or as soon as a client needs it, and find it again whenever it is lost."""
-        with trio.move_on_after(random.uniform(0, min(_LONGEST_STAGGER_S, self._size.ports / _PROBES_PER_S))):
+        port = self._context.info
+        with trio.move_on_after((port.lid >> port.lmc) / _PROBES_PER_S % _LONGEST_STAGGER_S):
             await self._wanted.wait()
         await self.probe()
         while True:
@@ -190,26 +204,32 @@ class SaClient:
 
     async def ask(self, request: SaMad, asker: Process = DAEMON, channel: Channel | None = None) -> SaMad:
         """Return the SA's reply, of any status but BUSY or redirect, or raise SaUnavailable."""
-        async with self.turn(asker):
+        async with self.turn(Turn(asker.uid), request.attribute):
             return await self.ask_now(request, asker, channel)
 
     @asynccontextmanager
-    async def turn(self, asker: Process, *, urgent: bool = False) -> AsyncIterator[None]:
+    async def turn(self, turn: Turn, attribute: int = Attribute.PATH_RECORD) -> AsyncIterator[None]:
         """Hold a place in the window, or raise SaUnavailable if the SA is silent."""
-        await self.known()
-        await self.window.acquire(asker.uid, urgent=urgent)
+        if self.state is SaState.UNKNOWN:
+            await self.known()
+        window = self._windows[attribute]
+        if not self.window.requests:
+            self.pace.was_idle()
+        await window.acquire(turn)
         try:
             if self.is_silent:
                 raise no_answer(self.silence)
             yield
         finally:
-            self.window.release()
+            window.release()
 
     async def ask_now(self, request: SaMad, asker: Process, channel: Channel | None = None) -> SaMad:
         """As `ask`, for a caller that holds a `turn`."""
         if reply := await self._single(request, asker, repeat(channel or self.channels[self.transport])):
             return reply.mad
         self._counters.timeouts += 1
+        if not (self.is_silent or _shows_state(request)):
+            raise no_answer(Trouble(f"the SA at LID {self._sm.lid} ignores this kind of request", _IGNORED_REMEDY))
         raise no_answer(self.silence if self.is_silent else self._overload)
 
     async def ask_table(self, request: SaMad, asker: Process) -> SaMad | None:
@@ -222,19 +242,22 @@ class SaClient:
         return reply.mad if reply and not reply.mad.status else None
 
     async def _single(self, request: SaMad, asker: Process, channels: Iterable[Channel]) -> Reply | None:
-        """A single request shows the SA's latency, or else that the SA is silent."""
+        """Send any request but a table's. A path query or a probe shows the SA's latency, or that it is silent."""
         begun = trio.current_time()
         options = self._context.options
-        resend_after_s = max(min(options.timeout_s, self.pace.resend_after_s(begun)), 3 * self.pace.latency_s(begun))
+        resend_after_s = self.pace.resend_after_s(begun, options.timeout_s)
+        patience_s = max(options.sa_patience_s, resend_after_s)
+        if not _shows_state(request):
+            return await self._transact(request, asker, channels, resend_after_s, patience_s)
+        window_in_use = self.pace.window_in_use(self.window.requests, begun)
         token = object()
         self._waiting_since[token] = begun
         try:
-            patience_s = max(options.sa_patience_s, resend_after_s)
             reply = await self._transact(request, asker, channels, resend_after_s, patience_s)
         finally:
             del self._waiting_since[token]
         if reply:
-            self.pace.answered(reply.latency_s, self.window.in_flight, trio.current_time())
+            self.pace.answered(reply.latency_s, window_in_use, trio.current_time())
             return reply
         self._target = self._sm  # It may have redirected us to an address that no longer answers.
         if self.pace.heard_at <= begun or self.state is SaState.UNKNOWN:
@@ -265,7 +288,8 @@ class SaClient:
                 if (late_s := trio.current_time() - until) > _STALL_S:
                     deadline += late_s + wait_s
                 if reply is None:
-                    self.pace.congested()
+                    if _shows_state(request):
+                        self.pace.congested()
                     wait_s = max(wait_s, min(2 * wait_s, self._context.options.timeout_s))
                 elif reply.mad.status & BUSY:
                     self._counters.busy += 1

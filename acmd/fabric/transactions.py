@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -19,39 +19,82 @@ random_bits = random.SystemRandom().getrandbits
 _TID_BITS = 32  # the kernel's MAD layer overwrites the upper half
 
 
+URGENT = "urgent"
+
+
+class Turn:
+    """One request's place in the queue for a window.
+
+    Each user has a queue, and `URGENT` is one that goes before all of theirs. A request that several users are waiting
+    for stands in the queue of each, so that nobody waits behind another user's flood.
+    """
+
+    __slots__ = ("granted", "queues")
+
+    def __init__(self, queue: Hashable) -> None:
+        self.queues = {queue}
+        self.granted: trio.Event | None = None  # while the request waits
+
+
 class Window:
     """Admits as many requests as `pace` allows. Urgent ones go first, and the others user by user in turn."""
 
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self._urgent: FairQueue[trio.Event] = FairQueue()
-        self._others: FairQueue[trio.Event] = FairQueue()
-        self.in_flight = 0
+        self._urgent: FairQueue[Turn] = FairQueue()
+        self._others: FairQueue[Turn] = FairQueue()
+        self._in_flight = 0
+        self._waiting = 0
 
     @property
     def size(self) -> int:
         return self._pace.window(trio.current_time())
 
-    async def acquire(self, uid: int, *, urgent: bool) -> None:
-        if self.in_flight < self.size and not (self._urgent or self._others):
-            self.in_flight += 1
+    @property
+    def requests(self) -> int:
+        """How many are in flight or waiting."""
+        return self._in_flight + self._waiting
+
+    def _queue(self, name: Hashable) -> FairQueue[Turn]:
+        return self._urgent if name is URGENT else self._others
+
+    def add_to_queue(self, turn: Turn, name: Hashable) -> None:
+        """Let the request stand in that queue too."""
+        turn.queues.add(name)
+        if turn.granted is not None:
+            self._queue(name).put(name, turn)
+
+    async def acquire(self, turn: Turn) -> None:
+        if not self._waiting and self._in_flight < self.size:
+            self._in_flight += 1
             return
-        queue = self._urgent if urgent else self._others
-        granted = trio.Event()
-        queue.put(uid, granted)
+        granted = turn.granted = trio.Event()
+        self._waiting += 1
+        for name in turn.queues:
+            self._queue(name).put(name, turn)
         try:
             await granted.wait()
         except BaseException:
-            queue.discard(uid, granted)
             if granted.is_set():
                 self.release()
+            else:
+                self._leave_queues(turn)
             raise
 
+    def _leave_queues(self, turn: Turn) -> None:
+        turn.granted = None
+        self._waiting -= 1
+        for name in turn.queues:
+            self._queue(name).discard(name, turn)
+
     def release(self) -> None:
-        self.in_flight -= 1
-        while (queue := self._urgent or self._others) and self.in_flight < self.size:
-            self.in_flight += 1
-            queue.take().set()
+        self._in_flight -= 1
+        while self._waiting and self._in_flight < self.size:
+            self._in_flight += 1
+            turn = (self._urgent or self._others).take()
+            assert turn.granted is not None
+            turn.granted.set()
+            self._leave_queues(turn)
 
 
 class Reply(NamedTuple):

@@ -10,12 +10,12 @@ import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import trio
 
 from acmd.base.containers import Bounded
-from acmd.base.tasks import Lifetime
+from acmd.base.tasks import Latch, Lifetime
 from acmd.lookup.context import LookupCounters
 from acmd.lookup.errors import PortChanged, ResolveError
 from acmd.lookup.terms import Terms
@@ -41,13 +41,15 @@ _OWN_TERMS = Terms()
 class PendingLookup(Generic[R]):
     """One lookup, and in the end its result or its error."""
 
-    __slots__ = ("done", "error", "result", "started_at")
+    __slots__ = ("done", "error", "has_uncounted_query", "result", "started_at")
     result: R
 
     def __init__(self) -> None:
         self.started_at = trio.current_time()
-        self.done = trio.Event()
+        self.done = Latch()
         self.error: ResolveError | None = None
+        # The lookup has cost the SA a query. The first request that sees this counts it as its own, and clears it.
+        self.has_uncounted_query = False
 
     async def outcome(self) -> R:
         await self.done.wait()
@@ -56,23 +58,15 @@ class PendingLookup(Generic[R]):
         return self.result
 
 
-class Waitable(Protocol):
-    async def wait(self) -> None: ...
-
-
 class Wait(NamedTuple):
-    """No answer yet: attempt again once `done` has happened, or at `until`. The request fails if `lookup` does."""
+    """No answer yet: attempt the request again once `done` is set, or at `until`."""
 
     step: Step
-    done: Waitable
+    done: Latch
     until: float = math.inf
-    lookup: PendingLookup[Any] | None = None
-    # A list only if `done` is sure to happen within a second. A waiter may then add a callback, and needs no task.
-    callbacks: list[Callable[[], None]] | None = None
-
-    def whatever_the_outcome(self) -> Wait:
-        """The same, for a request that may have an answer even if the lookup fails."""
-        return self._replace(lookup=None)
+    lookup: PendingLookup[Any] | None = None  # If this fails, so does the request.
+    is_for_sa: bool = False  # The request waits for the SA, and so is no hit.
+    survives_failure: bool = False  # The request may have an answer even if the lookup fails.
 
 
 class PendingLookups(Generic[K, R]):

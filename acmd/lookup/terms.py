@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 from acmd.host.os.askers import DAEMON, Process
 
@@ -17,21 +18,27 @@ def life_s(configured_s: float) -> float:
     return max(SHORTEST_LIFE_S, configured_s)
 
 
-@dataclass(slots=True, kw_only=True)
-class Terms:
-    """Who asks, and how long they can wait. The path lookup notes here what the request has cost."""
+class Caller(Enum):
+    """The kinds of caller. They differ in what they leave out of a question, and in what they do when refused."""
+
+    CONNECTION = auto()  # The kernel asks for a connection's path. If refused, it asks the SA itself.
+    IPOIB = auto()  # The kernel asks for IPoIB, likewise. A peer's ARP may be waiting for the path, so it goes first.
+    LIBRDMACM = auto()  # Its question lacks the service ID, and may lack the P_Key. If refused, it asks the kernel.
+    TOOL = auto()  # This is ib_acme, acmctl or acmd.client, for which a refusal is final.
+
+
+_KERNEL = (Caller.CONNECTION, Caller.IPOIB)
+
+
+class Terms(NamedTuple):
+    """Everything that a client has said or that is known about it, apart from its question."""
 
     asker: Process = DAEMON
-    may_wait: bool = True  # False: a miss is refused, and looked up for next time
-    cached_only: bool = False  # a miss is refused and not looked up, since the kernel will ask for it at once
-    librdmacm: bool = False  # the question may lack the service ID and the P_Key that the connection will use
-    urgent: bool = False  # it goes to the SA before all others, as IPoIB's do: a peer's ARP is waiting for them
-    not_before: float = -math.inf  # a path that the SA gave earlier does not count
-    deadline: float = math.inf  # only the kernel's requests have one, and it asks the SA itself when they are refused
-
-    waited_for_sa: bool = False
-    own_query: bool = False  # a query went to the SA for this very request
+    caller: Caller = Caller.TOOL
+    may_wait: bool = True  # If not, a miss is refused, and looked up for next time.
+    cached_only: bool = False  # A miss that the kernel can deal with is refused, and not looked up.
+    not_before: float = -math.inf  # A path that the SA gave earlier than this does not count.
 
     @property
-    def falls_back_on_sa(self) -> bool:
-        return self.deadline < math.inf
+    def is_kernel(self) -> bool:
+        return self.caller in _KERNEL

@@ -13,10 +13,12 @@ from acmd.addresses.peers import Peers
 from acmd.config.hosts import Hosts
 from acmd.fabric.groups import cancel_traps, subscribe_to_traps
 from acmd.fabric.sa import SaClient, SaState
+from acmd.fabric.switch import Switch
 from acmd.host.interfaces import DeviceError, Network, QueuePair
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import SaUnavailable
-from acmd.node.channels import Channels, PortMemory
+from acmd.node.channels import Channels
+from acmd.node.memory import PortMemory
 from acmd.paths.confirmations import Confirmations
 from acmd.paths.finder import PathFinder
 from acmd.paths.keys import TableKey
@@ -42,6 +44,7 @@ class Endpoint:
         sa: SaClient,
         open_queue_pair: Callable[[], Awaitable[QueuePair]],
         memory: PortMemory,
+        sharing: Sharing | None,
     ) -> None:
         port = context.info
         options = context.options
@@ -58,6 +61,7 @@ class Endpoint:
         self.finder = AddressFinder(options, network, owners, learned, counters.lookups, lifetime, context.invalidate)
         self.publisher = Publisher(sa, pkey) if options.addr_prot == "sa" else None
         self._open_queue_pair = open_queue_pair
+        self._sharing = sharing
         self._announced_lids = memory.announced_lids
         self._lifetime = lifetime
         self._started = False
@@ -68,9 +72,14 @@ class Endpoint:
         if self.publisher:
             routable = (each for each in addresses if each.is_ip and not each.is_link_local)
             self.publisher.want((address, addresses[address].gid) for address in routable)
-        if addresses and not self._started:
+
+    def start(self) -> None:
+        """Join the partition's multicast groups and publish the addresses, if there are any. Only one call counts."""
+        if self.own.addresses and not self._started:
             self._started = True
             self._lifetime.spawn(self._meet_peers)
+            if self._sharing:
+                self._lifetime.spawn(partial(self._sharing.join, self.pkey))
             if self.publisher:
                 self._lifetime.spawn(self.publisher.run)
 
@@ -101,17 +110,21 @@ class ActivePort:
         confirmations = Confirmations(
             context, lambda number: channels.open_for_echoes(number, sa.transport), memory.echo_trust
         )
-        sharing = Sharing(context, sa, channels.open_for_sharing)
-        self.paths = PathFinder(context, sa, memory.size, confirmations, sharing)
+        self.switch = Switch(context, sa, memory.size)
+        sharing = Sharing(context, sa, self.switch, channels.open_for_sharing)
+        self.paths = PathFinder(context, sa, memory.size, self.switch, confirmations, sharing)
         self.uncached = UncachedRequests(sa, self.paths, lifetime, counters.lookups)
         self.size = memory.size
         sa.on_qos_change = self.paths.qos_changed
         sa.on_port_change = lambda gid: self.paths.forget([gid])
 
         self.endpoints: dict[int, Endpoint] = {}  # by partition
+        shares = options.share_tables != "no" and confirmations.enabled
         for number, pkey in info.partitions.items():
             open_queue_pair = partial(channels.open_for_peers, pkey)
-            self.endpoints[number] = Endpoint(context, pkey, network, sa, open_queue_pair, memory)
+            self.endpoints[number] = Endpoint(
+                context, pkey, network, sa, open_queue_pair, memory, sharing if shares else None
+            )
         self.first_endpoint = next(iter(self.endpoints.values()))
         # A lookup with no P_Key uses the default partition only from a full member: two limited ones cannot talk.
         if info.partitions.get(DEFAULT_PARTITION, 0) & FULL_MEMBER:
@@ -125,8 +138,6 @@ class ActivePort:
             if channel:
                 lifetime.spawn(partial(sa.receive, channel))
         lifetime.spawn(sa.watch)
-        if options.share_tables and confirmations.enabled:  # Joining in a launch would lengthen the SA's queue.
-            sharing.join(self.default_endpoint.pkey)
         if channels.hears_reports:
             lifetime.spawn(partial(subscribe_to_traps, sa, partial(channels.note_trouble, "traps")))
         if options.route_preload and not memory.preloaded:

@@ -1,4 +1,12 @@
-"""One attempt at a question, from what is known at this moment: choose the endpoint, find the GID, find the path."""
+"""One attempt at a question, from what is known at this moment. It never waits.
+
+An attempt has three steps: choose the endpoint from which to ask, find the destination's GID if the question gives an
+address, and find the path. A step that cannot answer starts what is missing, and the attempt returns a `Wait` for it.
+
+librdmacm's socket blocks its whole process, and ignores the caller's timeout. But when it is refused it turns to the
+kernel, whose request does neither. So wherever the kernel can take a question over, librdmacm gets either a path that
+is at hand or a refusal at once.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +17,34 @@ from acmd.config.options import Options
 from acmd.fabric.sa import SaState
 from acmd.lookup.errors import PassedOn, ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
-from acmd.lookup.terms import CONFIRMED_FOR_S
+from acmd.lookup.terms import CONFIRMED_FOR_S, Caller, Terms
 from acmd.node.directory import Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
 from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
 from acmd.paths.finder import Found
 from acmd.paths.keys import PathKey
-from acmd.wire.address import Address
+from acmd.paths.qos import Verdict
+from acmd.wire.acm import Status
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
-from acmd.wire.path import PathRecord, dlid_of, with_grh
-from acmd.wire.question import NO_QOS, Origin, Step
+from acmd.wire.path import RECORD, PathRecord, dlid_of, with_grh
+from acmd.wire.question import Origin, Question, Step
+from acmd.wire.sa import INVALID_REQUEST, status_text, verbatim_path_query
 
 # A port's path to itself waits this long for the SA to be found, and is then built here.
 OWN_PATH_WAIT_S = 0.5
+_UNDER_A_POLICY = "the SA has a QoS policy, so librdmacm's requests are left to the kernel"
 
 
 def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     """Raises ResolveError if there will be no answer, and PassedOn if the kernel is to ask instead."""
-    if inquiry.if_echoed:
-        answer, invalidations = inquiry.if_echoed
-        inquiry.if_echoed = None
-        is_echoed = answer.found.echo and answer.found.echo.confirmed_at is not None
-        if is_echoed and invalidations == node.invalidations and now < answer.repeat_until:
-            return answer
+    inquiry.kernel_would_ask = inquiry.terms.cached_only
     try:
         outcome = _attempt(node, inquiry, now)
-        if not (inquiry.cached_only and isinstance(outcome, Wait)):
+        if not (inquiry.kernel_would_ask and isinstance(outcome, Wait)):
             return outcome
     except SaUnavailable:
-        if not inquiry.cached_only:
+        if not inquiry.kernel_would_ask:
             raise
     raise passed_on("the path is not at hand, so the request is left to the kernel")
 
@@ -50,6 +56,8 @@ def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
         if wait := node.starting():
             return wait
         raise
+    if inquiry.verbatim:
+        return _ask_verbatim(inquiry, inquiry.verbatim, candidates[0], now)
     if len(candidates) == 1:
         return _attempt_from(node, inquiry, candidates[0], now)
     return _attempt_from_each(node, inquiry, candidates, now)
@@ -67,7 +75,7 @@ def _attempt_from_each(node: Node, inquiry: Inquiry, sources: list[Source], now:
         except ResolveError as error:
             failure = error
         else:
-            return outcome.whatever_the_outcome() if isinstance(outcome, Wait) else outcome
+            return outcome._replace(survives_failure=True) if isinstance(outcome, Wait) else outcome
     tried = f"on {ports[-1].info.label}, the last of {len(ports)} ports that were tried"
     raise type(failure)(failure.status, failure.step, *failure.trouble.of(tried))
 
@@ -84,92 +92,121 @@ def _attempt_from(node: Node, inquiry: Inquiry, source: Source, now: float) -> A
     if inquiry.owner and inquiry.owner.confirmed_at is not None:
         repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
     chosen_source = None if inquiry.question.source else source.address
-    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path), inquiry.falls_back_on_sa)
-    answer = Answer(path, chosen_source, repeat_until, tally, found)
-    if found.echo is None:
-        return answer
-    inquiry.if_echoed = answer, node.invalidations
-    return Wait(Step.PATH, found.echo, math.inf, None, found.echo.callbacks if found.echo.is_in_flight else None)
+    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path), inquiry.terms.is_kernel)
+    return Answer(path, chosen_source, repeat_until, tally, found)
+
+
+def _ask_verbatim(inquiry: Inquiry, record: PathRecord, source: Source, now: float) -> Answer | Wait:
+    """Put the client's record to the SA as it stands, without reading or updating the cache."""
+    inquiry.source = source
+    lookup = inquiry.verbatim_lookup
+    if lookup is None:
+        source.endpoint.counters.path_queries += 1
+        inquiry.had_own_query = True
+        lookup = inquiry.verbatim_lookup = source.port.paths.put_to_sa(verbatim_path_query(record), inquiry.terms)
+    if not lookup.done.is_set:
+        return Wait(Step.PATH, lookup.done, lookup=lookup, is_for_sa=True)
+    reply = lookup.result
+    if reply.status:
+        status = Status.EINVAL if reply.status == INVALID_REQUEST else Status.ENODATA
+        raise ResolveError(status, Step.PATH, status_text(reply.status))
+    found = Found(reply.data[: RECORD.size], Origin.SA, Confirmation(now, Origin.SA), -math.inf)
+    tally = Tally(source.endpoint.counters, source.port.paths.cache.uses, dlid=0, for_kernel=False)
+    return Answer(found.path, None, found.repeat_until, tally, found)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:
     question = inquiry.question
+    terms = inquiry.terms
     options = node.settings.options
     info = source.port.info
-    if inquiry.librdmacm and not question.dest and not partition(question.pkey):
-        _check_partition_is_certain(source)
-    if inquiry.librdmacm and question.dest and question.source:
-        node.directory.check_port_is_certain(question.dest, source)
+    if terms.caller is Caller.LIBRDMACM:
+        if not question.dest and not partition(question.pkey):
+            _check_partition_is_certain(source)
+        if question.dest and question.source:
+            node.directory.check_port_is_certain(question.dest, source)
 
     own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
-    if inquiry.cached_only and question.dest:
-        inquiry.cached_only = _is_for_the_kernel(options, question.dest, inquiry, source, is_own=bool(own_gid))
+    if terms.cached_only and question.dest:
+        inquiry.kernel_would_ask = False  # A refusal of rdma_getaddrinfo is not followed by a request of the kernel.
+        inquiry.kernel_would_ask = _is_for_the_kernel(options, question, source, is_own=bool(own_gid))
+        if not inquiry.kernel_would_ask:
+            terms = terms._replace(cached_only=False)
     inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
     dgid = own_gid or question.dgid
     is_local = dgid in info.gids if dgid != NO_GID else info.owns_lid(question.dlid)
     if is_local and options.loopback_prot == "local" and (not question.dlid or info.owns_lid(question.dlid)):
-        return _find_own(inquiry, source, dgid, now)
-    return _find_at_sa(inquiry, source, dgid, now)
+        return _find_own(options, inquiry, terms, source, dgid, now)
+    return _find_at_sa(options, inquiry, terms, source, dgid, now)
 
 
-def _is_for_the_kernel(options: Options, dest: Address, inquiry: Inquiry, source: Source, *, is_own: bool) -> bool:
-    """Whether the kernel would do this lookup of an IP address if we refused it. If not, librdmacm has to wait."""
-    if not source.outlet.is_ipoib:
+def _is_for_the_kernel(options: Options, question: Question, source: Source, *, is_own: bool) -> bool:
+    """Whether the kernel would do librdmacm's lookup of an address if we refused it. If not, librdmacm has to wait."""
+    if not (question.dest and source.outlet.is_ipoib):
         return False
-    if inquiry.librdmacm and not inquiry.question.source:
+    if not question.source:
         # Only rdma_getaddrinfo asks without a source. It lists an AF_IB result first as soon as it gets a path,
         # and rsockets and libfabric fail on that.
         if options.getaddrinfo_paths:
             return False
-        inquiry.cached_only = False  # the kernel's request, if any, will follow another that has a source
         raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
-    return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
+    return is_own or source.endpoint.finder.kernel_can_find(question.dest, source.outlet)
 
 
-def _find_at_sa(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+def _find_at_sa(
+    options: Options, inquiry: Inquiry, terms: Terms, source: Source, dgid: Gid, now: float
+) -> Found | Wait:
     question = inquiry.question
     paths = source.port.paths
-    qos_is_on = paths.uses_qos(inquiry, now)
-    if isinstance(qos_is_on, Wait):
-        return qos_is_on
-    if qos_is_on and inquiry.librdmacm and not paths.answers.holds_declaration:
-        raise passed_on("under QoS, librdmacm's requests are left to the kernel")
+    needs_service = terms.caller is Caller.LIBRDMACM and options.qos_refuse_librdmacm
+    if needs_service and paths.qos.verdict is Verdict.POLICY:  # That verdict lasts, so the address need not be found.
+        raise passed_on(_UNDER_A_POLICY)
 
-    if question.dest and not inquiry.owner:
-        owner = source.endpoint.finder.get(question.dest, source.outlet, inquiry, now)
-        if isinstance(owner, Wait):
-            return owner
-        inquiry.owner = owner
+    owner = inquiry.owner
+    if question.dest and not owner:
+        found = source.endpoint.finder.get(question.dest, source.outlet, terms, now)
+        if isinstance(found, Wait):
+            return found
+        owner = inquiry.owner = found
         dgid = owner.gid
-        if owner.group_path and owner.confirmed_at is not None and source.gid == source.port.info.gids[0]:
-            confirmation = Confirmation(owner.confirmed_at, Origin.MULTICAST)
-            return Found(owner.group_path, Origin.MULTICAST_GROUP, confirmation, math.inf)
 
-    inquiry.service_matters = qos_is_on
-    qos = question.qos if qos_is_on else NO_QOS
-    slid = question.slid or source.port.info.lid
-    key = PathKey(source.gid, slid, source.pkey, dgid, question.dlid, qos)
-    return paths.get(key, inquiry, now)
+    key = PathKey(source.gid, question.slid or source.port.info.lid, source.pkey, dgid, question.dlid)
+    if not paths.qos.is_current(now) and (wait := paths.await_qos_verdict(key, terms, now)):
+        return wait
+    inquiry.service_matters = paths.qos.service_matters
+    if inquiry.service_matters:
+        if needs_service:
+            raise passed_on(_UNDER_A_POLICY)
+        key = key._replace(qos=question.qos)
+
+    if owner and owner.group_path and owner.confirmed_at is not None and source.gid == source.port.info.gids[0]:
+        confirmation = Confirmation(owner.confirmed_at, Origin.MULTICAST)
+        return Found(owner.group_path, Origin.MULTICAST_GROUP, confirmation, math.inf)
+    return paths.get(key, terms, now)
 
 
-def _find_own(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
+def _find_own(options: Options, inquiry: Inquiry, terms: Terms, source: Source, dgid: Gid, now: float) -> Found | Wait:
     """A port's path to itself comes from the SA like any other, unless the SA is silent.
 
     Stock ibacm builds the path to an own name or address by itself. We build the same bytes where they are right, which
-    is with QoS off and for a full member, and always for a name, since no connection is made to one.
+    is with QoS off and for a full member, and always for a name, since no connection is made to one. With QoS on, a
+    partition can have an SL of its own even if there is no policy.
     """
     dest = inquiry.question.dest
     port = source.port
     if (dest and not dest.is_ip) or port.sa.is_silent:
         return _loopback(inquiry, source, dgid, now)
-    qos_is_on = port.paths.uses_qos(inquiry, now)
-    if isinstance(qos_is_on, Wait):
-        until = (qos_is_on.lookup.started_at if qos_is_on.lookup else now) + OWN_PATH_WAIT_S
-        return Wait(qos_is_on.step, qos_is_on.done, until) if now < until else _loopback(inquiry, source, dgid, now)
-    if dest and not qos_is_on and source.pkey & FULL_MEMBER:
+    if not port.paths.qos.is_current(now) and (wait := port.paths.await_qos_verdict(None, terms, now)):
+        until = (wait.lookup.started_at if wait.lookup else now) + OWN_PATH_WAIT_S
+        if now < until:
+            return wait._replace(until=until, survives_failure=True)
+        if not port.sa.qos:
+            return _loopback(inquiry, source, dgid, now)
+    if dest and not port.sa.qos and source.pkey & FULL_MEMBER:
         return _loopback(inquiry, source, dgid, now)
-    found = _find_at_sa(inquiry, source, dgid, now)
-    return found.whatever_the_outcome() if isinstance(found, Wait) else found  # the SA may turn out to be silent
+    found = _find_at_sa(options, inquiry, terms, source, dgid, now)
+    # The SA may turn out to be silent.
+    return found._replace(survives_failure=True) if isinstance(found, Wait) else found
 
 
 def _loopback(inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found:

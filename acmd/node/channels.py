@@ -1,47 +1,23 @@
-"""The channels of an active port, and the state that outlives a port event."""
+"""The channels of an active port: to the SA, for echoes, for sharing tables, and to peers."""
 
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 
-from acmd.addresses.owners import AddressCache
 from acmd.fabric.echoes import MAX_IN_FLIGHT, TRIES
-from acmd.fabric.pace import SubnetSize
 from acmd.host.interfaces import Channel, Device, DeviceError, QueuePair
 from acmd.lookup.context import PortContext
-from acmd.paths.confirmations import EchoTrust
+from acmd.node.memory import PortMemory
 from acmd.wire.sharing import LARGEST_PACKET
 
 log = logging.getLogger(__name__)
 
 _SA_RECEIVE_DEPTH = 128
-_SHARING_RECEIVE_DEPTH = 512  # It holds two tables of a full subnet.
-
-
-class PortMemory:
-    """All that outlives a port event: what the port has learned, and the queue pairs at which peers know us."""
-
-    def __init__(self) -> None:
-        self.size = SubnetSize()
-        self.announced_lids: dict[int, int] = {}  # by P_Key
-        self.peer_queue_pairs: dict[int, QueuePair] = {}  # by P_Key
-        self.reconfigure()
-
-    def reconfigure(self) -> None:
-        """Forget all that may no longer hold under new options."""
-        self.learned: defaultdict[int, AddressCache] = defaultdict(AddressCache)  # by P_Key
-        self.echo_trust = EchoTrust()
-        self.preloaded = False  # the route file is read only once, since an event outdates it too
-        self.close_queue_pairs()
-
-    def close_queue_pairs(self) -> None:
-        while self.peer_queue_pairs:
-            self.peer_queue_pairs.popitem()[1].close()
+_SHARING_RECEIVE_DEPTH = 256  # It holds the parts that were asked for, and many announcements beside them.
 
 
 class Channels:

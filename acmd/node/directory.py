@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from acmd.addresses.neighbours import Outlet
-from acmd.addresses.owners import OwnAddress
+from acmd.addresses.owners import OwnAddress, ifindexes_of
 from acmd.base.containers import Bounded
 from acmd.config.addresses import Assignment
 from acmd.config.settings import Settings
@@ -71,7 +71,7 @@ def _ports_toward(dgid: Gid, ports: list[ActivePort]) -> list[ActivePort]:
 class Directory:
     """A snapshot of which endpoint has which address. Any change of ports, addresses or settings makes a new one.
 
-    Making one also tells each endpoint its addresses.
+    Making one changes nothing else. `own_addresses` is for the node to hand to each endpoint.
     """
 
     def __init__(
@@ -98,14 +98,15 @@ class Directory:
                 gid = endpoint.info.gid_with_guid(interface.gid) or interface.gid
                 owned[endpoint][address] = OwnAddress(str(address), gid, interface)
 
+        self.own_addresses: dict[Endpoint, dict[Address, OwnAddress]] = {}
         for port in self.active:
             for endpoint in port.endpoints.values():
-                endpoint.assign(owned[endpoint], settings.hosts)
-                for address, own in owned[endpoint].items():
-                    self._add_source(port, endpoint, address, own)
+                addresses = self.own_addresses[endpoint] = owned[endpoint]
+                outlet = Outlet(ifindexes_of(addresses))
+                for address, own in addresses.items():
+                    self._add_source(Source(port, endpoint, own.gid, endpoint.pkey, outlet, address), address, own)
 
-    def _add_source(self, port: ActivePort, endpoint: Endpoint, address: Address, own: OwnAddress) -> None:
-        source = Source(port, endpoint, own.gid, endpoint.pkey, Outlet(endpoint.own.ifindexes), address)
+    def _add_source(self, source: Source, address: Address, own: OwnAddress) -> None:
         if own.interface:
             ifindex = own.interface.ifindex
             source = source._replace(outlet=Outlet((ifindex,), bound_to=address))

@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Final
 
 from acmd.addresses.owners import Owner
 from acmd.lookup.errors import ResolveError
+from acmd.lookup.pending import PendingLookup
 from acmd.lookup.terms import Terms
 from acmd.node.directory import Source
 from acmd.paths.finder import Found
 from acmd.wire.address import Address
 from acmd.wire.control.status import RequestCounts
+from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
+from acmd.wire.sa import SaMad
 
 
-@dataclass(slots=True)
-class Inquiry(Terms):
-    """One client's question on its terms, and what each step has found so far."""
+class Inquiry:
+    """One request on its way to an answer: what the client has asked, which never changes, and what has been found."""
 
-    question: Question
-    source: Source | None = None
-    owner: Owner | None = None
-    service_matters: bool = True  # False once it is known that every service gets the same path
-    # The answer that lacks only an echo, and the node's count of invalidations when it was found.
-    if_echoed: tuple[Answer, int] | None = None
-    waited_s: dict[Step, float] = field(default_factory=dict)
+    __slots__ = (
+        "had_own_query", "kernel_would_ask", "owner", "question", "service_matters", "source", "terms", "verbatim",
+        "verbatim_lookup", "waited_for_sa", "waited_s",
+    )  # fmt: skip
+
+    def __init__(self, question: Question, terms: Terms, verbatim: PathRecord | None = None) -> None:
+        self.question: Final = question
+        self.terms: Final = terms
+        self.verbatim: Final = verbatim  # The client wants this very record put to the SA, past the cache.
+
+        # The latest attempt has found these.
+        self.source: Source | None = None
+        self.owner: Owner | None = None
+        self.kernel_would_ask = False  # If we refuse, the kernel takes the question over.
+        self.service_matters = True  # This is False once it is known that every service gets the same path.
+        self.verbatim_lookup: PendingLookup[SaMad] | None = None
+
+        # The request has cost this so far.
+        self.waited_s: dict[Step, float] = {}
+        self.waited_for_sa = False
+        self.had_own_query = False
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import trio
 
 from acmd.addresses.overhearing import Overhearing
-from acmd.base.tasks import Signal
+from acmd.base.tasks import Latch, Signal
 from acmd.config.addresses import Assignment
 from acmd.config.options import RESTARTS_PORTS, changed_options
 from acmd.config.settings import Settings
@@ -80,8 +80,8 @@ class Node:
             self._waiting_events.register(host.event_fd, select.POLLIN)
 
     @property
-    def changed(self) -> trio.Event:
-        """An event that is set at the next change of ports, addresses or settings."""
+    def changed(self) -> Latch:
+        """A latch that is set at the next change of ports, addresses or settings."""
         return self._changes.next
 
     def _invalidate(self) -> None:
@@ -113,6 +113,9 @@ class Node:
 
     def _rebuild(self) -> None:
         self.directory = Directory(self._host, self.settings, self.adapters.ports, self._interfaces)
+        for endpoint, addresses in self.directory.own_addresses.items():
+            endpoint.assign(addresses, self.settings.hosts)
+            endpoint.start()
         overhears = self.settings.options.overhear_arp
         self.overhearing.use_interfaces(interface for _, interface in self._interfaces if overhears)
         self._invalidate()

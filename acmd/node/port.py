@@ -16,7 +16,8 @@ from acmd.host.interfaces import Device, DeviceError, Network, PortInfo
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import Counters, Observer, PortContext
 from acmd.node.active import ActivePort
-from acmd.node.channels import Channels, PortMemory
+from acmd.node.channels import Channels
+from acmd.node.memory import PortMemory
 from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
@@ -144,8 +145,6 @@ class Port:
 
     async def _activate(self, lifetime: Lifetime) -> None:
         info = self.info
-        if info.lid != info.sm_lid:
-            self._memory.size.note_own_lid(info.lid, info.lmc)
         context = PortContext(info, self._options, self.counters, lifetime, self._observer, self._invalidate)
         channels = Channels(self._device, context, self._memory)
         await channels.open_for_sa()

@@ -49,7 +49,7 @@ class Referrals:
         self._file_new()
         if waiting := self._by_dgid.get(dgid):
             self.expected -= 1
-            return waiting.popleft().inquiry.asker
+            return waiting.popleft().inquiry.terms.asker
         return None
 
     def _file_new(self) -> None:

@@ -1,33 +1,77 @@
-"""Takes a question to its answer: attempt it, wait for whatever was missing, and attempt it again."""
+"""Takes a question to its answer. Every request that the memo cannot answer comes this way, from either server.
+
+`ask` makes an attempt (see `attempt.py`), which never waits. Most attempts end in an answer or an error, and `ask`
+returns that. Otherwise the attempt has started what is missing, such as an ARP, an echo or a query, and says what to
+wait for. The request is then `Waiting`:
+
+    ask --> attempt --> an answer or an error, which is returned
+               |
+               v
+            Waiting --(it has happened, or its time is up)--> attempt --> an answer or an error, for `reply`
+             |   ^                                               |
+             |   +---------------- another wait -----------------+
+             +--> abandon, when the client leaves
+
+Whatever was waited for leaves its result in a cache, and the whole attempt is made again. So a reply always comes from
+what holds at that moment, and nothing that was invalidated during the wait can be served.
+
+A launch has thousands of requests waiting, and a task for each would cost a quarter of its time. So a waiting request
+only leaves a callback, and one task makes all the further attempts. That is also what keeps a port's own tasks, which
+end the waits, from ever serving a client.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import trio
 
-from acmd.host.os.askers import Process
+from acmd.base.containers import batches
+from acmd.base.tasks import Backlog
 from acmd.lookup.context import Counters
 from acmd.lookup.errors import PassedOn, PortChanged, ResolveError
 from acmd.lookup.pending import Wait
+from acmd.lookup.terms import Caller
 from acmd.node.attempt import attempt
 from acmd.node.inquiry import Answer, Inquiry, LookupObserver
 from acmd.node.node import Node
 from acmd.node.referrals import Referrals
-from acmd.wire.acm import Status, question_of
+from acmd.wire.acm import Status
 from acmd.wire.address import Address
 from acmd.wire.control.status import RequestCounts
 from acmd.wire.ib import Gid
-from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.question import Origin, Step
-from acmd.wire.sa import INVALID_REQUEST, status_text, verbatim_path_query
 
 # A program may wait for an address and then for a path, each for `timeout` x (`retries` + 1), and this much more.
 SLACK_S = 3.0
+# The kernel's requests are held for as long as the SA answers ours, up to this. If all ranks of a large launch fell
+# back on the SA together, their routes would fail. The path finder refuses early whenever the SA is not answering.
+LONGEST_HOLD_S = 180.0
+_ATTEMPTS_PER_TURN = 32
+_SHORTEST_ALARM_GAP_S = 0.01  # Each alarm looks at every waiting request.
 
 log = logging.getLogger(__name__)
+
+Outcome: TypeAlias = Answer | ResolveError
+Reply: TypeAlias = Callable[[Outcome, float], None]  # It is also told the time.
+
+
+class Waiting:
+    """A request between two attempts."""
+
+    __slots__ = ("deadline", "inquiry", "reply", "since", "wait", "wake")
+    wait: Wait
+    since: float
+
+    def __init__(self, inquiry: Inquiry, reply: Reply, deadline: float, woken: Backlog[Waiting]) -> None:
+        self.inquiry = inquiry
+        self.reply = reply
+        self.deadline = deadline
+        self.wake = partial(woken.add, self)
 
 
 class Resolver:
@@ -37,96 +81,141 @@ class Resolver:
         self._node = node
         self._counters = counters
         self._observer = observer
-        self._waiting = 0
+        self._waiting: dict[Waiting, float] = {}  # with the time at which each is attempted again in any case
+        self._woken: Backlog[Waiting] = Backlog()
+        self._alarm = trio.CancelScope()
+        self._alarm_at = math.inf
         self.referrals = Referrals(self._count_passed_on)
         self.event_fd = node.event_fd  # readable while a port event has yet to take effect
-        self.catch_up = node.catch_up
 
     @property
     def expects_replies(self) -> bool:
         """Whether something is about to come from the fabric or the kernel, which a server must not keep waiting."""
         return bool(self._waiting or self._counters.lookups.pending or self.referrals.expected)
 
-    def begin(self, inquiry: Inquiry, now: float) -> Answer | Wait:
-        """Answer from what is known, or raise ResolveError. After a Wait, the caller goes on with `finish`."""
-        try:
-            outcome = attempt(self._node, inquiry, now)
-            if isinstance(outcome, Answer):
-                outcome.tally.add_hits(1)
-                return outcome
-            if inquiry.owner and inquiry.waited_for_sa:
-                self._counters_of(inquiry).address_hits += 1
-            if not inquiry.may_wait:
-                cause = "not cached or not confirmed yet"
-                raise ResolveError(Status.ENODATA, outcome.step, cause, "it is being looked up")
-        except ResolveError as error:
-            self._failed(inquiry, error)
-            raise
-        return outcome
+    # ---- Asking ----
 
-    def resume(self, inquiry: Inquiry, since: float, now: float) -> Answer | Wait:
-        """Attempt again after an echo's callback and `catch_up`. After a further Wait, go on with `finish`."""
-        inquiry.waited_s[Step.PATH] = now - since
+    def ask(self, inquiry: Inquiry, reply: Reply, now: float) -> Outcome | Waiting:
+        """Return the outcome if it needs no waiting. Otherwise `reply` gets it later, unless it is abandoned.
+
+        The caller must have let any port event take effect first.
+        """
         try:
             outcome = attempt(self._node, inquiry, now)
         except ResolveError as error:
-            self._failed(inquiry, error)
-            raise
+            return self._failed(inquiry, error)
         if isinstance(outcome, Answer):
-            self._succeeded(inquiry, outcome)
-        return outcome
-
-    async def finish(self, inquiry: Inquiry, wait: Wait) -> Answer:
-        deadline = self._deadline(inquiry)
-        outcome: Answer | Wait = wait
-        self._waiting += 1
+            outcome.tally.add_hits(1)
+            return outcome
+        if inquiry.owner and outcome.is_for_sa:
+            self._counters_of(inquiry).address_hits += 1
+        if not inquiry.terms.may_wait:
+            cause = "not cached or not confirmed yet"
+            return self._failed(inquiry, ResolveError(Status.ENODATA, outcome.step, cause, "it is being looked up"))
+        longest_s = (
+            LONGEST_HOLD_S if inquiry.terms.is_kernel else 2 * self._node.settings.options.sa_patience_s + SLACK_S
+        )
+        waiting = Waiting(inquiry, reply, now + longest_s, self._woken)
         self._observer.waiting(inquiry)
-        try:
-            while isinstance(outcome, Wait):
-                wait = outcome
-                await self._wait(inquiry, wait, deadline)
-                await self._node.catch_up()
-                outcome = attempt(self._node, inquiry, trio.current_time())
-        except ResolveError as error:
-            self._failed(inquiry, error)
-            raise
-        except trio.Cancelled:
-            self._counters_of(inquiry).others += 1
-            self._observer.abandoned(inquiry, wait.step)
-            raise
-        finally:
-            self._waiting -= 1
-        self._succeeded(inquiry, outcome)
-        return outcome
+        self._begin_wait(waiting, outcome, now)
+        return waiting
+
+    def abandon(self, waiting: Waiting) -> None:
+        """The client has left. Its lookup goes on if another request waits for it, or if its query has been sent."""
+        if waiting in self._waiting:
+            self._end_wait(waiting, trio.current_time())
+            self._counters_of(waiting.inquiry).others += 1
+            self._observer.abandoned(waiting.inquiry, waiting.wait.step)
 
     async def resolve(self, inquiry: Inquiry) -> Answer:
+        """`ask`, for a caller that has a task of its own. Raises ResolveError."""
+        send, receive = trio.open_memory_channel[Outcome](1)
         await self._node.catch_up()
-        outcome = self.begin(inquiry, trio.current_time())
-        return await self.finish(inquiry, outcome) if isinstance(outcome, Wait) else outcome
+        outcome = self.ask(inquiry, lambda late, _: send.send_nowait(late), trio.current_time())
+        if isinstance(outcome, Waiting):
+            waiting = outcome
+            try:
+                outcome = await receive.receive()
+            finally:
+                self.abandon(waiting)
+        if isinstance(outcome, ResolveError):
+            raise outcome
+        return outcome
 
-    def _deadline(self, inquiry: Inquiry) -> float:
-        """When the request stops waiting. The kernel's requests come with a deadline of their own."""
-        if inquiry.falls_back_on_sa:
-            return inquiry.deadline
-        begun = trio.current_time() - sum(inquiry.waited_s.values())
-        return begun + 2 * self._node.settings.options.sa_patience_s + SLACK_S
+    def gid_behind_gateway(self, ifindex: int, dest: Address) -> Gid | None:
+        """The GID, if it is known already. A lookup could need IPoIB, which may itself be waiting for the kernel."""
+        endpoint = self._node.directory.by_ifindex.get(ifindex)
+        return endpoint.finder.confirmed_gid(dest) if endpoint else None
 
-    async def _wait(self, inquiry: Inquiry, wait: Wait, deadline: float) -> None:
-        now = trio.current_time()
-        if now >= deadline:
-            if inquiry.falls_back_on_sa:
-                raise PassedOn(Status.ENODATA, wait.step, "the kernel cannot wait any longer, and asks the SA instead")
-            raise ResolveError(Status.ETIMEDOUT, wait.step, "the lookup took too long", "see acmctl status")
+    # ---- Waiting ----
+
+    async def run(self) -> None:
+        """Make the further attempts. When this ends, the servers must refuse the requests that still wait."""
         try:
-            with trio.move_on_at(min(deadline, wait.until)):
-                await wait.done.wait()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._keep_time)
+                nursery.start_soon(self.referrals.run)
+                while True:
+                    for batch in batches(await self._woken.take(), _ATTEMPTS_PER_TURN):
+                        await self._node.catch_up()
+                        now = trio.current_time()
+                        for waiting in batch:
+                            self._attempt_again(waiting, now)
+                        if len(batch) == _ATTEMPTS_PER_TURN:
+                            await trio.lowlevel.checkpoint()
         finally:
-            inquiry.waited_s[wait.step] = inquiry.waited_s.get(wait.step, 0) + trio.current_time() - now
-        error = wait.lookup.error if wait.lookup else None
-        # The kernel's requests are attempted again after a port event. A failover raises one on every node at once,
-        # and to refuse them would send all that the subnet holds to the new SA together.
-        if error and not (inquiry.falls_back_on_sa and isinstance(error, PortChanged)):
-            raise error.copy()
+            for waiting in list(self._waiting):
+                self.abandon(waiting)
+
+    def _begin_wait(self, waiting: Waiting, wait: Wait, now: float) -> None:
+        waiting.wait = wait
+        waiting.since = now
+        waiting.inquiry.waited_for_sa |= wait.is_for_sa
+        wait.done.callbacks[waiting.wake] = None
+        until = self._waiting[waiting] = min(wait.until, waiting.deadline)
+        if until < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = until
+
+    def _end_wait(self, waiting: Waiting, now: float) -> None:
+        wait = waiting.wait
+        inquiry = waiting.inquiry
+        del self._waiting[waiting]
+        del wait.done.callbacks[waiting.wake]
+        inquiry.waited_s[wait.step] = inquiry.waited_s.get(wait.step, 0) + now - waiting.since
+        if wait.lookup and wait.lookup.has_uncounted_query:
+            wait.lookup.has_uncounted_query = False
+            inquiry.had_own_query = True
+
+    async def _keep_time(self) -> None:
+        while True:
+            with trio.move_on_at(self._alarm_at) as self._alarm:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            for waiting in [each for each, until in self._waiting.items() if until <= now]:
+                waiting.wake()
+            next_at = min((until for until in self._waiting.values() if until > now), default=math.inf)
+            self._alarm_at = max(next_at, now + _SHORTEST_ALARM_GAP_S)
+
+    def _attempt_again(self, waiting: Waiting, now: float) -> None:
+        if waiting not in self._waiting:  # It has been abandoned, or was woken twice.
+            return
+        inquiry = waiting.inquiry
+        self._end_wait(waiting, now)
+        try:
+            _raise_failure_of(waiting.wait, inquiry)
+            outcome = attempt(self._node, inquiry, now)
+            if isinstance(outcome, Wait) and now >= waiting.deadline:
+                raise _too_late(inquiry, outcome.step)
+        except ResolveError as error:
+            waiting.reply(self._failed(inquiry, error), now)
+            return
+        if isinstance(outcome, Wait):
+            self._begin_wait(waiting, outcome, now)
+        else:
+            self._succeeded(inquiry, outcome)
+            waiting.reply(outcome, now)
+
+    # ---- Counting ----
 
     def _counters_of(self, inquiry: Inquiry) -> RequestCounts:
         return inquiry.source.endpoint.counters if inquiry.source else self._counters.unrouted
@@ -137,21 +226,22 @@ class Resolver:
             log.debug("%s: resolved (%s)", inquiry.question.dest_text, answer.found.origin.value)
         address_from_sa = inquiry.owner and inquiry.owner.origin is Origin.ATS and Step.ADDRESS in inquiry.waited_s
         if inquiry.waited_for_sa or address_from_sa:
-            answer.tally.add_miss(own_query=inquiry.own_query)
+            answer.tally.add_miss(own_query=inquiry.had_own_query)
         else:
             answer.tally.add_hits(1)
         self._observer.ended(inquiry, None)
 
-    def _failed(self, inquiry: Inquiry, error: ResolveError) -> None:
+    def _failed(self, inquiry: Inquiry, error: ResolveError) -> ResolveError:
         if not isinstance(error, PassedOn):
             _count_refusal(self._counters_of(inquiry), error.status)
-        elif inquiry.librdmacm and inquiry.cached_only:
+        elif inquiry.terms.caller is Caller.LIBRDMACM and inquiry.kernel_would_ask:
             self.referrals.add(inquiry)
         else:
             self._count_passed_on(inquiry)
         if log.isEnabledFor(logging.DEBUG):
             log.debug("%s: %s", inquiry.question.dest_text, error.reason)
         self._observer.ended(inquiry, error)
+        return error
 
     def _count_passed_on(self, inquiry: Inquiry) -> None:
         _count_refusal(self._counters_of(inquiry), None)
@@ -160,41 +250,20 @@ class Resolver:
         """Count a request that a server has refused by itself: with a status as invalid, or with None on purpose."""
         _count_refusal(self._counters.unrouted, status)
 
-    async def query_sa(self, record: PathRecord, asker: Process) -> bytes:
-        """Put the record to the SA as it stands, without reading or updating the cache."""
-        inquiry = Inquiry(question_of(record), asker=asker)
-        self._observer.waiting(inquiry)
-        try:
-            with _timed(inquiry, Step.PATH):
-                path = await self._query_sa(record, inquiry)
-        except ResolveError as error:
-            self._observer.ended(inquiry, error)
-            raise
-        except trio.Cancelled:
-            self._observer.abandoned(inquiry, Step.PATH)
-            raise
-        self._observer.ended(inquiry, None)
-        return path
 
-    async def _query_sa(self, record: PathRecord, inquiry: Inquiry) -> bytes:
-        await self._node.settle()
-        try:
-            inquiry.source = self._node.directory.select(inquiry.question)
-        finally:
-            self._counters_of(inquiry).others += 1
-        self._counters_of(inquiry).path_queries += 1
-        with trio.move_on_at(self._deadline(inquiry)):
-            reply = await inquiry.source.port.paths.ask(verbatim_path_query(record), inquiry)
-            if reply.status:
-                status = Status.EINVAL if reply.status == INVALID_REQUEST else Status.ENODATA
-                raise ResolveError(status, Step.PATH, status_text(reply.status))
-            return reply.data[: RECORD.size]
-        raise ResolveError(Status.ETIMEDOUT, Step.PATH, "the query took too long", "see acmctl status")
+def _raise_failure_of(wait: Wait, inquiry: Inquiry) -> None:
+    """Raise the error of the lookup that the request has waited for, if there is one and it counts."""
+    error = wait.lookup.error if wait.lookup and not wait.survives_failure else None
+    # The kernel's requests are attempted again after a port event. A failover raises one on every node at once,
+    # and to refuse them would send all that the subnet holds to the new SA together.
+    if error and not (inquiry.terms.is_kernel and isinstance(error, PortChanged)):
+        raise error.copy()
 
-    def gid_behind_gateway(self, ifindex: int, dest: Address) -> Gid | None:
-        """The GID, if it is known already. A lookup could need IPoIB, which may itself be waiting for the kernel."""
-        endpoint = self._node.directory.by_ifindex.get(ifindex)
-        return endpoint.finder.confirmed_gid(dest) if endpoint else None
+
+def _too_late(inquiry: Inquiry, step: Step) -> ResolveError:
+    if inquiry.terms.is_kernel:
+        return PassedOn(Status.ENODATA, step, "the kernel cannot wait any longer, and asks the SA instead")
+    return ResolveError(Status.ETIMEDOUT, step, "the lookup took too long", "see acmctl status")
 
 
 def _count_refusal(counts: RequestCounts, status: Status | None) -> None:
@@ -205,12 +274,3 @@ def _count_refusal(counts: RequestCounts, status: Status | None) -> None:
         counts.no_data += 1
     else:
         counts.errors += 1
-
-
-@contextmanager
-def _timed(inquiry: Inquiry, step: Step) -> Iterator[None]:
-    begun = trio.current_time()
-    try:
-        yield
-    finally:
-        inquiry.waited_s[step] = trio.current_time() - begun

@@ -1,8 +1,26 @@
-"""The rules for a burst: a port's run of lookups for one partition and service, which a pause of a few seconds ends.
+"""When a port stops sending a query for each peer, and fetches its table instead.
 
-`Burst` chooses between a single query, fetching the port's own table, and using the tables that other ports share.
-`Checks` says when a table that is not the SA's answer to the very question may be used. Neither does I/O or reads a
-clock, so a model can run tens of thousands of them.
+A burst is a port's run of misses for one table, which a pause of 3 s ends. A table costs the SA as much as N / 32
+queries, where N is the number of ports in the subnet. So a table must pay for itself, and a burst cannot know how many
+more peers will be asked for. It decides as follows.
+
+1. Its first N / 32 answers do not count, so a small job costs the SA what it would with no daemon. Once a reply has
+   been slow, only the first 4 do not count: many ports are then asking, and a table is likely to serve several of them.
+2. It draws a number from 0 to N / 32 at random, and fetches after so many answers that count. The ports of one switch
+   share a table, so the one with the lowest number fetches for all. Between them they have then spent about one
+   table's worth of queries, however many they are, and nobody had to be elected.
+3. When another port of the switch announces a fetch, this one puts its own off for a few round trips. It goes on with
+   queries meanwhile, so nothing is lost if that table never comes.
+4. After a table, good or bad, counting begins again, and the first N / 32 answers never count. So tables that keep
+   failing cost the SA no more than the queries between them.
+
+The states are these, and only the methods of `Burst` change them:
+
+    QUERYING --fetch()--> FETCHING --fetch_is_late()--> FETCH_LATE
+        ^                     |                              |
+        +---------------------+------- fetch_ended() --------+
+
+Nothing here does I/O or reads a clock, so the benchmark's model and `acmd --watch` run this very class.
 """
 
 from __future__ import annotations
@@ -11,113 +29,109 @@ import math
 import random
 from enum import Enum, auto
 
-from acmd.wire.ib import Gid
+from acmd.fabric.pace import CROWDED_S, SubnetSize
 
 PAUSE_S = 3.0
-CHECKS = 4
-CHECKS_LAST_S = 60.0
-FETCHERS = 16
-# An SA that answers this soon has no crowd to serve, so a port may fetch its table after a few such answers.
-QUICK_S = 0.005
-_QUICK_ANSWERS = 8
-# Otherwise the number of answers is drawn from a range of N / 8, so that about 8 of N ports fetch in each round trip.
-_PORTS_PER_ANSWER = 8
-_WIDEST_SPREAD = 8
-# The tables that were announced should come within so many of the SA's round trips.
-_ROUND_TRIPS_FOR_TABLES = 6
-_SHORTEST_WAIT_FOR_TABLES_S = 0.1
+# OpenSM spends as long on one query as on so many paths of a table.
+PATHS_PER_QUERY = 32
+_UNCOUNTED_IN_A_CROWD = 4
+# A table that another port has announced should come within so many of the SA's round trips.
+_ROUND_TRIPS_DEFERRED = 6
+_SHORTEST_DEFERRAL_S = 0.1
+# A port that announces tables and never sends one must not keep this one from fetching.
+_MOST_DEFERRALS = 4
 
 
-class Action(Enum):
-    QUERY = auto()
-    FETCH = auto()
-    USE_SHARED = auto()
+class State(Enum):
+    QUERYING = auto()  # Each miss gets a query.
+    FETCHING = auto()  # The port has asked for its table, and misses wait for that.
+    FETCH_LATE = auto()  # The table may still come, but misses get queries again.
 
 
 class Burst:
     """Only the SA's answers count towards a table. Misses must not, since they can arrive all at once."""
 
-    def __init__(self) -> None:
-        self._spread = 1
-        self.is_listening = False
-        self._announced: set[int] = set()
-        self._shared: set[int] = set()
-        self._all_announced_at = math.inf
-        self._all_answers = 0
-        self.draw_again()
-
-    def draw_again(self) -> None:
-        """Start counting afresh, as after a table."""
+    def __init__(self, size: SubnetSize, now: float) -> None:
+        self._size = size
+        self._state = State.QUERYING
+        self._misses = 0
+        self._active_at = now
         self._answers = 0
-        self._quick_answers = 0
-        self._fraction = random.random()
+        self._is_crowded = False
+        self._has_had_table = False
+        self._fraction_drawn = random.random()
+        self._deferred_until = -math.inf
+        self._deferrals = 0
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    # ---- The burst's life ----
+
+    def miss_began(self) -> None:
+        self._misses += 1
+
+    def miss_ended(self, now: float) -> None:
+        self._misses -= 1
+        self._active_at = now
+
+    def ends_at(self, now: float) -> float:
+        """When the burst ends, unless there is another miss before then."""
+        return (now if self._misses else self._active_at) + PAUSE_S
+
+    # ---- Counting ----
 
     def answered(self, latency_s: float) -> None:
         """The SA has given the path to one more peer."""
-        self._all_answers += 1
         self._answers += 1
-        self._quick_answers += latency_s <= QUICK_S
+        self._is_crowded |= latency_s > CROWDED_S
 
-    def lost(self) -> None:
-        """A request had to be sent again, perhaps because tables fill the SM's link. So the next comes later."""
-        self._spread = min(_WIDEST_SPREAD, 2 * self._spread)
-        self._answers = min(self._answers, CHECKS)
-        self._fraction = random.random()
+    @property
+    def _table_cost(self) -> float:
+        """What a table costs the SA, in queries."""
+        return self._size.ports / PATHS_PER_QUERY
 
-    def listen(self) -> None:
-        self.is_listening = True
-        self._announced.clear()
-        self._shared.clear()
-        self._all_announced_at = math.inf
+    @property
+    def _uncounted(self) -> float:
+        if self._is_crowded and not self._has_had_table:
+            return _UNCOUNTED_IN_A_CROWD
+        return max(_UNCOUNTED_IN_A_CROWD, self._table_cost)
 
-    def stop_listening(self) -> None:
-        self.is_listening = False
+    @property
+    def should_listen(self) -> bool:
+        """Whether a table may soon be due. Listening for other ports' tables needs a queue pair, so it begins late."""
+        return self._answers >= self._uncounted / 2
 
-    def heard(self, port: int, now: float, *, table: bool) -> None:
-        """Another port has announced that it fetches its table or, with `table`, has shared it."""
-        if len(self._announced) < FETCHERS:
-            self._announced.add(port)
-            if len(self._announced) == FETCHERS:
-                self._all_announced_at = now
-        if table and len(self._shared) < FETCHERS:
-            self._shared.add(port)
+    def is_table_due(self, now: float) -> bool:
+        """Whether the next miss should fetch the table instead of sending a query."""
+        if self._state is not State.QUERYING or now < self._deferred_until:
+            return False
+        return self._answers >= self._uncounted + int(self._fraction_drawn * self._table_cost)
 
-    def next_action(self, subnet_size: int, latency_s: float, now: float) -> Action:
-        """What to do about the next miss. A port never waits for others' tables, but goes on with single queries."""
-        if self.is_listening and len(self._announced) == FETCHERS:
-            wait_s = max(_SHORTEST_WAIT_FOR_TABLES_S, _ROUND_TRIPS_FOR_TABLES * latency_s)
-            is_overdue = now >= self._all_announced_at + wait_s
-            if len(self._shared) >= (FETCHERS // 2 if is_overdue else FETCHERS):
-                return Action.USE_SHARED if self._all_answers >= CHECKS else Action.QUERY
-            if not is_overdue:
-                return Action.QUERY
-        drawn = CHECKS + int(self._fraction * self._spread * subnet_size / _PORTS_PER_ANSWER)
-        return Action.FETCH if self._answers >= drawn or self._quick_answers >= _QUICK_ANSWERS else Action.QUERY
+    # ---- Tables ----
 
+    def defer(self, latency_s: float, now: float) -> None:
+        """Another port of the switch has announced a table."""
+        if self._deferrals < _MOST_DEFERRALS:
+            self._deferrals += 1
+            self._deferred_until = now + max(_SHORTEST_DEFERRAL_S, _ROUND_TRIPS_DEFERRED * latency_s)
 
-class Checks:
-    """The port's own queries that have agreed with one table in this burst.
+    def fetch(self) -> None:
+        assert self._state is State.QUERYING
+        self._state = State.FETCHING
 
-    The table may be used after those to 4 peers that clients asked for, and to one more that was drawn at random.
-    """
+    def fetch_is_late(self) -> None:
+        assert self._state is State.FETCHING
+        self._state = State.FETCH_LATE
 
-    def __init__(self) -> None:
-        self._agreed_at: dict[Gid, float] = {}  # the latest few, oldest first
-        self._drawn_at = -math.inf
-        self.valid_until = -math.inf
+    def fetch_ended(self) -> None:
+        assert self._state is not State.QUERYING
+        self._state = State.QUERYING
+        self.count_again()
 
-    def _asked_for_until(self) -> float:
-        return min(self._agreed_at.values()) + CHECKS_LAST_S if len(self._agreed_at) == CHECKS else -math.inf
-
-    def agreed(self, peer: Gid, at: float, *, drawn: bool) -> None:
-        if drawn:
-            self._drawn_at = at
-        else:
-            self._agreed_at.pop(peer, None)
-            self._agreed_at[peer] = at
-            if len(self._agreed_at) > CHECKS:
-                del self._agreed_at[next(iter(self._agreed_at))]
-        self.valid_until = min(self._asked_for_until(), self._drawn_at + CHECKS_LAST_S)
-
-    def lack_only_the_drawn_one(self, now: float) -> bool:
-        return self.valid_until <= now < self._asked_for_until()
+    def count_again(self) -> None:
+        """The port has had a table, from the SA or from another port."""
+        self._has_had_table = True
+        self._answers = 0
+        self._fraction_drawn = random.random()

@@ -6,12 +6,11 @@ import mmap
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
-from acmd.paths.burst import CHECKS_LAST_S
 from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
-from acmd.wire.ib import GUID, UNICAST_LIDS, Gid
+from acmd.wire.ib import GUID, LINK_LOCAL_PREFIX, UNICAST_LIDS, Gid
 from acmd.wire.path import DGID, dlid_of
-from acmd.wire.question import Origin, Qos
+from acmd.wire.question import Origin
 
 MAX_SINGLE_PATHS = 65536
 
@@ -56,23 +55,20 @@ def _ends(entry: CachedPath) -> tuple[Gid | int, ...]:
     return entry.path[DGID][GUID], dlid_of(entry.path)
 
 
-MAX_TABLE_BYTES = 8 << 20  # two tables of a full subnet, or fifty of 2,000 ports
+MAX_TABLE_PATHS = 100_000  # two tables of a full subnet, or fifty of 2,000 ports
 MAX_TABLES = 256
 _REMEMBERED_ENDS = 4096
-# rdma_cm's service ID is a port space (IPoIB, TCP, UDP or IB) and then a port.
-_PORT_SPACES = (0x0002, 0x0106, 0x0111, 0x013F)
 
 
 class PathCache:
-    """A single answer is preferred to a table's entry, and a new table replaces the single answers that it outdates.
+    """Where both a single answer and a table have a path, the newer of the two counts.
 
     The cache knows what it has forgotten, so that an answer that a change has overtaken is not stored. Whoever asks
     the SA takes `mark` first, and shows it to `overtaken` with the answer.
     """
 
-    def __init__(self, joined_ports: range) -> None:
-        # A QoS policy cannot mean a port that the peer's kernel drew at random, so such ports need only one table.
-        self.joined_ports = joined_ports
+    def __init__(self, *, ephemeral_ports_are_alike: bool) -> None:
+        self._ephemeral_ports_are_alike = ephemeral_ports_are_alike
         self.singles = Singles()
         self.tables: dict[TableKey, Table] = {}
         self.table_evictions = 0
@@ -85,52 +81,32 @@ class PathCache:
     def __len__(self) -> int:
         return len(self.singles.entries) + sum(map(len, self.tables.values()))
 
-    def is_for_joined_ports(self, key: PathKey | TableKey) -> bool:
-        """Whether the service is one of those that have one table between them."""
-        service_id = key.qos.service_id or 0
-        return service_id >> 16 in _PORT_SPACES and service_id & 0xFFFF in self.joined_ports
-
     def table_name(self, key: PathKey) -> TableKey:
         """The name of the table that would hold this path."""
-        qos = key.qos
-        if qos.service_id and self.is_for_joined_ports(key):
-            qos = Qos(qos.service_id & ~0xFFFF | self.joined_ports.start, qos.qos_class, qos.traffic_class)
-        return TableKey(key.sgid, key.slid, key.pkey, qos)
-
-    def listed(self, key: PathKey, now: float | None = None) -> CachedPath | None:
-        """The path's entry in its table. With `now`, this counts as a use of the table."""
-        table = self.tables.get(self.table_name(key))
-        if table is None:
-            return None
-        if now is not None:
-            table.used_at = now
-        return table.find(key)
+        return key.table.for_all_ephemeral_ports() if self._ephemeral_ports_are_alike else key.table
 
     def get(self, key: PathKey, now: float | None = None) -> CachedPath | None:
-        return self.singles.entries.get(key) or self.listed(key, now)
+        """With `now`, this counts as a use of the path's table."""
+        single = self.singles.entries.get(key)
+        table = self.tables.get(self.table_name(key)) if self.tables else None
+        if table is None or (single and single.given_at >= table.given_at):
+            return single
+        if now is not None:
+            table.used_at = now
+        return table.find(key) or single
 
     def put(self, key: PathKey, path: bytes, asked_at: float) -> None:
         self.singles.put(key, CachedPath(path, asked_at, Origin.SA))
 
-    def put_table(self, name: TableKey, table: Table) -> list[tuple[PathKey, CachedPath]]:
-        """Returns the single answers that the table replaces. Tables that there is no room for are dropped."""
+    def put_table(self, name: TableKey, table: Table) -> None:
+        """If there is no room for it, the tables that have gone unused for longest are dropped."""
         self.tables[name] = table
-        size = sum(each.size_bytes for each in self.tables.values())
+        paths = sum(map(len, self.tables.values()))
         for other in sorted(self.tables.keys() - {name}, key=lambda each: self.tables[each].used_at):
-            if size <= MAX_TABLE_BYTES and len(self.tables) <= MAX_TABLES:
+            if paths <= MAX_TABLE_PATHS and len(self.tables) <= MAX_TABLES:
                 break
-            size -= self.tables.pop(other).size_bytes
+            paths -= len(self.tables.pop(other))
             self.table_evictions += 1
-        # The answers of the present burst are better than a table that needs them as checks.
-        outdated_at = table.given_at - (CHECKS_LAST_S if table.needs_checks else 0)
-        replaced = [
-            (key, single)
-            for key, single in self.singles.entries.items()
-            if single.given_at <= outdated_at and self.table_name(key) == name and table.find(key)
-        ]
-        for key, _ in replaced:
-            self.singles.remove(key)
-        return replaced
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         """Drop whatever leads to one of these GIDs or LIDs."""
@@ -159,9 +135,19 @@ class PathCache:
             return False
         return mark < max(self._all_forgotten_at, self._forgotten_at.get(gid[GUID], 0), self._forgotten_at.get(lid, 0))
 
+    def prune(self, table: Table, mark: int) -> None:
+        """Take out of a table that was asked for at `mark` whatever has been forgotten since."""
+        if mark < self._all_forgotten_at:
+            table.clear()
+        ends = [end for end, forgotten_at in self._forgotten_at.items() if forgotten_at > mark]
+        gids = [LINK_LOCAL_PREFIX + end for end in ends if isinstance(end, bytes)]
+        table.forget(gids, {end for end in ends if isinstance(end, int)})
+
     def entries(self) -> Iterator[tuple[PathKey, CachedPath]]:
         """Each entry once. The cache may change between one and the next."""
-        yield from list(self.singles.entries.items())
+        for key in list(self.singles.entries):
+            if entry := self.get(key):
+                yield key, entry
         for name, table in list(self.tables.items()):
             for path in table:
                 key = name.path_to(path[DGID])

@@ -108,11 +108,11 @@ class Confirmations:
             return None
         is_likely = peer not in self._mute and now - self._peer_gone_at > FAILURE_MEMORY_S
         if self._trust.trusted and (is_likely or last_resort):
-            return self.echoes.start(path, uid, now, TRIES if last_resort else _TRIES_BEFORE_SA)
+            return self.echoes.start(path, uid, TRIES if last_resort else _TRIES_BEFORE_SA)
         if peer in self._mute and not self._answered_at:  # No echo has ever been answered on this port.
             self._note_mute(peer, now)
         if self._trust.trusted or self._trust.take_retry(now):
-            self.echoes.start(path, uid, now, 1)  # Nobody waits for it, but a reply is remembered.
+            self.echoes.start(path, uid, 1)  # Nobody waits for it, but a reply is remembered.
         return None
 
     def note_peer_gone(self, now: float) -> None:

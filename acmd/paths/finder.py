@@ -1,7 +1,20 @@
-"""One port's way from a GID or LID to a path. Every answer keeps to two ages.
+"""One port's way from a GID or LID to a path.
 
-That the peer is at that LID was confirmed within 10 s, by an echo or by the SA. The SL, MTU and rate, which no echo
-shows, were given by the SA within 15 minutes, unless the SA does not answer.
+Every answer keeps to two ages. That the peer is at that LID was confirmed within 10 s, by an echo or by the SA. The SL,
+MTU and rate, which no echo shows, were given by the SA within 15 minutes, unless the SA does not answer.
+
+`get` never waits. It looks in the cache, and goes one of three ways:
+
+- The path keeps to both ages, and is returned.
+- Only its confirmation is too old. An echo is sent, and `get` returns a `Wait` for that.
+- The path is missing or too old, or its echo went unanswered. This is a miss. `get` starts a lookup, or joins the one
+  that is under way for the same path, and returns a `Wait` for that.
+
+After a wait the caller comes back to `get`, so a reply is always made from what holds at that moment.
+
+A lookup is a task, `_miss`. It queues for a place in the SA's window, and then sends a query, unless its burst decides
+that the time has come for a table (see `burst.py`). Both put what they bring in the cache. When a table comes, every
+request that waits for a lookup is attempted again at once. A lookup that is no longer needed ends without a query.
 """
 
 from __future__ import annotations
@@ -16,24 +29,26 @@ from typing import NamedTuple
 import trio
 
 from acmd.base.containers import Bounded
-from acmd.fabric.echoes import Echo
 from acmd.fabric.pace import SubnetSize
 from acmd.fabric.sa import SaClient, SaState
+from acmd.fabric.switch import Switch
+from acmd.fabric.transactions import URGENT, Turn
 from acmd.host.os.askers import Process
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import ResolveError, no_answer, passed_on
-from acmd.lookup.pending import PendingLookups, Wait
-from acmd.lookup.terms import CONFIRMED_FOR_S, Terms, life_s
+from acmd.lookup.pending import PendingLookup, PendingLookups, Wait
+from acmd.lookup.terms import CONFIRMED_FOR_S, Caller, Terms, life_s
 from acmd.paths.answers import Answers
 from acmd.paths.confirmations import UNANSWERED, Confirmation, Confirmations
-from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey, same_route
+from acmd.paths.keys import SA_AGE_S, CachedPath, PathKey, TableKey
 from acmd.paths.preload import preload
+from acmd.paths.qos import QosPolicy, Verdict
 from acmd.paths.sharing import Sharing
-from acmd.paths.tables import BurstState, Tables
+from acmd.paths.tables import OpenBurst, Tables
 from acmd.wire.acm import Status
 from acmd.wire.ib import Gid
-from acmd.wire.path import DGID, DLID
-from acmd.wire.question import NO_QOS, Origin, Step, port_text
+from acmd.wire.path import DGID, dlid_of
+from acmd.wire.question import Origin, Step, port_text
 from acmd.wire.sa import SaMad
 from acmd.wire.text import Trouble
 
@@ -44,6 +59,16 @@ _MOST_GONE = 4096
 # While the SA does not answer, a path that is overdue may be repeated for this long before that is judged again.
 _UNANSWERED_REPEAT_S = 1.0
 
+POLICY = Trouble(
+    "the SA has a QoS policy, or routes with lash, dfsssp or nue, so no table is shared and each service needs its own",
+    "if no rule of the policy tells the ports of one switch apart, or names a TCP port from 32768 up, "
+    "set share_tables always",
+)
+UNKNOWN_SWITCH = Trouble(
+    "the SA does not name this port's switch, so no table is shared",
+    "with NVIDIA's SM, check sa_enhanced_trust_model; the port must also be a full member of some partition",
+)
+
 
 @dataclass(slots=True)
 class Found:
@@ -51,10 +76,9 @@ class Found:
     origin: Origin
     confirmation: Confirmation
     repeat_until: float  # Until then the same question may get this answer without coming here, unless invalidated.
-    echo: Echo | None = None  # If set, the path may be served only after this echo is answered.
 
 
-class Verdict(NamedTuple):
+class Verified(NamedTuple):
     """Whether a cached path agrees with the SA's, and the SA's path, if it has one."""
 
     agrees: bool
@@ -65,62 +89,59 @@ class PathFinder:
     """Decides what a question needs: nothing, an echo, or the SA. It owns the port's path lookups."""
 
     def __init__(
-        self, context: PortContext, sa: SaClient, size: SubnetSize, confirmations: Confirmations, sharing: Sharing
+        self,
+        context: PortContext,
+        sa: SaClient,
+        size: SubnetSize,
+        switch: Switch,
+        confirmations: Confirmations,
+        sharing: Sharing,
     ) -> None:
         self._context = context
         self._life_s = life_s(context.options.route_timeout_s)
         self._sa = sa
+        self._switch = switch
         self.confirmations = confirmations
         self.sharing = sharing
-        self.answers = Answers(context, sa, size)
+        self.answers = Answers(context, sa, self._wake_misses)
         self.cache = self.answers.cache
-        self.tables = Tables(context, sa, self.answers, size, sharing, lambda: confirmations.by_echo)
+        self.qos = QosPolicy(context, sa, self.answers, self.flush)
+        self.tables = Tables(context, sa, self.answers, self.qos, size, sharing, lambda: confirmations.by_echo)
         self._gone_at: Bounded[tuple[Gid, int], float] = Bounded(_MOST_GONE)  # by GID and P_Key
         pending = context.lifetime, Step.PATH, context.counters.lookups
         self._misses: PendingLookups[PathKey, None] = PendingLookups(*pending)
+        self._turns: dict[PathKey, Turn] = {}  # for each of those lookups
         self._own_work: PendingLookups[str, object] = PendingLookups(*pending)
         self._requests: PendingLookups[SaMad, SaMad] = PendingLookups(*pending)
-        self._verdicts: PendingLookups[PathKey, Verdict] = PendingLookups(*pending)
+        self._verifications: PendingLookups[PathKey, Verified] = PendingLookups(*pending)
 
-    def uses_qos(self, terms: Terms, now: float) -> bool | Wait:
-        """Whether the service is part of a path's key. QoS can be switched on without an event, so this ages too."""
+    def await_qos_verdict(self, key: PathKey | None, terms: Terms, now: float) -> Wait | None:
+        """For when the verdict is not current: what to wait for, or None if the last one has to do."""
         sa = self._sa
-        if now - sa.probed_at < SA_AGE_S - CONFIRMED_FOR_S or sa.is_silent:
-            return sa.qos
-        is_known = sa.state is SaState.UP
-        if is_known and now >= sa.overdue_at(now):
-            return sa.qos
-        probe = self._own_work.join("probe", sa.probe if is_known else sa.known)
-        self._begin_wait_for_sa(terms, now)
-        until = sa.overdue_at(now) if is_known or terms.falls_back_on_sa else math.inf
-        return Wait(Step.PATH, probe.done, until, probe)
+        is_up = sa.state is SaState.UP
+        if sa.is_silent or (is_up and now >= sa.overdue_at(now)):
+            return None
+        lookup = self.qos.find_out(terms.asker, key)
+        self._refuse_unless_it_can_wait(terms, now)
+        until = sa.overdue_at(now) if is_up or terms.is_kernel else math.inf
+        return Wait(Step.PATH, lookup.done, until, lookup, is_for_sa=True)
 
     def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
         """Return the path if it keeps to both ages. Otherwise start what it needs, and return what to wait for."""
         entry = self.cache.get(key, now)
         if entry is None or entry.given_at < terms.not_before or entry.given_at < now - self._life_s:
-            return self._preloading(now) or self._look_up(key, terms, now)
+            return self._preloading(now) or self._look_up(key, entry, terms, now)
         good_until = entry.given_at + SA_AGE_S
-        if entry.needs_checks:
-            good_until = min(good_until, self.tables.checked_until(key, now))
         if now >= good_until:  # The SA must give it again. Only if the SA is overdue does the old path serve.
-            if entry.needs_checks and not self.cache.tables[self.cache.table_name(key)].has_passed_checks:
-                return self._look_up(key, terms, now)
             if now < (overdue_at := self._sa.overdue_at(now)):
-                return self._look_up(key, terms, now)._replace(until=overdue_at, lookup=None)
+                return self._look_up(key, entry, terms, now)._replace(until=overdue_at, survives_failure=True)
             good_until = now + _UNANSWERED_REPEAT_S
         confirmation = self.confirmation(entry, now)
-        echo = None
-        if now - confirmation.at < CONFIRMED_FOR_S:
-            self.confirmations.note_served(entry.path, confirmation, now)
-        elif terms.cached_only:
-            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
-        elif echo := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=self._sa.is_silent):
-            confirmation = Confirmation(echo.begun_at, Origin.ECHO)
-        else:
-            return self._confirm_without_echo(key, entry, confirmation, terms, now)
+        if now - confirmation.at >= CONFIRMED_FOR_S:
+            return self._confirm(key, entry, confirmation, terms, now)
+        self.confirmations.note_served(entry.path, confirmation, now)
         repeat_until = min(confirmation.at + CONFIRMED_FOR_S, good_until, entry.given_at + self._life_s)
-        return Found(entry.path, entry.origin, confirmation, repeat_until, echo)
+        return Found(entry.path, entry.origin, confirmation, repeat_until)
 
     def confirmation(self, entry: CachedPath, now: float) -> Confirmation:
         # Any change to the own port is an event. An alias that shares its LID may leave without one.
@@ -128,65 +149,75 @@ class PathFinder:
             return Confirmation(now, Origin.OWN)
         return self.confirmations.latest(entry)
 
-    def _confirm_without_echo(
-        self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float
-    ) -> Found | Wait:
+    def _confirm(self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float) -> Found | Wait:
+        if terms.cached_only:
+            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
+        if echo := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=self._sa.is_silent):
+            return Wait(Step.PATH, echo.ended)
         # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
         is_believed = not entry.needs_echo or entry.origin is Origin.PRELOAD
         known_at = max(last.at, entry.given_at)
         if self._sa.is_silent and is_believed and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
             return Found(entry.path, entry.origin, Confirmation(known_at, last.by), -math.inf)
-        return self._look_up(key, terms, now).whatever_the_outcome()
+        return self._look_up(key, entry, terms, now)._replace(survives_failure=True)
 
     # ---- Misses ----
 
-    def _begin_wait_for_sa(self, terms: Terms, now: float) -> None:
+    def _refuse_unless_it_can_wait(self, terms: Terms, now: float) -> None:
         """The kernel's requests are held only while the SA answers ours. librdmacm's are not held at all."""
         if terms.cached_only:
             raise passed_on("the path is not at hand, so the request is left to the kernel")
-        if terms.falls_back_on_sa and now >= self._sa.overdue_at(now):
-            terms.deadline = now  # If its query has not been sent yet, it no longer will be.
+        if terms.is_kernel and now >= self._sa.overdue_at(now):
             raise passed_on("the SA is not answering, so the kernel asks it instead")
-        terms.waited_for_sa = True
 
-    def _look_up(self, key: PathKey, terms: Terms, now: float) -> Wait:
+    def _look_up(self, key: PathKey, cached: CachedPath | None, terms: Terms, now: float) -> Wait:
+        """`cached` is the entry that would not do, if there is one."""
         if self._sa.is_silent:
             raise no_answer(self._sa.silence)
         is_gone = now - self._gone_at.get((key.dgid, key.pkey), -math.inf) < _GONE_FOR_S
-        if terms.falls_back_on_sa and is_gone and not terms.waited_for_sa:
+        if terms.is_kernel and is_gone and not self._misses.recent_failure(key):
             raise passed_on("the SA had no path to this peer a moment ago, so the kernel asks it instead")
-        self._begin_wait_for_sa(terms, now)
-        wait = self._misses.miss(key, partial(self._miss, key, terms), terms)
-        return wait._replace(until=self._sa.overdue_at(now)) if terms.falls_back_on_sa else wait
+        self._refuse_unless_it_can_wait(terms, now)
+        lookup = self._misses.miss(key, partial(self._miss, key, cached, terms), terms).lookup
+        assert lookup
+        queue = URGENT if terms.caller is Caller.IPOIB else terms.asker.uid
+        self._sa.window.add_to_queue(self._turns.setdefault(key, Turn(queue)), queue)
+        until = self._sa.overdue_at(now) if terms.is_kernel else math.inf
+        return Wait(Step.PATH, lookup.done, until, lookup, is_for_sa=True)
 
-    async def _miss(self, key: PathKey, terms: Terms) -> None:
-        """Query the SA, unless a table brings the path first or the request's deadline passes.
+    def _wake_misses(self) -> None:
+        for lookup in self._misses.running.values():
+            lookup.done.wake()
 
-        Either way, each request that waits for this lookup then tries the cache again.
-        """
-        begun = trio.current_time()
-        with self.tables.missing(key) as burst:
-            if terms.not_before > -math.inf:
-                burst = None  # A client that insists on a fresh answer says nothing about the need for a table.
-            while not (burst and self.tables.has_come_since(burst, key, begun)):
-                async with self._sa.turn(terms.asker, urgent=terms.urgent):
-                    if trio.current_time() >= terms.deadline:
-                        return
-                    if burst and self.tables.has_come_since(burst, key, begun):
-                        return
-                    work = self.tables.before_query(burst, key, terms.asker) if burst else None
-                    if work is None:
-                        await self._query(key, terms, burst)
-                        return
-                await work.wait()
+    async def _miss(self, key: PathKey, cached: CachedPath | None, terms: Terms) -> None:
+        """Query the SA, unless a table brings the path first or nobody waits for it any more."""
+        lookup = self._misses.running[key]
 
-    async def _query(self, key: PathKey, terms: Terms, burst: BurstState | None) -> None:
-        terms.own_query = True
-        counters = self._context.counters.sa
+        def is_needed() -> bool:
+            is_wanted = lookup.done.callbacks or not terms.may_wait
+            return bool(is_wanted) and self.cache.get(key) in (None, cached)
+
+        try:
+            with self.tables.missing(key) as burst:
+                if terms.not_before > -math.inf:
+                    burst = None  # A client that insists on a fresh answer says nothing about the need for a table.
+                while is_needed():
+                    async with self._sa.turn(self._turns[key]):
+                        if not is_needed():
+                            return
+                        table = self.tables.before_query(burst, key, terms.asker) if burst else None
+                        if table is None:
+                            await self._query(key, terms.asker, lookup, burst)
+                            return
+                    await table.wait()
+        finally:
+            del self._turns[key]
+
+    async def _query(self, key: PathKey, asker: Process, lookup: PendingLookup[None], burst: OpenBurst | None) -> None:
         was_cached = self.cache.get(key) is not None
-        counters.rechecks += was_cached
-        resends = counters.resends
-        path = await self.answers.refresh(key, terms.asker)
+        self._context.counters.sa.rechecks += was_cached
+        path = await self.answers.refresh(key, asker)
+        lookup.has_uncounted_query = True
         now = trio.current_time()
         if path is None:
             self._gone_at.put((key.dgid, key.pkey), now)
@@ -198,18 +229,8 @@ class PathFinder:
                 Status.ENODATA, Step.PATH, cause, "check that the peer's port is up and in that partition"
             )
         self._gone_at.pop((key.dgid, key.pkey), None)
-        if burst:
-            self.tables.note_answer(burst, key, path, self._sa.pace.latency_s(now), resent=counters.resends > resends)
-        else:
-            self.tables.check(key, path)
-        if self.answers.holds_declaration and key.qos != NO_QOS:
-            self._check_declaration(key, path)
-
-    def _check_declaration(self, key: PathKey, path: bytes) -> None:
-        bare = self.cache.get(key._replace(qos=NO_QOS))
-        if bare and not same_route(bare.path, path) and bare.path[DLID] == path[DLID]:
-            fields = ", ".join(f"{name} {value:#x}" for name, value in key.qos._asdict().items() if value is not None)
-            self.answers.end_declaration(f"the SA gives {port_text(key.dgid, key.dlid)} another path for {fields}")
+        self._switch.note_peer(dlid_of(path))
+        self.tables.note_answer(burst, path, now)
 
     def preload(self, file: Path, name: TableKey) -> None:
         self._own_work.join("preload", partial(preload, file, self._context.info, name, self.answers))
@@ -223,29 +244,38 @@ class PathFinder:
     # ---- For operators. Each request is one of the port's own tasks, so that a port event ends it. ----
 
     def troubles(self) -> Iterator[Trouble]:
-        """What is wrong just now with the SA, its tables, its QoS policy or the echoes."""
-        yield from filter(None, (self._sa.trouble, self.tables.trouble, self.answers.contradiction))
+        """What is wrong just now with the SA, its tables or the echoes."""
+        yield from filter(None, (self._sa.trouble, self.tables.trouble))
         if self.confirmations.enabled and not self.confirmations.by_echo:
             yield UNANSWERED
 
-    async def ask(self, request: SaMad, terms: Terms) -> SaMad:
+    def launch_limits(self) -> Iterator[Trouble]:
+        """Why a launch gains little on this port, although nothing is wrong."""
+        sharing = self._context.options.share_tables
+        if sharing == "yes" and self.qos.verdict is Verdict.POLICY:
+            yield POLICY
+        if sharing != "no" and self._switch.lid is None and self._switch.first_try.is_set:
+            yield UNKNOWN_SWITCH
+
+    def put_to_sa(self, request: SaMad, terms: Terms) -> PendingLookup[SaMad]:
         """Put any request to the SA, without reading or updating the cache."""
-        return await self._requests.join(request, partial(self._sa.ask, request, terms.asker), terms).outcome()
+        return self._requests.join(request, partial(self._sa.ask, request, terms.asker), terms)
+
+    async def ask(self, request: SaMad, terms: Terms) -> SaMad:
+        return await self.put_to_sa(request, terms).outcome()
 
     async def probe(self, asker: Process) -> bool:
         return bool(await self._own_work.join("check", partial(self._sa.probe, asker)).outcome())
 
-    async def verify(self, key: PathKey, entry: CachedPath, asker: Process) -> Verdict:
+    async def verify(self, key: PathKey, entry: CachedPath, asker: Process) -> Verified:
         """Compare an entry with the SA's answer, and put the cache right."""
 
-        async def verify() -> Verdict:
-            async with self._sa.turn(asker):
+        async def verify() -> Verified:
+            async with self._sa.turn(Turn(asker.uid)):
                 path = await self.answers.refresh(key, asker)
-            if path:
-                self.tables.check(key, path)
-            return Verdict(not await self.answers.is_change(key, entry, path), path)
+            return Verified(not await self.answers.is_change(key, entry, path), path)
 
-        return await self._verdicts.join(key, verify).outcome()
+        return await self._verifications.join(key, verify).outcome()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
         self._misses.failures.clear()
@@ -254,6 +284,7 @@ class PathFinder:
 
     def flush(self) -> None:
         self.cache.clear()
+        self.qos.forget()
         self.tables.flush()
         self.forget(())
 

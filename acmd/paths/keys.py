@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from acmd.wire.ib import NO_GID, UNICAST_LIDS, Gid, names_port
 from acmd.wire.path import RECORD, PathRecord
-from acmd.wire.question import NO_QOS, Origin, Qos
+from acmd.wire.question import EPHEMERAL_PORTS, NO_QOS, Origin, Qos
 from acmd.wire.sa import Method, SaMad, path_query
 
 # The SA must give a path again after this long, since no echo shows a new SL, MTU or rate.
 SA_AGE_S = 15 * 60.0
 _ENDS = RECORD.only("dgid", "sgid", "dlid", "slid")
+# rdma_cm's service ID is a port space (IPoIB, TCP, UDP or IB) and then a port.
+_PORT_SPACES = (0x0002, 0x0106, 0x0111, 0x013F)
 
 
 class TableKey(NamedTuple):
@@ -26,6 +28,13 @@ class TableKey(NamedTuple):
     @property
     def query(self) -> SaMad:
         return path_query(PathRecord(sgid=self.sgid, pkey=self.pkey), self.qos, Method.GET_TABLE)
+
+    def for_all_ephemeral_ports(self) -> TableKey:
+        """If the service is an ephemeral port, the name that all of those have between them. Otherwise this name."""
+        space, port = divmod(self.qos.service_id or 0, 1 << 16)
+        if space not in _PORT_SPACES or port not in EPHEMERAL_PORTS:
+            return self
+        return self._replace(qos=self.qos._replace(service_id=space << 16 | EPHEMERAL_PORTS.start))
 
     def path_to(self, dgid: Gid) -> PathKey:
         return PathKey(self.sgid, self.slid, self.pkey, dgid, 0, self.qos)
@@ -67,7 +76,6 @@ class CachedPath:
     path: bytes
     given_at: float  # when its origin was asked for it
     origin: Origin
-    needs_checks: bool = False  # It is from a table that is not the SA's answer to this very question.
     needs_echo: bool = False  # Its origin does not confirm that the peer is there.
 
 

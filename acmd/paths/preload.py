@@ -7,12 +7,13 @@ from pathlib import Path
 
 import trio
 
+from acmd.base.containers import batches
 from acmd.config.lines import Problems
 from acmd.config.routes import DumpedPath, read_routes
 from acmd.host.interfaces import PortInfo
-from acmd.paths.answers import Answers, records_of
+from acmd.paths.answers import Answers
 from acmd.paths.keys import TableKey
-from acmd.paths.table import Table
+from acmd.paths.table import PATHS_AT_A_TIME, Table
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Origin
 
@@ -27,8 +28,10 @@ async def preload(file: Path, port: PortInfo, name: TableKey, answers: Answers) 
     routes = await trio.to_thread.run_sync(read_routes, file, problems, own, abandon_on_cancel=True)
     for message in problems.messages:
         log.warning("%s", message, extra={"bounded": True})
-    paths = (_path(route, port, name) for route in routes)
-    table = Table(Origin.PRELOAD, begun, await records_of(paths), needs_echo=True)
+    table = Table(Origin.PRELOAD, begun)
+    for batch in batches(routes, PATHS_AT_A_TIME):
+        table.add_paths(b"".join(_path(route, port, name) for route in batch))
+        await trio.lowlevel.checkpoint()
     answers.prune(table, mark)
     if name not in answers.cache.tables:  # The SA may have given a better one meanwhile.
         answers.install(name, table)

@@ -1,312 +1,279 @@
-"""Sharing tables with the other ports of a launch, by multicast.
+"""Sharing a table among the ports of one switch.
 
-A port joins the group once, but receives from it only during a burst that finds the SA crowded, so a node that is in
-no job is not woken. Nobody is elected and nothing is acknowledged: a port that misses packets fetches its own table.
+Switches forward by destination, so two ports on one switch, with like links and partitions, have the same path to every
+third port. One table therefore serves them all, and no port further away. Only a QoS policy can tell them apart.
+
+1. A port that is about to fetch its table says so in the multicast group, under a topic that names its switch, link and
+   partitions. The ports with the same topic put off their own fetch, and go on with queries.
+2. When the table has come, the port offers it in the group. It offers it once more, for ports that lost the first
+   packet or have only now begun their burst.
+3. Each port that wants the table asks for it by unicast, a few parts at a time, and asks again for a part that is lost.
+   Multicast would bring every port the tables of all switches.
+
+The table that arrives is an inferred one (see `table.py`). Each peer's GUID and LID are confirmed by an echo, and all
+else in a path comes from the SA's own answer to this port.
+
+Nobody is elected, and nobody waits for another port. So whatever is lost, a port ends by fetching its own table. A port
+that lies or floods costs a bounded amount: a burst takes only a few offers, and sends each part only a few times to
+each of a limited number of ports.
 """
 
 from __future__ import annotations
 
-import logging
 import math
 import random
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice, starmap
 
 import trio
 
+from acmd.base.containers import batches
 from acmd.base.tasks import Signal
-from acmd.fabric.groups import ask_until_agreed, group_address
 from acmd.fabric.sa import SaClient
-from acmd.host.interfaces import DeviceError, QueuePair, Remote
+from acmd.fabric.switch import Switch
+from acmd.host.interfaces import QueuePair, Remote
 from acmd.lookup.context import PortContext
-from acmd.lookup.errors import ResolveError
 from acmd.paths.burst import Burst
+from acmd.paths.group import SharingGroup
 from acmd.paths.keys import TableKey
 from acmd.paths.table import PATHS_AT_A_TIME, Table
-from acmd.paths.votes import Entry, TableToShare, Votes, is_at_full_speed, sl_and_lifetime
+from acmd.wire import sharing as wire
 from acmd.wire.format import Malformed
-from acmd.wire.ib import GUID, MTU_BYTES, UNICAST_LIDS, Gid, gid_text
-from acmd.wire.path import dlid_of, slid_of
-from acmd.wire.sa_records import Group, acm_mgid, join_request
-from acmd.wire.sharing import TOPIC, Kind, Message, lids_in_part, sharing_mgid, topic_of
-from acmd.wire.text import Trouble
+from acmd.wire.ib import FULL_MEMBER, GUID, MTU_BYTES, NO_GID
+from acmd.wire.question import Origin
+from acmd.wire.sharing import ENTRY, PART_NUMBER, Kind, Message
 
-log = logging.getLogger(__name__)
+MAX_EXCHANGES = 4  # at once, for one port and partition
+SECOND_OFFER_AFTER_S = 0.2
 
-MAX_LISTENERS = 4  # bursts of one port and partition
-MAX_PACKETS = 32768  # in one spell of listening; twice what a hundred tables of a full subnet take
-_CLOSED_FOR_S = 60.0  # after a flood, or a queue pair that failed
-_LAST_PARTS = 3  # A table counts as shared when one of these has come, since any one may be lost.
-_LONGEST_OBJECTION_DELAY_S = 0.2
-_TRIAL_S = 2.0
-# In a torus, about half of all pairs of ports have a second SL. So 16 fetchers that try two each rarely miss it.
-_PAIRS_DRAWN = 2
-# Each group of disputed entries costs a query, so only the largest are tried. The other peers are left to the SA.
-_MOST_DISPUTES = 4
-_SMALLEST_DISPUTE = 5
+MAX_OFFERS_TAKEN = 3
+PARTS_AT_A_TIME = 32
+_FIRST_WAIT_FOR_PARTS_S = 0.05  # It doubles whenever none has come.
+_LONGEST_TRANSFER_S = 3.0
+
+MAX_RECEIVERS = 256  # No switch has so many ports.
+MAX_COPIES = 4  # of the table, to one port
 
 
-class _Membership:
-    """The port's membership of one partition's group, and the queue pair that exists while somebody listens."""
+@dataclass
+class _Offer:
+    """The table that this port offers, and how many parts each port has had of it."""
 
-    def __init__(
-        self, context: PortContext, sa: SaClient, pkey: int, open_queue_pair: Callable[[int], Awaitable[QueuePair]]
-    ) -> None:
-        self._context = context
-        self._sa = sa
-        self._pkey = pkey
-        self._open_queue_pair = open_queue_pair
-        self._sender: tuple[QueuePair, Remote] | None = None
-        self._listeners_changed = Signal()
-        self.lids_per_part = lids_in_part(MTU_BYTES[context.options.min_mtu_code])
-        self.listeners: dict[bytes, Callable[[int, Message], None]] = {}  # by topic
-        self.trouble: Trouble | None = None
-        context.lifetime.spawn(self._run)
-
-    @contextmanager
-    def listening(self, topic: bytes, receive: Callable[[int, Message], None]) -> Iterator[None]:
-        self.listeners[topic] = receive
-        self._listeners_changed.notify()
-        try:
-            yield
-        finally:
-            if self.listeners.get(topic) is receive:
-                del self.listeners[topic]
-            self._listeners_changed.notify()
-
-    def send(self, message: Message) -> None:
-        if self._sender:
-            queue_pair, group = self._sender
-            try:
-                queue_pair.send(message.encode(), group)
-            except DeviceError as error:  # Any packet may be lost, so this is no reason to restart the port.
-                log.info("cannot send to the sharing group: %s", error)
-
-    async def _run(self) -> None:
-        group = await self._join()
-        while True:
-            self.trouble = None
-            await self._listeners_changed.wait_for(lambda: self.listeners)
-            try:
-                await self._listen(group)
-            except DeviceError as error:
-                self.trouble = Trouble(str(error), "see dmesg")
-            if self.trouble:
-                self._context.report(f"tables are not shared for a minute: {self.trouble}")
-                await trio.sleep(_CLOSED_FOR_S)
-
-    async def _join(self) -> Group:
-        options = self._context.options
-        codes = options.min_rate_code, options.min_mtu_code
-        mgid = sharing_mgid(acm_mgid(self._pkey, *codes))
-
-        def refused(why: str) -> None:
-            self.trouble = Trouble(f"the SA refuses to join {gid_text(mgid)}: {why}", "see the subnet manager's log")
-
-        request = join_request(self._context.info.gids[0], self._pkey, *codes, mgid=mgid)
-        return Group.decode((await ask_until_agreed(self._sa, request, refused)).data)
-
-    async def _listen(self, group: Group) -> None:
-        """Return when nobody listens any more, or after a flood."""
-        with closing(await self._open_queue_pair(self._pkey)) as queue_pair:
-            await queue_pair.attach(group.mgid, group.mlid)
-            self._sender = queue_pair, group_address(group)
-            try:
-                with trio.CancelScope() as receiving:
-                    self._context.lifetime.spawn(partial(self._cancel_when_unused, receiving))
-                    for _ in range(MAX_PACKETS):
-                        self._deliver(*await queue_pair.receive())
-                    self.trouble = Trouble("the group is flooded", "look for a port that sends to it")
-            finally:
-                self._sender = None
-
-    async def _cancel_when_unused(self, scope: trio.CancelScope) -> None:
-        await self._listeners_changed.wait_for(lambda: not self.listeners)
-        scope.cancel()
-
-    def _deliver(self, packet: bytes, sender: Remote) -> None:
-        try:
-            message = Message.decode(packet, self.lids_per_part)
-        except Malformed:
-            return
-        if sender.lid in UNICAST_LIDS and (receive := self.listeners.get(message.topic)):
-            receive(sender.lid >> self._context.info.lmc, message)
+    given_at: float
+    parts: list[bytes]
+    serial: int = field(default_factory=lambda: random.getrandbits(16))
+    sent_to: Counter[int] = field(default_factory=Counter)
 
 
-class Listener:
-    """One burst's part in sharing. `on_objection` is told why no shared table may be used in this launch."""
+@dataclass
+class _Transfer:
+    """The table that this port is taking from another."""
+
+    sender: Remote
+    offer: Message
+    parts: dict[int, bytes] = field(default_factory=dict)
+    age_s: float = math.inf
+    arrival: Signal = field(default_factory=Signal)
+
+    @property
+    def next_parts(self) -> list[int]:
+        missing = (number for number in range(self.offer.number) if number not in self.parts)
+        return list(islice(missing, PARTS_AT_A_TIME))
+
+    def has(self, numbers: list[int]) -> bool:
+        return all(number in self.parts for number in numbers)
+
+
+class Exchange:
+    """One burst's part in sharing. It lasts as long as the burst, and gives a table that it takes to `on_table`."""
 
     def __init__(
         self,
         context: PortContext,
-        membership: _Membership,
+        sa: SaClient,
+        group: SharingGroup,
         topic: bytes,
         burst: Burst,
-        on_objection: Callable[[Kind, str], None],
+        on_table: Callable[[Table], None],
     ) -> None:
         self._context = context
-        self._membership = membership
+        self._pace = sa.pace
+        self._group = group
         self._topic = topic
         self._burst = burst
-        self._on_objection = on_objection
-        self._votes = Votes()
-        self._sl_and_lifetime: tuple[int, int] | None = None
-        self._objections: set[Kind] = set()  # those that this port has made or heard
-        self._heard_objections: set[Kind] = set()
-        self.begun_at = trio.current_time()
-        burst.listen()
+        self._on_table = on_table
+        self._part_size = wire.part_size(MTU_BYTES[context.options.min_mtu_code])
+        self._offer: _Offer | None = None
+        self._transfer: _Transfer | None = None
+        self._offers_left = MAX_OFFERS_TAKEN  # It is 0 once the burst has a table.
+        context.lifetime.spawn(self._listen)
 
-    @property
-    def has_objections(self) -> bool:
-        return bool(self._objections)
+    async def _listen(self) -> None:
+        with self._group.listening(self._topic, self._receive):
+            while (now := trio.current_time()) < (end := self._burst.ends_at(now)):
+                await trio.sleep_until(end)
 
-    async def listen_while(self, wait: Callable[[], Awaitable[None]]) -> None:
-        with self._membership.listening(self._topic, self._receive):
-            await wait()
-        self._take_votes()
-
-    async def take_entries(self, ask: Callable[[bytes], Awaitable[bytes | None]]) -> list[Entry]:
-        """What the tables heard so far say of other ports. `ask` gets the SA's path from this port to a GUID.
-
-        Disputed entries are grouped by which tables lack them. A group is taken if this port reaches one of its
-        peers, drawn at random, at full speed.
-        """
-        port = self._context.info
-        own_guids = {gid[GUID] for gid in port.gids}  # No echo would show that their LID is wrong.
-        groups: defaultdict[frozenset[int], list[Entry]] = defaultdict(list)
-        for part in self._take_votes().entries_by_part(port.lmc):
-            for lacking, group in part.items():
-                groups[lacking] += [(lid, guid) for lid, guid in group if guid not in own_guids]
-            await trio.lowlevel.checkpoint()
-        entries = groups.pop(frozenset(), [])
-        for disputed in sorted(groups.values(), key=len)[-_MOST_DISPUTES:]:
-            path = await ask(random.choice(disputed)[1]) if len(disputed) >= _SMALLEST_DISPUTE else None
-            if path and is_at_full_speed(path, port):
-                entries += disputed
-        return entries
-
-    def _take_votes(self) -> Votes:
-        """From here on the port neither announces nor shares, and listens only for objections."""
-        votes = self._votes
-        self._votes = Votes()
-        self._burst.stop_listening()
-        return votes
-
-    def _receive(self, sender: int, message: Message) -> None:
-        port = self._context.info
-        if sender == port.lid >> port.lmc:
+    def _receive(self, message: Message, sender: Remote) -> None:
+        if self._context.info.owns_lid(sender.lid):
             return
-        if message.kind in (Kind.SECOND_SL, Kind.PORTS_DIFFER):
-            self._heard_objections.add(message.kind)
-            what = "a second SL or packet lifetime" if message.kind is Kind.SECOND_SL else "ephemeral ports differ"
-            self.object(message.kind, f"LID {sender << port.lmc} has seen {what}")
+        if message.kind is Kind.WANT:
+            self._send_parts(message, sender)
+        elif message.kind is Kind.PART:
+            self._take_part(message, sender)
+        elif self._offers_left and not self._transfer:
+            now = trio.current_time()
+            self._burst.defer(self._pace.latency_s(now), now)
+            if message.kind is Kind.OFFER and 0 < message.number <= math.ceil(wire.MAX_TABLE_BYTES / self._part_size):
+                self._offers_left -= 1
+                self._transfer = _Transfer(sender._replace(gid=self._gid_for(sender)), message)
+                self._context.lifetime.spawn(partial(self._take_table, self._transfer))
+
+    def _gid_for(self, sender: Remote) -> bytes:
+        """A multicast always has a GRH, but a packet to a port on the same switch needs one only if the ports do."""
+        return sender.gid if self._context.info.grh_required else NO_GID
+
+    # ---- Giving ----
+
+    def announce_fetch(self) -> None:
+        self._group.send(Message(Kind.FETCHING, self._topic))
+
+    async def offer(self, table: Table) -> None:
+        self._offers_left = 0
+        self._transfer = None
+        if table.class_count > wire.MAX_CLASSES or len(table) > wire.MAX_ENTRIES:
             return
-        if message.kind is Kind.TABLE:
-            self._compare((message.sl, message.lifetime), f"the table of LID {sender << port.lmc}")
-        if self._burst.is_listening:
-            if message.kind is Kind.TABLE:
-                self._votes.add(sender, message)
-            is_whole = message.kind is Kind.TABLE and message.part >= message.parts - _LAST_PARTS
-            self._burst.heard(sender, trio.current_time(), table=is_whole)
-
-    def compare_answer(self, path: bytes) -> None:
-        self._compare(sl_and_lifetime(path), "an answer of the SA")
-
-    def _compare(self, seen: tuple[int, int], where: str) -> None:
-        """Object if this SL and packet lifetime are not those of all the launch's paths so far."""
-        self._sl_and_lifetime = self._sl_and_lifetime or seen
-        if seen != self._sl_and_lifetime:
-            self.object(Kind.SECOND_SL, f"{where} has a second SL or packet lifetime")
-
-    def object(self, kind: Kind, why: str) -> None:
-        if kind not in self._objections:
-            self._objections.add(kind)
-            self._take_votes()
-            self._on_objection(kind, why)
-            self._context.lifetime.spawn(partial(self._tell_others, kind))
-
-    async def _tell_others(self, kind: Kind) -> None:
-        """Thousands of ports may object at once. Short delays are exponentially rare, so only a few get to send."""
-        earliness = math.log(1 - random.random()) / -math.log(len(UNICAST_LIDS))
-        await trio.sleep(_LONGEST_OBJECTION_DELAY_S * max(0, 1 - earliness))
-        if kind not in self._heard_objections:
-            self._membership.send(Message(kind, self._topic))
-
-    def announce(self) -> None:
-        if self._burst.is_listening:
-            self._membership.send(Message(Kind.ANNOUNCEMENT, self._topic))
-
-    async def share(self, table: Table, ask_between: Callable[[Gid, Gid], Awaitable[bytes | None]]) -> None:
-        """Send the port's own table to the group, or object if it has a second SL or packet lifetime.
-
-        Ports in the centre of a torus see only one SL. So the port then asks for paths between other ports, and objects
-        if one of those has a second.
-        """
-        is_wanted = self._burst.is_listening
-        self._take_votes()  # The port has no more use for the tables of others.
-        port = self._context.info
-        to_share = TableToShare(port)
-        for count, path in enumerate(table, 1):
-            if dlid_of(path) != port.lid:  # The path from a port to itself has no lifetime.
-                self._compare(sl_and_lifetime(path), "this port's table")
-                if is_wanted:
-                    to_share.add(path)
-            if count % PATHS_AT_A_TIME == 0:
-                await trio.lowlevel.checkpoint()
-        if is_wanted and not self._objections:
-            await self._send_parts(to_share.parts(self._membership.lids_per_part))
-            with suppress(ResolveError):
-                for _ in range(_PAIRS_DRAWN):
-                    between = await ask_between(table.draw(), table.draw()) if table and not self._objections else None
-                    if between and dlid_of(between) != slid_of(between):
-                        self._compare(sl_and_lifetime(between), "a path between two other ports")
-        if Kind.SECOND_SL in self._objections - self._heard_objections:
-            self._membership.send(Message(Kind.SECOND_SL, self._topic))  # There are few fetchers, so none delays.
-
-    async def _send_parts(self, parts: list[bytes]) -> None:
-        assert self._sl_and_lifetime, "a port listens only after the SA has answered it"
-        self._context.counters.sa.tables_shared += 1
-        for number, guids in enumerate(parts):
-            self._membership.send(Message(Kind.TABLE, self._topic, *self._sl_and_lifetime, number, len(parts), guids))
+        pieces = [wire.encode_classes(table.classes)]
+        for batch in batches(table.entries(), PATHS_AT_A_TIME):
+            pieces.append(b"".join(starmap(ENTRY.pack, batch)))
             await trio.lowlevel.checkpoint()
+        data = b"".join(pieces)
+        parts = [data[at : at + self._part_size] for at in range(0, len(data), self._part_size)]
+        self._offer = _Offer(table.given_at, parts)
+        message = Message(Kind.OFFER, self._topic, self._offer.serial, len(parts))
+        self._group.send(message)
+        await trio.sleep(SECOND_OFFER_AFTER_S)
+        self._group.send(message)
+
+    def _send_parts(self, want: Message, to: Remote) -> None:
+        offer = self._offer
+        if offer is None or want.serial != offer.serial:
+            return
+        age_s = trio.current_time() - offer.given_at
+        if age_s > wire.OLDEST_TABLE_S or (to.lid not in offer.sent_to and len(offer.sent_to) >= MAX_RECEIVERS):
+            return
+        self._context.counters.sa.tables_shared += not offer.sent_to
+        numbers = [number for (number,) in islice(PART_NUMBER.iter_unpack(want.data), PARTS_AT_A_TIME)]
+        offer.sent_to[to.lid] += len(numbers)
+        if offer.sent_to[to.lid] <= MAX_COPIES * len(offer.parts):
+            for number in numbers:
+                if number < len(offer.parts):
+                    age_ms = math.ceil(age_s * 1000)
+                    part = Message(Kind.PART, self._topic, offer.serial, number, age_ms, offer.parts[number])
+                    self._group.send(part, to)
+
+    # ---- Taking ----
+
+    def _take_part(self, part: Message, sender: Remote) -> None:
+        transfer = self._transfer
+        if transfer is None or (sender.lid, part.serial) != (transfer.sender.lid, transfer.offer.serial):
+            return
+        if part.number < transfer.offer.number and len(part.data) <= self._part_size:
+            transfer.parts[part.number] = part.data
+            transfer.age_s = min(transfer.age_s, part.age_ms / 1000)
+            transfer.arrival.notify()
+
+    async def _take_table(self, transfer: _Transfer) -> None:
+        begun = trio.current_time()
+        table = None
+        with trio.move_on_after(_LONGEST_TRANSFER_S):
+            await self._ask_for_parts(transfer)
+        if not transfer.next_parts:
+            # Each part left its sender after `begun`, so this never makes the table seem younger than it is.
+            table = await self._decode(transfer, begun - transfer.age_s)
+        if self._transfer is transfer:  # Otherwise the port's own table has come meanwhile.
+            self._transfer = None
+            if table:
+                self._offers_left = 0
+                self._on_table(table)
+
+    async def _ask_for_parts(self, transfer: _Transfer) -> None:
+        wait_s = _FIRST_WAIT_FOR_PARTS_S
+        while numbers := transfer.next_parts:
+            parts_before = len(transfer.parts)
+            data = b"".join(map(PART_NUMBER.pack, numbers))
+            self._group.send(Message(Kind.WANT, self._topic, transfer.offer.serial, data=data), transfer.sender)
+            with trio.move_on_after(wait_s):
+                await transfer.arrival.wait_for(partial(transfer.has, numbers))
+            if len(transfer.parts) == parts_before:
+                wait_s *= 2
+
+    async def _decode(self, transfer: _Transfer, given_at: float) -> Table | None:
+        table = Table(Origin.SHARED_TABLE, given_at, is_inferred=True)
+        try:
+            classes, entries = wire.split_table(b"".join(part for _, part in sorted(transfer.parts.items())))
+            if [table.add_class(path) for path in classes] != list(range(len(classes))):
+                raise Malformed("a table has a class twice")
+        except Malformed as error:
+            self._context.report(f"the table from LID {transfer.sender.lid} is not used: {error}")
+            return None
+        for batch in batches(ENTRY.iter_unpack(entries), PATHS_AT_A_TIME):
+            table.add_entries(batch)
+            await trio.lowlevel.checkpoint()
+        table.forget((), [transfer.sender.lid])  # The sender's path to itself is like no other port's path to it.
+        return table
 
 
 class Sharing:
-    """Owns the port's memberships of the sharing groups, one for each partition that has needed one."""
+    """Owns the port's memberships of the sharing groups, one for each partition."""
 
     def __init__(
-        self, context: PortContext, sa: SaClient, open_queue_pair: Callable[[int], Awaitable[QueuePair]]
+        self,
+        context: PortContext,
+        sa: SaClient,
+        switch: Switch,
+        open_queue_pair: Callable[[int], Awaitable[QueuePair]],
     ) -> None:
         self._context = context
         self._sa = sa
+        self._switch = switch
         self._open_queue_pair = open_queue_pair
-        self._memberships: dict[int, _Membership] = {}  # by P_Key
+        self._groups: dict[int, SharingGroup] = {}  # by P_Key
 
-    def join(self, pkey: int) -> _Membership:
-        if pkey not in self._memberships:
-            self._memberships[pkey] = _Membership(self._context, self._sa, pkey, self._open_queue_pair)
-        return self._memberships[pkey]
+    def group(self, pkey: int) -> SharingGroup:
+        """The partition's group. The first call joins it."""
+        if pkey not in self._groups:
+            self._groups[pkey] = SharingGroup(self._context, self._sa, pkey, self._open_queue_pair)
+        return self._groups[pkey]
 
-    def listener(self, name: TableKey, burst: Burst, on_objection: Callable[[Kind, str], None]) -> Listener | None:
+    def _can_share(self, pkey: int) -> bool:
+        """Two limited members of a partition cannot hear each other."""
+        return self._switch.lid is not None and bool(pkey & FULL_MEMBER)
+
+    async def join(self, pkey: int) -> None:
+        """Join ahead of any launch, in which that would lengthen the SA's queue."""
+        await self._switch.first_try.wait()
+        if self._can_share(pkey):
+            self.group(pkey)
+
+    def exchange(self, name: TableKey, burst: Burst, on_table: Callable[[Table], None]) -> Exchange | None:
+        """Begin to share for this burst, if the port can. An alias GUID's paths need not be those of the port."""
         port = self._context.info
-        membership = self.join(name.pkey)
-        if len(membership.listeners) >= MAX_LISTENERS:
+        if not self._can_share(name.pkey) or name.sgid[GUID] != port.gids[0][GUID]:
             return None
-        topic = topic_of(name.pkey, name.qos, port.mtu_code, port.rate_code, port.lmc)
-        return Listener(self._context, membership, topic, burst, on_objection)
-
-    async def try_group(self, pkey: int) -> Trouble | None:
-        """Send to the group under a topic that nobody else has, and wait for the adapter to deliver it back."""
-        membership = self.join(pkey)
-        message = Message(Kind.ANNOUNCEMENT, bytes(2) + random.randbytes(TOPIC.size - 2))
-        heard = trio.Event()
-        with membership.listening(message.topic, lambda *_: heard.set()), trio.move_on_after(_TRIAL_S):
-            await self._sa.known()
-            while not heard.is_set():
-                membership.send(message)
-                await trio.sleep(_TRIAL_S / 20)
-        if heard.is_set():
+        group = self.group(name.pkey)
+        if len(group.listeners) >= MAX_EXCHANGES:
             return None
-        return membership.trouble or Trouble("a packet to the group did not come back", "see the subnet manager's log")
+        topic = wire.topic_of(
+            port.partitions.values(),
+            name.qos,
+            switch_lid=self._switch.lid or 0,
+            pkey=name.pkey,
+            mtu_code=port.mtu_code,
+            rate_code=port.rate_code,
+            lmc=port.lmc,
+            grh_required=port.grh_required,
+        )
+        return Exchange(self._context, self._sa, group, topic, burst, on_table)

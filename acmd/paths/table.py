@@ -1,123 +1,181 @@
-"""A table: one path from this port to each other port, found by GID or by LID."""
+"""A table: one path from this port to each other port, found by GID or by LID.
+
+Most paths of a table differ only in their addresses, which are the peer's GUID and LID. Paths that agree in all else
+form a class, and a subnet seldom has more than eight. So a table holds each peer's addresses and the number of its
+class, and builds a path from that class's template when it is asked for.
+
+If the SA gave the table to this very port for this very partition, each class is its own template. Any other table is
+*inferred*: it came from another port of the same switch, or it names no partition. It then says only which peers are
+alike, and the SA must say what they are like. The first lookup in each class goes to the SA, and that answer becomes
+the template for the rest of the class. Switches forward by destination alone, so the peers that are alike for one port
+of a switch are alike for all of them.
+
+Nothing here awaits. A large table is filled in batches, so that its owner can serve clients in between.
+"""
 
 from __future__ import annotations
 
-import random
-import sys
 from array import array
-from bisect import bisect_left
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from functools import cached_property
-from itertools import compress
-from operator import eq
+from collections.abc import Collection, Iterable, Iterator
+from enum import Enum, auto
+from struct import Struct
+from typing import TypeAlias
 
 from acmd.paths.keys import CachedPath, PathKey
-from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid
-from acmd.wire.path import DGID, DLID, RECORD, dlid_of, for_service
+from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid, partition
+from acmd.wire.path import DGID, DLID, HOP_LIMIT, LIFETIME, MTU, RECORD, dlid_of, for_service, pkey_of, sl_of
 from acmd.wire.question import Origin
 
-_SIZE = RECORD.size
-_GUID_AT = DGID.start + GUID.start
-_NONE = 0xFFFF  # This number means that there is no path. No subnet has so many ports.
 PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each batch of this size.
+
+# This cuts a path at its two addresses. The three pieces around them are its class.
+_PIECES = Struct(f">{DGID.start + GUID.start}sQ{DLID.start - DGID.stop}sH{RECORD.size - DLID.stop}s")
+_Class: TypeAlias = tuple[bytes, bytes, bytes]
+Entry: TypeAlias = tuple[int, int, int]  # A peer's GUID, its LID, and the number of its class.
+_LID_BITS = 16
+_LID_MASK = (1 << _LID_BITS) - 1
+_SEVERAL_GUIDS = (1 << 64) - 1  # No port has this GUID.
+
+
+class Comparison(Enum):
+    """What an answer of the SA means for an inferred table."""
+
+    NOTHING_NEW = auto()
+    NEW_TEMPLATE = auto()
+    CONTRADICTION = auto()
+
+
+def _class_of(path: bytes) -> _Class:
+    before_guid, _, between, _, after_lid = _PIECES.unpack(path)
+    return before_guid, between, after_lid
+
+
+def _path_in(path_class: _Class, guid: int = 0, lid: int = 0) -> bytes:
+    before_guid, between, after_lid = path_class
+    return _PIECES.pack(before_guid, guid, between, lid, after_lid)
+
+
+def _guid_of(gid: Gid) -> int:
+    return int.from_bytes(gid[GUID], "big")
 
 
 class Table:
-    """It is kept in flat arrays, since dictionaries of 48,000 paths take four times the memory.
+    """`given_at` is when the SA was asked for it, by whichever port."""
 
-    `_guids` is sorted, and `_by_guid` has the number of each one's path. A forgotten path has DLID 0 in `_dlids`.
-    """
-
-    def __init__(
-        self, origin: Origin, given_at: float, records: bytes, *, needs_checks: bool = False, needs_echo: bool = False
-    ) -> None:
+    def __init__(self, origin: Origin, given_at: float, *, is_inferred: bool = False) -> None:
         self.origin = origin
         self.given_at = given_at
         self.used_at = given_at
-        self.needs_checks = needs_checks
-        self.needs_echo = needs_echo
-        self.has_passed_checks = False  # in any burst
-        self._index(records)
+        self.is_inferred = is_inferred
+        # Only the SA's own answer to this port shows that a peer is in the partition, and at that LID.
+        self.needs_echo = is_inferred or origin is Origin.PRELOAD
+        self._classes: list[_Class] = []
+        self._class_numbers: dict[_Class, int] = {}
+        self._templates: list[_Class | None] = []
+        self._peers: dict[int, int] = {}  # For each GUID, this has the class's number above the LID.
+        self._guid_at = array("Q")  # by LID
 
-    def _index(self, paths: bytes) -> None:
-        """Of several paths to one GUID, the first counts. No step but the one for bad LIDs loops in Python."""
-        self._paths = paths = paths[: _NONE * _SIZE]
-        guids = array("Q", paths)[_GUID_AT // 8 :: _SIZE // 8]
-        self._dlids = dlids = array("H", paths)[DLID.start // 2 :: _SIZE // 2]
-        if sys.byteorder == "little":
-            guids.byteswap()
-            dlids.byteswap()
-        self._by_guid = array("H", sorted(range(len(guids)), key=guids.__getitem__))
-        self._guids = array("Q", map(guids.__getitem__, self._by_guid))
-        for repeated in compress(self._by_guid[1:], map(eq, self._guids, self._guids[1:])):
-            dlids[repeated] = 0
-        if self.highest_lid not in UNICAST_LIDS:
-            self._dlids = array("H", (dlid if dlid in UNICAST_LIDS else 0 for dlid in dlids))
-        self._count = len(dlids) - self._dlids.count(0)
+    # ---- Filling ----
+
+    def add_class(self, path: bytes) -> int:
+        """Return the number of this path's class, which is added if it is new."""
+        return self._number_of(_class_of(path))
+
+    def _number_of(self, path_class: _Class) -> int:
+        number = self._class_numbers.get(path_class)
+        if number is None:
+            number = self._class_numbers[path_class] = len(self._classes)
+            self._classes.append(path_class)
+            self._templates.append(None if self.is_inferred else path_class)
+        return number
+
+    def add_paths(self, records: bytes) -> None:
+        pieces = _PIECES.iter_unpack(records)
+        self.add_entries((guid, lid, self._number_of((a, b, c))) for a, guid, b, lid, c in pieces)
+
+    def add_entries(self, entries: Iterable[Entry]) -> None:
+        """Of several entries for one GUID, the first counts. One with an impossible LID is left out."""
+        peers = self._peers
+        guid_at = self._guid_at
+        for guid, lid, number in entries:
+            if lid in UNICAST_LIDS and guid not in peers:
+                peers[guid] = number << _LID_BITS | lid
+                if lid >= len(guid_at):
+                    guid_at.frombytes(bytes(guid_at.itemsize * (lid + PATHS_AT_A_TIME - len(guid_at))))
+                guid_at[lid] = _SEVERAL_GUIDS if guid_at[lid] else guid
+
+    # ---- Reading ----
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._peers)
 
     def __iter__(self) -> Iterator[bytes]:
-        return (self._path(number) for number, dlid in enumerate(self._dlids) if dlid)
+        """The paths that can be served. The table may change between one and the next."""
+        for guid, lid, number in self.entries():
+            if template := self._templates[number]:
+                yield _path_in(template, guid, lid)
+
+    def entries(self) -> Iterator[Entry]:
+        for guid in list(self._peers):
+            if place := self._peers.get(guid):
+                yield guid, place & _LID_MASK, place >> _LID_BITS
 
     @property
-    def size_bytes(self) -> int:
-        return (_SIZE + self._guids.itemsize + 3 * self._dlids.itemsize) * len(self._guids)
+    def class_count(self) -> int:
+        return len(self._classes)
 
     @property
-    def highest_lid(self) -> int:
-        return max(self._dlids, default=0)
+    def classes(self) -> list[bytes]:
+        """A path of each class, with no addresses."""
+        return [_path_in(path_class) for path_class in self._classes]
 
-    def _path(self, number: int) -> bytes:
-        return self._paths[number * _SIZE : (number + 1) * _SIZE]
+    def lists(self, gid: Gid) -> bool:
+        return _guid_of(gid) in self._peers
 
-    def _number_of(self, gid: Gid) -> int:
-        """Only the GUID counts."""
-        guid = int.from_bytes(gid[GUID], "big")
-        at = bisect_left(self._guids, guid)
-        return self._by_guid[at] if at < len(self._guids) and self._guids[at] == guid else _NONE
-
-    @cached_property
-    def _by_lid(self) -> array[int]:
-        """A LID that alias GUIDs share has no path here, since only the SA knows which is the port's own."""
-        lids = [dlid_of(self._path(number)) for number in range(len(self._dlids))]
-        numbers = array("H", [_NONE]) * (max(lids, default=0) + 1)
-        seen = set()
-        for number, lid in enumerate(lids):
-            numbers[lid] = _NONE if lid in seen else number
-            seen.add(lid)
-        return numbers
+    def _guid_with(self, lid: int) -> int:
+        return self._guid_at[lid] if lid < len(self._guid_at) else 0
 
     def find(self, key: PathKey) -> CachedPath | None:
-        """Under LMC a port has further LIDs, with paths of their own. The table does not answer for those."""
-        if key.dgid != NO_GID:
-            number = self._number_of(key.dgid)
-        else:
-            number = self._by_lid[key.dlid] if key.dlid < len(self._by_lid) else _NONE
-        if number == _NONE or not self._dlids[number]:
+        """Under LMC a port has further LIDs, with paths of their own, and the table does not answer for those.
+
+        Nor does it answer for a LID that alias GUIDs share, since only the SA knows which is the port's own.
+        """
+        guid = _guid_of(key.dgid) if key.dgid != NO_GID else self._guid_with(key.dlid)
+        place = self._peers.get(guid)
+        if place is None or (template := self._templates[place >> _LID_BITS]) is None:
             return None
-        path = self._path(number)
+        path = _path_in(template, guid, place & _LID_MASK)
         if not key.is_answered_by(path):
             return None
-        if self.needs_checks:
+        if key.qos.service_id:
             path = for_service(path, key.qos.service_id)
-        return CachedPath(path, self.given_at, self.origin, self.needs_checks, self.needs_echo)
+        return CachedPath(path, self.given_at, self.origin, self.needs_echo)
 
-    def draw(self) -> Gid:
-        """The GID of a port at random. The table must not be empty."""
-        return self._path(random.choice([number for number, dlid in enumerate(self._dlids) if dlid]))[DGID]
+    # ---- Changing ----
+
+    def compare(self, answer: bytes) -> Comparison:
+        """Compare the SA's answer with the class of its peer, and make it that class's template if it has none."""
+        place = self._peers.get(_guid_of(answer[DGID]))
+        if not self.is_inferred or place is None or place & _LID_MASK != dlid_of(answer):
+            return Comparison.NOTHING_NEW
+        number = place >> _LID_BITS
+        listed = _path_in(self._classes[number])
+        if answer[MTU : LIFETIME + 1] != listed[MTU : LIFETIME + 1] or answer[HOP_LIMIT] != listed[HOP_LIMIT]:
+            return Comparison.CONTRADICTION
+        # Each partition has an SL of its own. Within one, another SL is either a change that may concern this peer
+        # alone, or was drawn at random, as under dfsssp. Either way a later answer makes a safer template.
+        is_same_partition = partition(pkey_of(answer)) == partition(pkey_of(listed))
+        if self._templates[number] or (is_same_partition and sl_of(answer) != sl_of(listed)):
+            return Comparison.NOTHING_NEW
+        self._templates[number] = _class_of(answer)
+        return Comparison.NEW_TEMPLATE
+
+    def clear(self) -> None:
+        self._peers.clear()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
-        for gid in gids:
-            if (number := self._number_of(gid)) != _NONE:
-                self._forget(number)
-        for lid in filter(None, lids):
-            with suppress(ValueError):
-                while True:
-                    self._forget(self._dlids.index(lid))
-
-    def _forget(self, number: int) -> None:
-        self._count -= bool(self._dlids[number])
-        self._dlids[number] = 0
+        guids = [_guid_of(gid) for gid in gids] + [self._guid_with(lid) for lid in lids]
+        if _SEVERAL_GUIDS in guids:
+            guids += [guid for guid, place in self._peers.items() if place & _LID_MASK in lids]
+        for guid in guids:
+            self._peers.pop(guid, None)

@@ -62,8 +62,8 @@ class UncachedRequests:
         """The round trip, or None if no reply comes."""
 
         async def echo() -> float | None:
-            sent = self._paths.confirmations.echoes.start(path, asker.uid, trio.current_time())
-            await sent.wait()
+            sent = self._paths.confirmations.echoes.start(path, asker.uid)
+            await sent.ended.wait()
             return None if sent.confirmed_at is None else sent.round_trip_s
 
         return await self._run(echo, asker)

@@ -2,6 +2,10 @@
 
 Each request gets one reply, in one write and in order, because stock clients all send transaction ID 0. A client is
 read only while it has no lookup under way and no unsent reply, so it cannot make the daemon buffer more than one read.
+
+The hit path is `_take_turn` and `_serve_idle`: read every ready client, look each request up in the memo, and write the
+replies, all without going through trio. A trio stream for each client, or decoding each request, is several times
+slower than ibacm. Any other request goes to `Requests`, and its reply comes back at once or through `_send_late`.
 """
 
 from __future__ import annotations
@@ -23,8 +27,7 @@ from acmd.keeper.connections import hang_up
 from acmd.node.resolver import Resolver
 from acmd.serve.admission import Admission, owner_of
 from acmd.serve.connection import READ_SIZE, Connection, Parked, read_each, write_each
-from acmd.serve.pauses import Pauses
-from acmd.serve.requests import Deferred, Paused, Requests, Resume
+from acmd.serve.requests import Requests
 from acmd.wire import acm
 from acmd.wire.format import Malformed
 
@@ -55,8 +58,6 @@ class Clients:
         self.connections: dict[int, Connection] = {}
         self.requests_by_fd: Counter[int] = Counter()
         self.dropped = 0
-        self._waiting = 0  # requests that are paused, or whose task has yet to end
-        self._pauses = Pauses(self._resume, resolver.catch_up)
         # The clients with nothing buffered or waiting, each with the memo's replies for its audience.
         self._idle: dict[int, dict[bytes, bytes]] = {}
         self._partial_since: dict[Connection, float] = {}
@@ -68,10 +69,9 @@ class Clients:
             self._port_events.register(self._event_fd, select.POLLIN)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._expire_partial_requests)
-            self._nursery.start_soon(self._pauses.run)
-            self._nursery.start_soon(self.admission.run)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._expire_partial_requests)
+            nursery.start_soon(self.admission.run)
             task_status.started()
             while True:
                 await trio.lowlevel.wait_readable(self._epoll.fileno())
@@ -173,7 +173,7 @@ class Clients:
 
     def _linger(self, batch: int) -> list[tuple[int, int]]:
         """Wait a moment for the next request, unless that would delay a pending lookup."""
-        if self._waiting or self._resolver.expects_replies:
+        if self._resolver.expects_replies:
             return []
         poll = self._epoll.poll
         until = monotonic() + _SPIN_S
@@ -258,36 +258,18 @@ class Clients:
     def _answer(self, client: Connection, request: bytes) -> None:
         self.requests_by_fd[client.fd] += 1
         client.waiting = request  # if a bug raises below, `release` still finds the request and refuses it
-        self._take(client, self._requests.answer(request, client))
-
-    def _take(self, client: Connection, reply: bytes | Paused | Deferred) -> None:
+        reply = self._requests.answer(request, client, self._send_late)
         if isinstance(reply, bytes):
             client.waiting = b""
             client.outbox = reply
-            return
-        self._waiting += 1
-        if isinstance(reply, Paused):
-            self._pauses.add((client, reply.resume), reply.callbacks)
         else:
-            client.task_scope = trio.CancelScope()
-            self._nursery.start_soon(self._await_reply, client, reply, client.task_scope)
+            client.lookup = reply
 
-    def _resume(self, batch: list[tuple[Connection, Resume]], now: float) -> None:
-        """The replies are written one right after another, since a write costs more if it has to wake a core."""
-        self._waiting -= len(batch)
-        present = [(client, resume) for client, resume in batch if client.waiting]
-        for client, resume in present:
-            self._take(client, resume(now))
-        for client, _ in present:
-            self._advance(client)
-
-    async def _await_reply(self, client: Connection, deferred: Deferred, scope: trio.CancelScope) -> None:
-        with scope:
-            reply = await deferred()
-        self._waiting -= 1
-        if client.waiting:
-            self._take(client, reply)
-            self._advance(client)
+    def _send_late(self, client: Connection, reply: bytes) -> None:
+        client.waiting = b""
+        client.lookup = None
+        client.outbox = reply
+        self._advance(client)
 
     def _watch(self, client: Connection, events: int) -> None:
         if client.events != events:
@@ -304,8 +286,8 @@ class Clients:
 
     def _close(self, client: Connection) -> None:
         client.waiting = b""
-        if client.task_scope:
-            client.task_scope.cancel()
+        if client.lookup:
+            self._resolver.abandon(client.lookup)
         del self.connections[client.fd]
         self._idle.pop(client.fd, None)
         self._partial_since.pop(client, None)

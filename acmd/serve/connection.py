@@ -9,10 +9,9 @@ from enum import IntEnum, auto
 from itertools import repeat
 from typing import NamedTuple
 
-import trio
-
 from acmd.host.os.askers import Process
 from acmd.host.os.sockets import Credentials, shares_our_network
+from acmd.node.resolver import Waiting
 
 LIBRDMACM_SOCKET = "ibacm.sock"
 IB_ACME_SOCKET = "ibacm-unix.sock"
@@ -57,7 +56,7 @@ class Connection:
         self.inbox = parked.inbox
         self.outbox = parked.outbox
         self.waiting = b""  # the request that is being looked up
-        self.task_scope: trio.CancelScope | None = None  # of the latest lookup that needed a task
+        self.lookup: Waiting | None = None  # that request, at the resolver
         self.events = select.EPOLLIN  # what epoll watches it for
 
 

@@ -2,40 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Callable
 
 import trio
 
 from acmd.config.options import Options
 from acmd.lookup.context import Counters, perf_counters
 from acmd.lookup.errors import ResolveError
-from acmd.lookup.pending import Wait
+from acmd.lookup.terms import Caller, Terms
 from acmd.node.inquiry import Answer, Inquiry
 from acmd.node.node import Node
-from acmd.node.resolver import Resolver
+from acmd.node.resolver import Outcome, Resolver, Waiting
 from acmd.serve.connection import Audience, Connection
 from acmd.serve.memo import Memo
 from acmd.wire import acm
 from acmd.wire.acm import EndpointInfo, EndpointQuery, PerfCounters, PerfQuery, Status
 from acmd.wire.address import Address
-from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
 
 PROVIDER = "acmd"
 
-Deferred: TypeAlias = Callable[[], Awaitable[bytes]]
-Resume: TypeAlias = Callable[[float], bytes | Deferred]  # The argument is the current time.
-
-
-@dataclass(slots=True)
-class Paused:
-    """A request whose wait is sure to end soon, and so needs no task."""
-
-    callbacks: list[Callable[[], None]]  # called when it is time to resume
-    resume: Resume
+Send = Callable[[Connection, bytes], None]
 
 
 class EndpointQueries:
@@ -93,17 +80,22 @@ class Requests:
             if options.server_mode not in ("loop", "open"):  # with these, ib_acme has only TCP
                 self._hidden_from.add(Audience.TCP)
 
-    def answer(self, message: bytes, client: Connection) -> bytes | Paused | Deferred:
-        """The reply if it needs no waiting, or else the way to wait for it."""
+    def answer(self, message: bytes, client: Connection, send_later: Send) -> bytes | Waiting:
+        """Return the reply if it needs no waiting. Otherwise it goes to `send_later`."""
         try:
             request = acm.decode_request(message)
         except acm.BadRequest as error:
             self._resolver.count_refusal(error.status)
             return acm.refusal(message, error.status)
         if isinstance(request, acm.Resolve):
-            return self._resolve(message, request, client)
+            inquiry = self._inquiry(request, client)
+            if inquiry is None:
+                self._resolver.count_refusal(None)
+                return acm.refusal(message, Status.ENODATA)
+            return self._ask(message, inquiry, client, send_later)
         if isinstance(request, acm.SaQuery):
-            return partial(self._query_sa, message, request.record, client)
+            inquiry = Inquiry(acm.question_of(request.record), Terms(client.process), verbatim=request.record)
+            return self._ask(message, inquiry, client, send_later)
         if isinstance(request, PerfQuery):
             self.memo.settle()
             counters = self._endpoints.counters(request)
@@ -111,40 +103,17 @@ class Requests:
         endpoint = self._endpoints.endpoint(request)
         return acm.endpoint_reply(message, endpoint) if endpoint else acm.error_reply(message, Status.EINVAL)
 
-    def _resolve(self, message: bytes, request: acm.Resolve, client: Connection) -> bytes | Paused | Deferred:
-        librdmacm = request.fits_librdmacm and client.audience is not Audience.IB_ACME
-        hidden = librdmacm and client.audience in self._hidden_from
-        if hidden or (client.audience is Audience.CONTAINED and self._depends_on_host(request.question)):
-            self._resolver.count_refusal(None)
-            return acm.refusal(message, Status.ENODATA)
-        inquiry = Inquiry(
-            request.question,
-            asker=client.process,
-            may_wait=not request.nodelay,
-            cached_only=librdmacm and client.audience in self._go_on_to_kernel and not request.has_hint,
-            librdmacm=librdmacm,
-        )
-        now = trio.current_time()
-        try:
-            outcome = self._resolver.begin(inquiry, now)
-        except ResolveError as error:
-            return _failure(message, error)
-        if isinstance(outcome, Answer):
-            return self._success(message, outcome, client, now)
-        if outcome.callbacks is None:
-            return partial(self._finish, message, inquiry, outcome, client)
-        return Paused(outcome.callbacks, partial(self._resume, message, inquiry, client, now))
-
-    def _resume(
-        self, message: bytes, inquiry: Inquiry, client: Connection, since: float, now: float
-    ) -> bytes | Deferred:
-        try:
-            outcome = self._resolver.resume(inquiry, since, now)
-        except ResolveError as error:
-            return _failure(message, error)
-        if isinstance(outcome, Answer):
-            return self._success(message, outcome, client, now)
-        return partial(self._finish, message, inquiry, outcome, client)
+    def _inquiry(self, request: acm.Resolve, client: Connection) -> Inquiry | None:
+        """None means that this client is not served such a request."""
+        audience = client.audience
+        is_librdmacm = request.fits_librdmacm and audience is not Audience.IB_ACME
+        if is_librdmacm and audience in self._hidden_from:
+            return None
+        if audience is Audience.CONTAINED and self._depends_on_host(request.question):
+            return None
+        caller = Caller.LIBRDMACM if is_librdmacm else Caller.TOOL
+        cached_only = is_librdmacm and audience in self._go_on_to_kernel and not request.has_hint
+        return Inquiry(request.question, Terms(client.process, caller, not request.nodelay, cached_only))
 
     def _depends_on_host(self, question: Question) -> bool:
         """Whether the answer rests on the host's addresses and routes, which mean nothing inside a container.
@@ -155,24 +124,21 @@ class Requests:
             return not self._endpoints.is_assigned(question.source)
         return question.dest is not None
 
-    async def _finish(self, message: bytes, inquiry: Inquiry, wait: Wait, client: Connection) -> bytes:
-        try:
-            answer = await self._resolver.finish(inquiry, wait)
-        except ResolveError as error:
-            return _failure(message, error)
-        return self._success(message, answer, client, trio.current_time())
+    def _ask(self, message: bytes, inquiry: Inquiry, client: Connection, send_later: Send) -> bytes | Waiting:
+        def reply_later(outcome: Outcome, now: float) -> None:
+            send_later(client, self._reply(message, inquiry, client, outcome, now))
 
-    def _success(self, message: bytes, answer: Answer, client: Connection, now: float) -> bytes:
-        reply = acm.path_reply(message, answer.path, answer.chosen_source)
-        self.memo.remember(client.audience, message, reply, answer, now)
-        return reply
+        now = trio.current_time()
+        outcome = self._resolver.ask(inquiry, reply_later, now)
+        return outcome if isinstance(outcome, Waiting) else self._reply(message, inquiry, client, outcome, now)
 
-    async def _query_sa(self, message: bytes, record: PathRecord, client: Connection) -> bytes:
-        try:
-            return acm.sa_query_reply(message, Status.SUCCESS, await self._resolver.query_sa(record, client.process))
-        except ResolveError as error:
-            return acm.sa_query_reply(message, error.status)
-
-
-def _failure(message: bytes, error: ResolveError) -> bytes:
-    return acm.error_reply(message, error.status, ack=error.step is Step.ENDPOINT)
+    def _reply(self, message: bytes, inquiry: Inquiry, client: Connection, outcome: Outcome, now: float) -> bytes:
+        if isinstance(outcome, Answer):
+            if inquiry.verbatim:
+                return acm.sa_query_reply(message, Status.SUCCESS, outcome.path)
+            reply = acm.path_reply(message, outcome.path, outcome.chosen_source)
+            self.memo.remember(client.audience, message, reply, outcome, now)
+            return reply
+        if inquiry.verbatim:
+            return acm.sa_query_reply(message, outcome.status)
+        return acm.error_reply(message, outcome.status, ack=outcome.step is Step.ENDPOINT)

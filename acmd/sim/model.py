@@ -14,6 +14,7 @@ from acmd.wire.path import DGID, DLID, MASK_BITS, PathRecord
 
 SUBNET_PREFIX = bytes.fromhex("fe80000000000000")
 SUBNET_TIMEOUT = 18  # about a second
+PORTS_PER_SWITCH = 32
 _FIRST_GUID = 0x0002C90300000001
 _FIRST_IP = ip_address("198.18.0.0")  # set aside for benchmarks
 
@@ -47,6 +48,7 @@ def number_of_address(address: Address) -> int | None:
 class SimPort:
     number: int
     lid: int
+    switch: int = 0
     up: bool = True
     pkeys: tuple[int, ...] = (0xFFFF,)
     runs_ibacm: bool = True
@@ -55,6 +57,7 @@ class SimPort:
     mtu_code: int = 5  # 4096 bytes
     rate_code: int = 17  # 200 Gb/s
     grh_required: bool = False
+    is_virtual: bool = False  # NVIDIA's SM gives the paths to and from a virtual port hop limit 2.
     description: bytes | None = None  # None stands for the usual one, such as "node00007 sim0".
 
     @property
@@ -73,11 +76,11 @@ class SimPort:
 
 
 class Topology:
-    """Node N has LID N + 1, the address 198.18.0.0 + N and the name nodeNNNNN."""
+    """Node N has LID N + 1, the address 198.18.0.0 + N and the name nodeNNNNN, and is on switch N // 32."""
 
     def __init__(self, nodes: int, lmc: int) -> None:
         self.lmc = lmc
-        self.ports = [SimPort(number, number + 1 << lmc) for number in range(nodes + 1)]
+        self.ports = [SimPort(number, number + 1 << lmc, number // PORTS_PER_SWITCH) for number in range(nodes + 1)]
         self.moved: dict[Address, int] = {}
         self.aliases: dict[Gid, int] = {}  # Further GIDs of a node, or of ports that it is the router for.
         self.traffic: Counter[str] = Counter()  # The packets sent, by kind. The SA counts its own.
@@ -101,20 +104,32 @@ class Topology:
 
 @dataclass
 class SimPaths:
-    """The routing and the QoS policy.
+    """The routing, the partitions' SLs and the QoS policy.
 
-    `sl_rule` is given the source port, the destination port and the service ID. It returns the SL, or None to leave
-    that to the other rules. It can stand for a routing engine too, so setting it does not turn QoS on.
+    Switches forward by destination, so what the routing decides depends on the source's switch and not on its port.
+    `sl_rule` is a rule of the policy. It is given the source port, the destination port and the service ID, and
+    returns the SL, or None to leave that to the other rules.
     """
 
     topology: Topology
+    # These make up the policy.
     sl_by_service: dict[int, int] | None = None  # None means that QoS is off.
     sl_by_class: dict[int, int] = field(default_factory=dict)  # This applies only to a query that names a QoS class.
     sl_rule: Callable[[SimPort, SimPort, int], int | None] | None = None
     default_sl: int = 0
+    # These do not.
+    sl_by_partition: dict[int, int] = field(default_factory=dict)
+    sl_by_switches: Callable[[int, int], int] | None = None  # This is added to the SL, as under torus-2QoS.
+    # The routes that cross a degraded link have a rate code here, by the source's switch and the destination's number.
+    degraded: dict[tuple[int, int], int] = field(default_factory=dict)
     drawn_sls: int = 1  # Above 1, each answer has one of that many SLs at random, as under dfsssp.
     errors: int = 0  # OpenSM logs one for each port that the asker can see and the table's partition lacks.
     chance: random.Random = field(default_factory=lambda: random.Random(1))
+
+    @property
+    def has_policy(self) -> bool:
+        rules = self.sl_by_service or self.sl_by_class or self.sl_rule or self.default_sl
+        return self.sl_by_service is not None and bool(rules)
 
     def path(self, port: SimPort, asked: PathRecord, mask: int = 0) -> bytes | None:
         """Return the true answer at this moment, or None if there is no path."""
@@ -126,20 +141,30 @@ class SimPaths:
         pkey = asked.pkey or _first_common(port, dest)
         if not port.reaches(dest, pkey):
             return None
+        sl = self._sl(port, dest, asked._replace(pkey=pkey), mask)
+        if mask & MASK_BITS["sl"]:
+            if asked.sl != sl and (self.has_policy or self.drawn_sls > 1):
+                return None
+            sl = asked.sl
+        is_routed = asked.dgid != NO_GID and asked.dgid[:8] != port.gid[:8]
         return PathRecord(
             dgid=dest.gid if asked.dgid == NO_GID else asked.dgid,
             sgid=port.gid,
             dlid=asked.dlid or dest.lid,
             slid=asked.slid or port.lid,
             pkey=pkey,
-            sl=self._sl(port, dest, asked, mask),
+            sl=sl,
             mtu=EXACTLY | min(port.mtu_code, dest.mtu_code),
-            rate=EXACTLY | min(port.rate_code, dest.rate_code, key=RATE_GBPS.__getitem__),
+            rate=EXACTLY | self._rate_code(port, dest),
             lifetime=EXACTLY | (0 if dest is port else SUBNET_TIMEOUT),
             reversible=True,
-            hop_limit=0 if asked.dgid == NO_GID or asked.dgid[:8] == port.gid[:8] else 255,  # through a router
+            hop_limit=255 if is_routed else 2 if port.is_virtual or dest.is_virtual else 0,
             service_id=asked.service_id,
         ).encode()
+
+    def _rate_code(self, port: SimPort, dest: SimPort) -> int:
+        between = self.degraded.get((port.switch, dest.number), port.rate_code)
+        return min(port.rate_code, between, dest.rate_code, key=RATE_GBPS.__getitem__)
 
     def _sl(self, port: SimPort, dest: SimPort, asked: PathRecord, mask: int) -> int:
         if self.sl_rule and (sl := self.sl_rule(port, dest, asked.service_id)) is not None:
@@ -148,7 +173,10 @@ class SimPaths:
             return self.chance.randrange(self.drawn_sls)
         if mask & MASK_BITS["qos_class"] and asked.qos_class in self.sl_by_class:
             return self.sl_by_class[asked.qos_class]
-        return (self.sl_by_service or {}).get(asked.service_id, self.default_sl)
+        if self.has_policy:
+            return (self.sl_by_service or {}).get(asked.service_id, self.default_sl)
+        routed = self.sl_by_switches(port.switch, dest.switch) if self.sl_by_switches else 0
+        return self.default_sl + routed + self.sl_by_partition.get(partition(asked.pkey), 0)
 
     def table(self, port: SimPort, asked: PathRecord, mask: int) -> bytes:
         """Return the paths to all ports. Most differ only in GID and LID, so each kind is worked out only once."""
@@ -159,7 +187,8 @@ class SimPaths:
         paths = []
         for gid, dest in ends:
             sl = self._sl(port, dest, asked, mask)
-            kind = (sl, dest is port, dest.up, dest.pkeys, dest.mtu_code, dest.rate_code)
+            rate_code = self._rate_code(port, dest)
+            kind = (sl, dest is port, dest.up, dest.pkeys, dest.mtu_code, rate_code, dest.is_virtual)
             if kind not in models:
                 models[kind] = self.path(port, asked._replace(dgid=gid), mask), bool(_first_common(port, dest))
             model, visible = models[kind]

@@ -15,11 +15,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import trio
-from construct import Bytes, Int8ub, Int16ub, Int64ub
 
 from acmd.sim.model import SUBNET_PREFIX, SUBNET_TIMEOUT, SimPaths, SimPort, node_name
-from acmd.wire.format import Format
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, UNICAST_LIDS, Gid
+from acmd.wire.node_record import NODE_RECORD
 from acmd.wire.path import RECORD, PathRecord
 from acmd.wire.sa import (
     BUSY,
@@ -34,10 +33,13 @@ from acmd.wire.sa import (
     SaMad,
 )
 from acmd.wire.sa_records import INFORM_INFO, MEMBER_RECORD, SERVICE_RECORD, Registration
+from acmd.wire.switch import LINK_RECORD, SWITCH_INFO_RECORD
 
 # OpenSM's CPU time for a query and for each path of a table, as measured with one thread.
 QUERY_S = 38e-6
 TABLE_PATH_S = 1.2e-6
+# With several threads it shares out the tables, but queries contend for locks and take this long between them.
+THREADED_QUERY_S = 20e-6
 # OpenSM drops what arrives while its queue is longer than this, which is its max_msg_fifo_timeout.
 LONGEST_QUEUE_S = 10.0
 # The kernel's time to send or receive one packet is a guess, since it has not been measured on hardware.
@@ -54,20 +56,9 @@ LONGEST_TRANSFER_S = 40.0
 
 _NO_RESOURCES = 0x100
 _UNSUPPORTED = 0x0C
-_NODE_RECORD_ATTRIBUTE = 0x11
 _BY_LID = 1 << 0
 _BY_PORT_GUID = 1 << 8
-_NODE_RECORD = Format(
-    "lid" / Int16ub,
-    "reserved_and_versions" / Bytes(4),
-    "node_type" / Int8ub,
-    "port_count" / Int8ub,
-    "system_guid" / Int64ub,
-    "node_guid" / Int64ub,
-    "port_guid" / Int64ub,
-    "device" / Bytes(12),
-    "description" / Bytes(64),
-)
+_FIRST_SWITCH_LID = UNICAST_LIDS[-1]  # Switches count down from here, and are otherwise left out of the subnet.
 
 # Sends a reply. It is given a function that makes the reply, and the seconds until that arrives.
 Send = Callable[[Callable[[], SaMad], float], None]
@@ -112,9 +103,12 @@ class SmHost:
     first, as mlx5 does. So the receive ring overflows while many tables stream, and tables take turns by the window.
     """
 
-    def __init__(self, timeline: Timeline, packet_s: float = PACKET_S) -> None:
+    def __init__(self, timeline: Timeline, packet_s: float = PACKET_S, threads: int = 1) -> None:
         self._timeline = timeline
         self.packet_s = packet_s
+        self.query_s = QUERY_S if threads == 1 else THREADED_QUERY_S
+        self.table_path_s = TABLE_PATH_S / threads
+        self.busy_s = 0.0  # This is all the time that OpenSM has spent on requests.
         self.free_at = 0.0  # OpenSM's queue will be empty then.
         self.longest_queue_s = 0.0
         self.dropped = 0  # The requests that OpenSM dropped because its queue was too long.
@@ -160,7 +154,9 @@ class SmHost:
         if self.free_at - now > LONGEST_QUEUE_S:
             self.dropped += 1
             return
-        self.free_at = max(now, self.free_at) + (QUERY_S + paths * TABLE_PATH_S) * weight
+        cost_s = (self.query_s + paths * self.table_path_s) * weight
+        self.busy_s += cost_s
+        self.free_at = max(now, self.free_at) + cost_s
         self.longest_queue_s = max(self.longest_queue_s, self.free_at - now)
         self._timeline.at(self.free_at, self._reply, on_reply, paths, weight)
 
@@ -210,6 +206,7 @@ class SimSa(SimPaths):
     always_redirects: bool = False
     answers_queue_pairs: bool = True  # Some SAs answer only QP 1.
     tables: str = "yes"  # or "refuse", "ignore", "cut"
+    ignored: set[int] = field(default_factory=set)  # Requests for these attributes are silently dropped.
     cut_to: int = 200  # bytes
     requests: Counter[tuple[int, int]] = field(default_factory=Counter)  # by method and attribute
     members: set[tuple[Gid, int]] = field(default_factory=set)  # MGID and port number
@@ -243,6 +240,8 @@ class SimSa(SimPaths):
             return None
         self.requests[request.method, request.attribute] += 1
         if self.silent or lid not in (self.lid, self.redirect_to) or not (from_qp1 or self.answers_queue_pairs):
+            return None
+        if request.attribute in self.ignored:
             return None
         if self.chance.random() < self.loss or (request.method == Method.GET_TABLE and self.tables == "ignore"):
             return None
@@ -299,8 +298,14 @@ class SimSa(SimPaths):
             return CLASS_PORT_INFO.build(capabilities2_and_time=0 if self.sl_by_service is None else QOS_SUPPORTED)
         if request.attribute == Attribute.MEMBER_RECORD:
             return self._join(port, request)
-        if request.attribute == _NODE_RECORD_ATTRIBUTE and request.method == Method.GET:
+        if request.attribute == Attribute.NODE_RECORD and request.method == Method.GET:
             return self._node(request)
+        if request.attribute == Attribute.LINK_RECORD:
+            near = self.topology.port_at(LINK_RECORD.parse(request.data).from_lid)
+            return LINK_RECORD.build(from_lid=near.lid, to_lid=_FIRST_SWITCH_LID - near.switch) if near else NO_RECORDS
+        if request.attribute == Attribute.SWITCH_INFO_RECORD:
+            highest_lid = max(each.lid for each in self.topology.ports if each.up or each is port)
+            return SWITCH_INFO_RECORD.build(linear_fdb_top=highest_lid + (1 << self.topology.lmc) - 1)
         if request.attribute == Attribute.INFORM_INFO:
             wish = INFORM_INFO.parse(request.data)
             (self.subscribers.add if wish.subscribe else self.subscribers.discard)((port.number, wish.trap))
@@ -308,9 +313,9 @@ class SimSa(SimPaths):
         return self._service(request) if request.attribute == Attribute.SERVICE_RECORD else _UNSUPPORTED
 
     def _node(self, request: SaMad) -> bytes | int:
-        asked = _NODE_RECORD.parse(request.data)
+        asked = NODE_RECORD.parse(request.data)
         if request.mask & _BY_PORT_GUID:
-            port = self.topology.port_with(SUBNET_PREFIX + asked.port_guid.to_bytes(8, "big"))
+            port = self.topology.port_with(SUBNET_PREFIX + asked.port_guid)
         elif request.mask & _BY_LID:
             port = self.topology.port_at(asked.lid)
         else:
@@ -318,12 +323,12 @@ class SimSa(SimPaths):
         if port is None or not port.up:
             return NO_RECORDS
         description = node_name(port.number).value + b" sim0" if port.description is None else port.description
-        return _NODE_RECORD.build(
+        return NODE_RECORD.build(
             lid=port.lid,
             node_type=1,  # a channel adapter
             port_count=1,
-            node_guid=port.guid - 1,
-            port_guid=port.guid,
+            node_guid=(port.guid - 1).to_bytes(8, "big"),
+            port_guid=port.gid[8:],
             description=description.ljust(64, b"\0"),
         )
 

@@ -23,6 +23,7 @@ from acmd.wire.ib import GSI_QPN, MULTICAST_QPN, NO_GID
 from acmd.wire.peer import IHave, WhoHas, decode_peer_message
 from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import NOTICE
+from acmd.wire.sharing import MAGIC
 
 HOP_S = 0.0001
 PLAYED_QPN = 2  # The subnet plays an ibacm with this queue pair on every node that runs no daemon.
@@ -95,7 +96,7 @@ class Subnet(Topology):
     def _carry_to_peers(self, channel: SimChannel, data: bytes, to: Remote) -> None:
         port = channel.port
         multicast = to.qpn == MULTICAST_QPN
-        self.traffic["multicast" if multicast else "unicast"] += 1
+        self.traffic["sharing" if data.startswith(MAGIC) else "multicast" if multicast else "unicast"] += 1
         if multicast and self.multicast_down:
             return
         packet = Packet(data, Remote(port.lid, channel.qpn, to.sl, NO_GID if to.gid == NO_GID else port.gid))

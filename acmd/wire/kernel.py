@@ -20,7 +20,8 @@ NETLINK_RDMA, GROUP_MASK = 20, 4
 _LOCAL_SERVICE = 4
 RESOLVE, SET_TIMEOUT, IP_RESOLVE = (_LOCAL_SERVICE << 10 | operation for operation in range(3))
 FAILED = 0x100
-DEFAULT_TIMEOUT_S = 2.0  # how long the kernel waits for a reply before it asks the SA itself
+DEFAULT_TIMEOUT_MS = 2000  # how long the kernel waits for a reply before it asks the SA itself
+LONGEST_TIMEOUT_MS = 200_000
 
 RESOLVE_HEADER = Format("device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un)
 IP_RESOLVE_HEADER = Format("ifindex" / Int32un)
@@ -164,7 +165,7 @@ def error_reply(request: bytes) -> bytes:
     return Message(message.kind, FAILED, message.sequence, b"").encode()
 
 
-def timeout_request(timeout_s: float) -> bytes:
+def timeout_request(timeout_ms: int) -> bytes:
     """This sets the kernel's wait for the whole host, for requests that wait already too, and outlives its sender."""
-    milliseconds = round(timeout_s * 1000).to_bytes(4, sys.byteorder)
+    milliseconds = timeout_ms.to_bytes(4, sys.byteorder)
     return Message(SET_TIMEOUT, REQUEST, 0, attribute(_TIMEOUT, milliseconds)).encode()

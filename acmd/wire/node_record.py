@@ -8,9 +8,8 @@ from construct import Bytes, Int8ub, Int16ub
 
 from acmd.wire.format import Format
 from acmd.wire.ib import Gid
-from acmd.wire.sa import Method, SaMad
+from acmd.wire.sa import Attribute, Method, SaMad
 
-NODE_RECORD_ATTRIBUTE = 0x11
 NODE_RECORD = Format(
     "lid" / Int16ub,
     "reserved_and_versions" / Bytes(4),
@@ -38,4 +37,4 @@ class NodeRecord(NamedTuple):
 
 
 def node_query(gid: Gid) -> SaMad:
-    return SaMad(Method.GET, NODE_RECORD_ATTRIBUTE, NODE_RECORD.build(port_guid=gid[8:]), _BY_PORT_GUID)
+    return SaMad(Method.GET, Attribute.NODE_RECORD, NODE_RECORD.build(port_guid=gid[8:]), _BY_PORT_GUID)

@@ -142,10 +142,10 @@ def pkey_of(path: bytes) -> int:
     return int.from_bytes(path[PKEY], "big")
 
 
-def same_fields(one: bytes, other: bytes, *, any_sl: bool) -> bool:
-    """Whether two paths agree in all but the service ID, which only repeats the question."""
-    start = _SERVICE_ID.stop
-    return one[start:SL] == other[start:SL] and one[SL + 1 :] == other[SL + 1 :] and (any_sl or one[SL] == other[SL])
+def pkeys_in(records: bytes) -> set[int]:
+    """The P_Keys that occur in a whole table."""
+    pairs = set(zip(records[PKEY.start :: RECORD.size], records[PKEY.start + 1 :: RECORD.size], strict=True))
+    return {high << 8 | low for high, low in pairs}
 
 
 def for_service(path: bytes, service_id: int | None) -> bytes:

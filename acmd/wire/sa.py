@@ -68,6 +68,9 @@ class Attribute(IntEnum):
     CLASS_PORT_INFO = 0x01
     NOTICE = 0x02
     INFORM_INFO = 0x03
+    NODE_RECORD = 0x11
+    SWITCH_INFO_RECORD = 0x14
+    LINK_RECORD = 0x20
     SERVICE_RECORD = 0x31
     PATH_RECORD = 0x35
     MEMBER_RECORD = 0x38
@@ -142,6 +145,12 @@ def path_query(ends: PathRecord, qos: Qos = NO_QOS, method: Method = Method.GET)
     record = ends._replace(reversible=True, paths=1, **present)
     mask = record.mask | COUNT_BIT | sum(MASK_BITS[name] for name in present)
     return SaMad(method, Attribute.PATH_RECORD, record.encode(), mask)
+
+
+def demanding_sl(query: SaMad, answer: PathRecord, sl: int) -> SaMad:
+    """The path query again, but for this SL only. It names both LIDs, or under LMC the SA would try each pair."""
+    record = PathRecord.decode(query.data)._replace(dlid=answer.dlid, slid=answer.slid, sl=sl)
+    return query._replace(data=record.encode(), mask=query.mask | record.mask | MASK_BITS["sl"])
 
 
 def verbatim_path_query(record: PathRecord) -> SaMad:

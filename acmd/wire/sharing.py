@@ -1,96 +1,125 @@
-"""The packets by which ports share their path tables, in a multicast group of acmd's own.
+"""The packets by which the ports of one switch share a path table.
 
-A table is sent as the GUID at each base LID, in order, with zero for a LID that it does not list. Each part covers a
-fixed range of LIDs, so it can be compared with the same part of other tables, whichever packets were lost.
+A port multicasts that it is FETCHING its table, and later that it OFFERS it. A port that wants the table sends WANT,
+with the numbers of some parts, and gets each PART. Those two go by unicast.
+
+The parts, joined in order, are the number of classes, a PathRecord for each class, and then an entry for each peer.
 """
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from construct import Bytes, Int8ub, Int16ub, Int64ub
+from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
 
 from acmd.wire.format import Format, Malformed
-from acmd.wire.ib import UNICAST_LIDS, Gid
+from acmd.wire.ib import Gid
+from acmd.wire.path import RECORD
 from acmd.wire.question import Qos
 
 MAGIC = b"acmd"
-VERSION = 1
-GUID_SIZE = 8
+VERSION = 2
 LARGEST_PACKET = 2048
 # Ports take notice of one another only if they have all of this in common.
 TOPIC = Format(
-    "pkey" / Int16ub,  # with the membership bit
+    "switch_lid" / Int16ub,
+    "pkey" / Int16ub,
+    "pkeys_digest" / Int32ub,
     "mtu_code" / Int8ub,
     "rate_code" / Int8ub,
     "lmc" / Int8ub,
-    "absent" / Int8ub,  # a bit for each of the next three fields that the question lacks
+    "grh_required" / Int8ub,  # A virtual function's paths all have a hop limit, which hides that of its peers.
     "service_id" / Int64ub,
     "qos_class" / Int16ub,
     "traffic_class" / Int8ub,
-    "reserved" / Bytes(3),
+    "absent" / Int8ub,  # This has a bit for each of the last three fields that the question lacks.
 )
 HEADER = Format(
     "magic" / Bytes(len(MAGIC)),
     "version" / Int8ub,
     "kind" / Int8ub,
-    "sl" / Int8ub,
-    "lifetime" / Int8ub,
-    "part" / Int16ub,
-    "parts" / Int16ub,
+    "serial" / Int16ub,
+    "number" / Int16ub,
+    "age_ms" / Int16ub,
     "topic" / Bytes(TOPIC.size),
 )
+_TOPIC = HEADER.span("topic")
+PART_NUMBER = Format("number" / Int16ub).only("number")
+ENTRY = Format("guid" / Int64ub, "lid" / Int16ub, "class" / Int8ub).only("guid", "lid", "class")
+MAX_CLASSES = 255
+MAX_ENTRIES = 65536
+MAX_TABLE_BYTES = 1 + MAX_CLASSES * RECORD.size + MAX_ENTRIES * ENTRY.size
+OLDEST_TABLE_S = 60
 
 
 class Kind(IntEnum):
-    ANNOUNCEMENT = 1  # The sender is about to fetch its table.
-    TABLE = 2
-    SECOND_SL = 3  # The sender has seen a second SL or packet lifetime, so no table holds for another port.
-    PORTS_DIFFER = 4  # The sender has seen ephemeral TCP ports get different paths.
+    FETCHING = 1
+    OFFER = 2
+    WANT = 3
+    PART = 4
 
 
 _KINDS = {kind.value: kind for kind in Kind}
 
 
 class Message(NamedTuple):
-    """Only a part of a table has the fields after `topic`."""
-
     kind: Kind
     topic: bytes
-    sl: int = 0
-    lifetime: int = 0
-    part: int = 0
-    parts: int = 0
-    guids: bytes = b""
+    serial: int = 0  # It tells one table of a port from its next.
+    number: int = 0  # An offer has the number of parts here, and a part its own number.
+    age_ms: int = 0  # A part says how long ago the SA was asked for the table.
+    data: bytes = b""
 
     def encode(self) -> bytes:
-        return HEADER.build(magic=MAGIC, version=VERSION, **self._asdict()) + self.guids
+        return HEADER.build(magic=MAGIC, version=VERSION, **self._asdict()) + self.data
 
     @classmethod
-    def decode(cls, packet: bytes, lids_per_part: int) -> Message:
+    def decode(cls, packet: bytes) -> Message:
         raw = HEADER.parse(packet)
         if raw.magic != MAGIC or raw.version != VERSION or raw.kind not in _KINDS:
             raise Malformed("not a packet of this version of table sharing")
-        if raw.kind != Kind.TABLE:
-            return cls(_KINDS[raw.kind], raw.topic)
-        guids = packet[HEADER.size :]
-        most_parts = UNICAST_LIDS.stop // lids_per_part + 1
-        if not raw.part < raw.parts <= most_parts or len(guids) != lids_per_part * GUID_SIZE:
-            raise Malformed("a part of a table has an impossible number or size")
-        return cls(Kind.TABLE, raw.topic, raw.sl, raw.lifetime, raw.part, raw.parts, guids)
+        data = packet[HEADER.size :]
+        if raw.kind == Kind.WANT and len(data) % PART_NUMBER.size:
+            raise Malformed("a list of parts is cut short")
+        return cls(_KINDS[raw.kind], raw.topic, raw.serial, raw.number, raw.age_ms, data)
 
 
-def lids_in_part(mtu_bytes: int) -> int:
-    return (min(mtu_bytes, LARGEST_PACKET) - HEADER.size) // GUID_SIZE
+def topic_in(packet: bytes) -> bytes:
+    """Most packets in the group are for other switches, and this is all that is read of them."""
+    return packet[_TOPIC]
 
 
-def topic_of(pkey: int, qos: Qos, mtu_code: int, rate_code: int, lmc: int) -> bytes:
+def part_size(mtu_bytes: int) -> int:
+    return min(mtu_bytes, LARGEST_PACKET) - HEADER.size
+
+
+def topic_of(pkeys: Iterable[int], qos: Qos, **fields: int) -> bytes:
+    """`pkeys` are all of the port's, in order, since the order decides which one a table gives for a peer."""
+    digest = zlib.crc32(b"".join(pkey.to_bytes(2, "big") for pkey in pkeys))
     absent = sum((value is None) << bit for bit, value in enumerate(qos))
-    fields = {name: value or 0 for name, value in qos._asdict().items()}
-    return TOPIC.build(pkey=pkey, mtu_code=mtu_code, rate_code=rate_code, lmc=lmc, absent=absent, **fields)
+    fields |= {name: value or 0 for name, value in qos._asdict().items()}
+    return TOPIC.build(pkeys_digest=digest, absent=absent, **fields)
+
+
+def encode_classes(classes: list[bytes]) -> bytes:
+    return bytes([len(classes)]) + b"".join(classes)
+
+
+def split_table(data: bytes) -> tuple[list[bytes], bytes]:
+    """Return the classes of a whole table, and its entries."""
+    entries_at = 1 + RECORD.size * data[0] if data else 1
+    if len(data) < entries_at or (len(data) - entries_at) % ENTRY.size:
+        raise Malformed("a table is cut short")
+    classes = [data[at : at + RECORD.size] for at in range(1, entries_at, RECORD.size)]
+    entries = data[entries_at:]
+    if max(entries[ENTRY.size - 1 :: ENTRY.size], default=0) >= len(classes):
+        raise Malformed("a table lacks a class")
+    return classes, entries
 
 
 def sharing_mgid(acm_mgid: Gid) -> Gid:
-    """Stock ibacm cannot receive packets of over 256 bytes, so they go to another group than the one that it joins."""
+    """Stock ibacm has no use for these packets, so they go to another group than the one that it joins."""
     return acm_mgid[: -len(MAGIC)] + MAGIC

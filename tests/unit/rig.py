@@ -8,9 +8,10 @@ import trio
 
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
+from acmd.host.os.askers import KERNEL
 from acmd.lookup.errors import ResolveError
+from acmd.lookup.terms import Caller, Terms
 from acmd.node.inquiry import Inquiry
-from acmd.serve.kernel import kernel_inquiry
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import node_gid, node_ip
 from acmd.wire import acm
@@ -118,7 +119,7 @@ class Rig:
         self.stopped.set()
 
     async def resolve(self, question, **terms):
-        return PathRecord.decode((await self.daemon.resolver.resolve(Inquiry(question, **terms))).path)
+        return PathRecord.decode((await self.daemon.resolver.resolve(Inquiry(question, Terms(**terms)))).path)
 
     async def attempt(self, question, **terms):
         """The path, or the error."""
@@ -129,11 +130,7 @@ class Rig:
 
     async def as_kernel(self, question, *, ipoib=False):
         """The path, or the error on which the kernel would ask the SA itself."""
-        try:
-            answer = await self.daemon.resolver.resolve(kernel_inquiry(question, trio.current_time(), for_ipoib=ipoib))
-        except ResolveError as error:
-            return error
-        return PathRecord.decode(answer.path)
+        return await self.attempt(question, asker=KERNEL, caller=Caller.IPOIB if ipoib else Caller.CONNECTION)
 
     @property
     def port_report(self):

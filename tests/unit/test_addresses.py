@@ -11,6 +11,7 @@ from acmd.addresses.finder import ARP_HEAD_START_S
 from acmd.host.interfaces import DeviceError, Neighbour, Packet, Remote
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
+from acmd.lookup.terms import Caller, Terms
 from acmd.node.inquiry import Inquiry
 from acmd.sim.channel import SimChannel
 from acmd.sim.model import node_gid, node_ip, node_name
@@ -227,14 +228,14 @@ async def waited(rig, question, **terms):
 
 async def test_librdmacm_gets_a_peer_that_only_multicast_finds(rig, autojump_clock):
     rig.subnet.ports[5].answers_arp = False
-    assert (await rig.resolve(by_ip(5), librdmacm=True)).dgid == node_gid(5)
+    assert (await rig.resolve(by_ip(5), caller=Caller.LIBRDMACM)).dgid == node_gid(5)
 
 
 async def test_librdmacm_waits_where_the_kernel_could_not_find_the_address(start, autojump_clock):
     own = Address.parse("10.9.9.1")
     rig = await start("support_ips_in_addr_cfg 1", files={"ibacm_addr.cfg": f"{own} sim0 1 default"})
     rig.subnet.set_link(5, up=False)
-    refusal, wait_s = await waited(rig, by_ip(5, source=own), librdmacm=True)
+    refusal, wait_s = await waited(rig, by_ip(5, source=own), caller=Caller.LIBRDMACM)
     assert refusal.status is Status.ETIMEDOUT and wait_s > 2
 
 
@@ -362,7 +363,7 @@ async def test_answer_is_not_repeated_for_longer_than_its_address_is_confirmed(r
     await rig.resolve(by_ip(6))
     for age_s in (0, 4, 9):
         rig.host.network.set_neighbour(1, node_ip(5), Neighbour(node_gid(5), trio.current_time() - age_s))
-        answer = await rig.daemon.resolver.resolve(Inquiry(by_ip(5)))
+        answer = await rig.daemon.resolver.resolve(Inquiry(by_ip(5), Terms()))
         assert 0 < answer.repeat_until - trio.current_time() <= 10 - age_s
 
 
@@ -381,6 +382,6 @@ async def test_a_user_with_no_arp_left_does_not_spoil_an_address_for_another(rig
 
 async def test_more_ranks_than_the_burst_are_all_served(start, autojump_clock):
     rig = await start(subnet=Subnet(400))
-    ranks = [partial(waited, rig, by_ip(n), asker=Process(n, 1000), librdmacm=True) for n in range(2, 386)]
+    ranks = [partial(waited, rig, by_ip(n), asker=Process(n, 1000), caller=Caller.LIBRDMACM) for n in range(2, 386)]
     outcomes = await gather(*ranks)
     assert sum(isinstance(outcome, ResolveError) for outcome, _ in outcomes) == 0

@@ -90,7 +90,7 @@ async def test_trouble_on_one_socket_of_a_batch_touches_no_other(rig, autojump_c
 
 async def test_librdmacm_never_gets_a_reply_memoized_for_ib_acme(start, autojump_clock):
     subnet = Subnet(8)
-    subnet.sa.sl_by_service = {}
+    subnet.sa.sl_by_service = {1: 3}
     rig = await start(subnet=subnet)
     ib_acme, librdmacm = await rig.connect(), await rig.connect("ibacm.sock")
     for _ in range(3):

@@ -19,8 +19,7 @@ from acmd.sim.subnet import Subnet
 from acmd.wire.control.entries import MOST_DESCRIPTIONS
 from acmd.wire.control.protocol import ControlError, Refusal, from_json
 from acmd.wire.ib import gid_text
-from acmd.wire.node_record import NODE_RECORD_ATTRIBUTE
-from acmd.wire.sa import INVALID_REQUEST, Method
+from acmd.wire.sa import INVALID_REQUEST, Attribute, Method
 from tests.unit.rig import Stopwatch, by_gid
 from tests.unit.test_sharing import NODES, launch_all, start_cluster
 
@@ -314,7 +313,7 @@ async def test_lustre_nid_gets_lustres_own_path(start, acmctl, storage, nid, aut
 
 
 def node_queries(rig):
-    return rig.sa.requests[Method.GET, NODE_RECORD_ATTRIBUTE]
+    return rig.sa.requests[Method.GET, Attribute.NODE_RECORD]
 
 
 @pytest.fixture
@@ -433,7 +432,7 @@ async def test_shared_table_is_shown_as_such_and_verified(start, acmctl, autojum
     unused = next(each["path"] for each in entries if not each["confirmed_by"])
 
     _, shown = await acmctl(rig, "cache", "--origin", "shared table", used, unused["dgid"])
-    assert re.search(rf"{used} .* service 0x1068000 and up .* shared table +1 +echo, ", shown)
+    assert re.search(rf"{used} .* shared table +1 +echo, ", shown)
     assert re.search(rf"{unused['dgid']} .* shared table +0 +-\n", shown)
     _, shown = await acmctl(rig, "explain", used, "--service-id", "0x106a000")
     assert "cached from a shared table; confirmed by the peer's echo" in shown

@@ -155,7 +155,8 @@ async def test_port_whose_echoes_go_unanswered_falls_back_on_the_sa(start, ranks
     watch = Stopwatch()
     await launch_ranks(rig, PEERS, ranks)
     assert watch.seconds < 2
-    assert rig.path_queries - before <= 16 and rig.tables == 2  # as when cold
+    # That is as when cold, on a subnet whose highest LID is now 1199.
+    assert rig.path_queries - before <= 1.5 * 1199 / 32 + ranks and rig.tables == 2
     assert rig.port_report.echoes == "unanswered" and "echoes go unanswered" in rig.problems
 
 

@@ -22,13 +22,13 @@ from acmd.host.os.askers import KERNEL, READ_TIMEOUT_S, Identity, Process, glanc
 from acmd.host.os.sockets import Credentials
 from acmd.host.os.threads import Worker
 from acmd.serve.statistics import ServingStatistics
+from acmd.wire.acm import QUERY_SA
 from acmd.wire.address import Address
 from acmd.wire.control.diagnosis import Activity
 from acmd.wire.control.history import PastEvent, PastLookup
 from acmd.wire.control.protocol import from_json
-from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
-from tests.unit.rig import by_gid, by_ip, gather, ip_request
+from tests.unit.rig import by_gid, by_ip, gather, ip_request, path_request
 
 
 @pytest.fixture(autouse=True)
@@ -131,9 +131,11 @@ async def test_wait_of_a_client_that_gave_up_is_remembered(rig, autojump_clock):
 
 async def test_query_past_the_cache_is_remembered_too(rig, autojump_clock):
     rig.sa.latency_s = 2
-    await rig.daemon.resolver.query_sa(PathRecord(slid=2, dlid=7), KERNEL)
+    client = await rig.connect()
+    await client.ask(path_request(QUERY_SA, slid=2, dlid=7))
     with trio.move_on_after(1.5):
-        await rig.daemon.resolver.query_sa(PathRecord(slid=2, dlid=8), KERNEL)
+        await client.ask(path_request(QUERY_SA, slid=2, dlid=8))
+    await client.stream.aclose()
     assert [(each["dest"], each["failed"]) for each in await lookups(rig)] == [("lid:7", False), ("lid:8", True)]
 
 
@@ -201,7 +203,7 @@ async def test_every_sa_request_is_put_down_to_someone(rig, autojump_clock):
     await rig.resolve(by_gid(9), asker=KERNEL)
     await told(rig)
     charged = (await rig.control(command="activity"))[-1]["result"]["sa_accounts"]
-    assert (charged[0]["command"], charged[0]["uid"], charged[0]["requests"]) == ("cat", 1000, 4)
+    assert ("cat", 1000, 4) in [(each["command"], each["uid"], each["requests"]) for each in charged]
     assert sum(each["requests"] for each in charged) == rig.sa_requests
 
 

@@ -1,6 +1,7 @@
 """The kernel's requests, on a socket pair: what is held and counted, and orders that the guest cannot arrange."""
 
 import os
+import random
 import socket
 import struct
 
@@ -9,9 +10,11 @@ import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
 from acmd.host.os.askers import Process
+from acmd.lookup.terms import Terms
 from acmd.node.inquiry import Inquiry
+from acmd.node.resolver import LONGEST_HOLD_S
 from acmd.serve import kernel as serving
-from acmd.serve.kernel import IPOIB_WAIT_S, RAISED_TIMEOUT_S
+from acmd.serve.lease import RENEWAL_S, Lease
 from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire import netlink
@@ -42,7 +45,6 @@ class Kernel:
         self._sequence = 0
         self._replies = {}
         self._timeouts_s = []
-        self.last_kind = None
 
     def send(self, number, path_use=FOR_CONNECTION, service_id=7471):
         """Returns the sequence number. The padding differs each time, as the kernel's may."""
@@ -61,7 +63,6 @@ class Kernel:
                 message = netlink.message_at(self._socket.recv(999))
             except BlockingIOError:
                 return
-            self.last_kind = message.kind
             if message.kind == SET_TIMEOUT:
                 self._timeouts_s.append(struct.unpack("=4xI", message.payload)[0] / 1000)
             else:
@@ -86,7 +87,8 @@ class Kernel:
 
 
 @pytest.fixture
-def kernel(cleanup):
+def kernel(cleanup, monkeypatch):
+    monkeypatch.setattr(serving, "kernel_hz", lambda: 250)
     return Kernel(cleanup)
 
 
@@ -158,16 +160,15 @@ async def test_the_timeout_is_left_at_its_default_while_the_sa_is_quick(rig, ker
     assert kernel.timeouts_s == [2]
 
 
-async def test_the_timeout_is_raised_only_while_a_request_is_held(rig, kernel, autojump_clock):
+async def test_the_timeout_is_raised_a_second_at_a_time_and_only_while_a_request_is_held(rig, kernel, autojump_clock):
     await crowd_the_sa(rig)
-    sequence = kernel.send(5)
-    await trio.sleep(0.9)
+    sequences = [kernel.send(number) for number in (5, 6, 7, 8)]
+    await trio.sleep(0.45)
     assert kernel.timeouts_s == [2]
-    await trio.sleep(0.2)
-    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S]
-    assert (await kernel.reply(sequence)).dlid == rig.lid(5)
-    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S, 2]
-    assert kernel.last_kind == RESOLVE  # a timeout that is set with no request waiting leaves the kernel's timer alone
+    assert [(await kernel.reply(sequence)).dlid for sequence in sequences] == [6, 7, 8, 9]
+    await trio.sleep(RENEWAL_S + 0.01)
+    *raised, last = kernel.timeouts_s
+    assert raised == [2 + step / 4 for step in range(len(raised))] and 3 < len(raised) < 8 and last == 2
 
 
 async def test_a_stop_refuses_what_is_held_and_puts_the_timeout_back(rig, kernel, autojump_clock):
@@ -177,15 +178,53 @@ async def test_a_stop_refuses_what_is_held_and_puts_the_timeout_back(rig, kernel
     rig.daemon.stop()
     await rig.stopped.wait()
     assert await kernel.reply(sequence) is None
-    assert kernel.timeouts_s == [2, RAISED_TIMEOUT_S, 2]
+    assert kernel.timeouts_s == [2, 2.25, 2]
 
 
-async def test_ipoib_is_refused_after_a_second(rig, kernel, autojump_clock):
+@pytest.mark.parametrize("hz", [100, 250, 1000])
+def test_lease_keeps_each_request_alive_and_little_longer(hz):
+    """`expiry` follows the kernel, which gives a new request milliseconds and adds a change to old ones as ticks."""
+    chance, lease, held, expiry, longest_hold_s = random.Random(hz), Lease(hz), {}, {}, 0
+    for step in range(10_000):
+        now = step / 10
+        if chance.random() < 0.05:
+            held[now] = lease.grant(now), now + chance.choice([0.3, 5, 40, LONGEST_HOLD_S])
+            expiry[now] = now + lease.timeout_ms / 1000
+        longest_hold_s = max([longest_hold_s, *(now - at for at in held)])
+        held = {at: each for at, each in held.items() if now < each[1]}
+        if step % 5 == 0:
+            before_ms = lease.timeout_ms
+            lease.renew([granted for granted, _ in held.values()], now) if held else lease.end()
+            expiry = {at: expiry[at] + (lease.timeout_ms - before_ms) / hz for at in held}
+        assert all(now < expiry[at] <= at + longest_hold_s + 2.51 for at in held)
+        assert lease.timeout_ms / 1000 <= longest_hold_s + 2.51
+    assert longest_hold_s > LONGEST_HOLD_S - 1
+
+
+async def test_ipoib_is_held_like_the_rest(rig, kernel, autojump_clock):
+    await crowd_the_sa(rig)
+    assert (await kernel.ask(5, FOR_IPOIB)).dlid == rig.lid(5)
+
+
+async def test_ipoib_keeps_its_place_when_it_joins_anothers_lookup(rig, kernel, autojump_clock):
+    await crowd_the_sa(rig)
+    rig.sa.tables = "refuse"
+    for number in range(10, 19):
+        kernel.send(number)
+        await trio.sleep(0.001)
+    watch = Stopwatch()
+    assert (await kernel.ask(18, FOR_IPOIB)).dlid == rig.lid(18)
+    assert watch.seconds < 2 * 1.5
+
+
+async def test_request_is_left_to_the_kernel_after_the_longest_hold(start, kernel, autojump_clock):
+    rig = await start("sa_depth 2", netlink=kernel.daemons_end)
     await crowd_the_sa(rig)
     watch = Stopwatch()
-    assert await kernel.ask(5, FOR_IPOIB) is None
-    assert watch.seconds == pytest.approx(IPOIB_WAIT_S)
-    assert kernel.timeouts_s == [2]
+    for number in range(1000, 1300):
+        last = kernel.send(number)
+        await trio.sleep(0.001)
+    assert await kernel.reply(last) is None and watch.seconds == pytest.approx(LONGEST_HOLD_S, abs=0.5)
 
 
 async def test_past_the_limit_a_miss_is_left_to_the_kernel(rig, kernel, monkeypatch, autojump_clock):
@@ -203,7 +242,7 @@ async def test_a_user_who_reaches_the_limit_gets_no_other_refused(rig, kernel, m
     rig.sa.latency_s = 0.1
     flood = []
     for _ in range(33):
-        rig.daemon.resolver.referrals.add(Inquiry(by_gid(5), asker=Process(1, 1000)))
+        rig.daemon.resolver.referrals.add(Inquiry(by_gid(5), Terms(Process(1, 1000))))
         flood.append(kernel.send(5))
         await trio.sleep(0.001)
     assert (await kernel.ask(6)).dlid == rig.lid(6)
@@ -294,7 +333,7 @@ async def test_a_refused_request_that_returns_through_the_kernel_is_one_lookup(r
 
 async def test_under_qos_a_repeated_lookup_is_one_hit(start, kernel, autojump_clock):
     subnet = Subnet(8)
-    subnet.sa.sl_by_service = {}
+    subnet.sa.sl_by_service = {1: 3}
     rig = await start(subnet=subnet, netlink=kernel.daemons_end)
     await rig.host.network.solicit(1, node_ip(5))
     await trio.sleep(0.01)

@@ -7,16 +7,19 @@ import pytest
 import trio
 
 from acmd.admin.explain import explain
-from acmd.host.os.askers import KERNEL, Process
+from acmd.host.os.askers import Process
 from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import MAX_UNAWAITED
+from acmd.lookup.terms import Terms
 from acmd.node.attempt import OWN_PATH_WAIT_S
 from acmd.paths import preload
-from acmd.sim.model import node_name
+from acmd.sim.model import node_gid, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
+from acmd.wire.node_record import node_query
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question
+from acmd.wire.sa import Attribute
 from tests.unit.rig import Stopwatch, by_gid, by_ip, gather, launch, launch_ranks
 
 
@@ -72,11 +75,12 @@ async def test_lookups_get_through_a_troubled_sa(start, transport, fault, autoju
     assert all(good) and len(good) >= 36
 
 
-@pytest.mark.parametrize(("latency_s", "expected"), [(0.1, [1, 2, 4, 8, 16, 16]), (0.3, [1] * 6)])
-async def test_window_grows_only_while_the_sa_is_quick(rig, latency_s, expected, autojump_clock):
+@pytest.mark.parametrize("latency_s", [0.1, 0.24])
+async def test_window_doubles_behind_a_steady_queue(rig, latency_s, autojump_clock):
+    expected = [1, 2, 4, 8, 16, 32, 64, 128, 128]
     rig.sa.latency_s = latency_s
     await trio.sleep(60)
-    for number in range(1000, 1200):
+    for number in range(1000, 1500):
         await rig.attempt(by_gid(number), may_wait=False)
     await trio.sleep(latency_s / 2)
     rounds = []
@@ -84,6 +88,52 @@ async def test_window_grows_only_while_the_sa_is_quick(rig, latency_s, expected,
         rounds.append(rig.path_queries - rig.port_report.sa_counters.resends - sum(rounds))
         await trio.sleep(latency_s)
     assert rounds == expected
+
+
+async def test_window_shrinks_when_the_queue_grows_under_it(rig, autojump_clock):
+    rig.sa.latency_s = 0.05
+    for number in range(1000, 1500):
+        await rig.attempt(by_gid(number), may_wait=False)
+    await trio.sleep(0.17)
+    assert rig.port_report.sa.window >= 8
+    rig.sa.latency_s = 0.6
+    await trio.sleep(5)
+    assert rig.port_report.sa.window == 1
+
+
+@pytest.mark.parametrize(("latency_s", "round_trips"), [(0.25, 9), (1.5, 26)])
+async def test_routes_behind_anothers_queue_take_few_round_trips(start, latency_s, round_trips, autojump_clock):
+    subnet = Subnet(20_000)
+    subnet.sa.tables = "refuse"
+    rig = await start(subnet=subnet, settle_s=10)
+    rig.sa.latency_s = latency_s
+    watch = Stopwatch()
+    paths = await gather(*(partial(rig.as_kernel, by_gid(number)) for number in range(2, 122)))
+    assert [path.dlid for path in paths] == list(range(3, 123)) and watch.seconds < round_trips * latency_s
+
+
+async def test_request_that_the_sa_drops_delays_no_lookup_and_is_no_silence(rig, nursery, autojump_clock):
+    rig.sa.ignored = {Attribute.NODE_RECORD}
+    await trio.sleep(60)
+    paths = rig.daemon.node.directory.active[0].paths
+
+    async def ask_for_a_name():
+        with pytest.raises(ResolveError, match="ignores this kind"):
+            await paths.ask(node_query(node_gid(5)), Terms())
+
+    nursery.start_soon(ask_for_a_name)
+    for number in range(2, 6):
+        await trio.sleep(2.1)
+        watch = Stopwatch()
+        assert (await rig.as_kernel(by_gid(number))).dlid == rig.lid(number) and watch.seconds < 0.01
+        assert not rig.problems
+
+
+async def test_request_that_joins_a_flooders_lookup_has_its_own_turn(rig, autojump_clock):
+    rig.sa.latency_s = 1.9
+    for number in [*range(1000, 1100), 5]:
+        await rig.attempt(by_gid(number), asker=Process(10, 1000), may_wait=False)
+    assert (await rig.resolve(by_gid(5), asker=Process(11, 1001))).dlid == rig.lid(5)
 
 
 async def test_sa_that_dies_after_one_slow_reply_blocks_a_miss_for_6_s(start, autojump_clock):
@@ -112,17 +162,16 @@ async def test_hit_is_served_while_the_sa_says_only_busy(rig, idle_s, autojump_c
 async def test_kernel_is_held_while_the_sa_answers(rig, autojump_clock):
     rig.sa.latency_s = 0.3
     rig.sa.tables = "refuse"
-    watch = Stopwatch()
-    paths = await gather(*(partial(rig.attempt, by_gid(number), **held(60)) for number in range(2, 34)))
+    paths = await gather(*(partial(rig.as_kernel, by_gid(number)) for number in range(2, 34)))
     assert [path.dlid for path in paths] == [rig.lid(number) for number in range(2, 34)]
-    assert watch.seconds > 9 and rig.path_queries - rig.port_report.sa_counters.resends == 32
+    assert rig.path_queries - rig.port_report.sa_counters.resends == 32
 
 
 async def test_kernel_is_let_go_soon_when_the_sa_is_dead(rig, autojump_clock):
     await trio.sleep(60)
     rig.sa.silent = True
     watch = Stopwatch()
-    errors = await gather(*(partial(rig.attempt, by_gid(number), **held(60)) for number in range(2, 34)))
+    errors = await gather(*(partial(rig.as_kernel, by_gid(number)) for number in range(2, 34)))
     assert all(isinstance(error, PassedOn) for error in errors) and watch.seconds < 0.5
     rig.sa.silent = False
     before = rig.path_queries
@@ -132,10 +181,13 @@ async def test_kernel_is_let_go_soon_when_the_sa_is_dead(rig, autojump_clock):
 
 async def test_ipoib_goes_first(rig, nursery, autojump_clock):
     rig.sa.latency_s = 0.3
+    rig.sa.tables = "refuse"
     for number in range(2, 34):
-        nursery.start_soon(partial(rig.attempt, by_gid(number), **held(60)))
+        nursery.start_soon(partial(rig.as_kernel, by_gid(number)))
     await trio.sleep(0.1)
-    assert (await rig.attempt(by_gid(50), urgent=True, **held(1))).dlid == rig.lid(50)
+    watch = Stopwatch()
+    assert (await rig.as_kernel(by_gid(50), ipoib=True)).dlid == rig.lid(50)
+    assert watch.seconds < 2 * 0.3
 
 
 async def test_only_a_dead_servers_first_try_costs_a_query_of_ours(rig, autojump_clock):
@@ -143,13 +195,9 @@ async def test_only_a_dead_servers_first_try_costs_a_query_of_ours(rig, autojump
     rig.subnet.set_link(5, up=False)
     await trio.sleep(10)
     for _ in range(6):
-        assert isinstance(await rig.attempt(by_gid(5), **held(60)), ResolveError)
+        assert isinstance(await rig.as_kernel(by_gid(5)), ResolveError)
         await trio.sleep(2)
     assert rig.path_queries == 2
-
-
-def held(seconds):
-    return {"asker": KERNEL, "deadline": trio.current_time() + seconds}
 
 
 async def test_changed_path_is_reported_with_both_values(rig, caplog, autojump_clock):
@@ -288,7 +336,7 @@ async def test_resends_do_not_wait_behind_the_lost_originals(start, transport, a
     """From Linux 6.17, an agent that has 16 requests outstanding sends no more."""
     rig = await start(f"sa_transport {transport}")
     rig.sa.tables = "refuse"
-    await launch_ranks(rig, range(2, 48), 46)  # the window is now full size
+    await launch_ranks(rig, range(2, 48), 46)  # the window is now wide enough for all
 
     async def lose_a_burst():
         rig.sa.loss = 1
@@ -298,7 +346,7 @@ async def test_resends_do_not_wait_behind_the_lost_originals(start, transport, a
     rig.sa.loss = 1
     watch = Stopwatch()
     await gather(lose_a_burst, *(partial(launch, rig, [number]) for number in range(48, 65)))
-    assert watch.seconds < 1 and rig.port_report.sa_counters.resends == 16
+    assert watch.seconds < 1 and rig.port_report.sa_counters.resends == 17
 
 
 @pytest.mark.parametrize("flood", [{"may_wait": False}, {}], ids=["nodelay", "waiting"])
@@ -324,7 +372,7 @@ async def test_own_path_is_the_sas_and_is_cached(start, autojump_clock):
     rig = await start(subnet=subnet)
     for _ in range(3):
         assert [(await rig.resolve(question)).sl for question in (by_gid(1), by_ip(1))] == [3, 3]
-    assert (rig.path_queries, rig.subnet.traffic["echo"]) == (1, 0)
+    assert (rig.path_queries, rig.subnet.traffic["echo"]) == (2 + 1, 0)  # Two are for the QoS verdict.
 
 
 async def test_limited_member_has_no_path_to_itself(start, autojump_clock):

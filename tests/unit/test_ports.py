@@ -12,6 +12,7 @@ import trio
 from acmd.config.settings import Files
 from acmd.host.interfaces import DeviceError, EventKind
 from acmd.lookup.errors import ResolveError
+from acmd.lookup.terms import Caller
 from acmd.paths.answers import Answers
 from acmd.sim.channel import SimChannel
 from acmd.sim.host import SimDevice, SimHost
@@ -80,7 +81,7 @@ async def test_partitions_with_gaps_and_limited_membership(start, autojump_clock
     assert [(await rig.resolve(by_gid(5, pkey=pkey))).pkey for pkey in (0, 2, 0x8003)] == [0xFFFF, 0x8002, 3]
     assert (await rig.attempt(by_gid(6, pkey=3))).status is Status.ENODATA
     assert (await rig.attempt(by_gid(5, pkey=4))).status is Status.ESRCADDR
-    assert "names no partition" in (await rig.attempt(by_gid(5), librdmacm=True)).reason
+    assert "names no partition" in (await rig.attempt(by_gid(5), caller=Caller.LIBRDMACM)).reason
 
 
 async def test_default_names_are_those_of_ib_acme(two_ports, autojump_clock):
@@ -158,7 +159,7 @@ async def test_failed_multicast_attach_blocks_no_other_lookup(start, monkeypatch
     assert (await rig.resolve(by_ip(5))).dlid == rig.lid(5)
     assert "no room" in rig.daemon.reporter.problems()[0].text
     await trio.sleep(60)
-    assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 4)
+    assert (rig.daemon.reporter.problems(), rig.sa_requests) == ([], 6)
 
 
 async def test_port_without_umad_is_not_restarted_by_every_scan(start, monkeypatch, autojump_clock):
@@ -166,7 +167,7 @@ async def test_port_without_umad_is_not_restarted_by_every_scan(start, monkeypat
     rig = await start()
     rig.host.set_present("sim0", present=True)
     await trio.sleep(1)
-    assert rig.sa_requests == 3
+    assert rig.sa_requests == 5  # A probe, two requests about the switch, and two joins.
     monkeypatch.undo()
     rig.host.set_present("sim0", present=True)
     await trio.sleep(1)

@@ -1,12 +1,13 @@
-"""Under QoS the SA may give each service and class a path of its own, and does not say whether it will."""
+"""Under a QoS policy each service and class may have a path of its own. With QoS on there is mostly no policy."""
 
 import random
 
 import pytest
 import trio
 
-from acmd.paths.burst import PAUSE_S
+from acmd.lookup.terms import Caller
 from acmd.paths.keys import SA_AGE_S
+from acmd.paths.qos import Verdict
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import netlink
@@ -16,7 +17,7 @@ from acmd.wire.question import Qos
 from tests.unit.rig import by_gid, by_ip, launch
 
 TCP = 0x0106_0000
-DECLARED = "qos_refuse_librdmacm no"
+LUSTRE_RULE = {TCP + 987: 3}
 
 
 @pytest.fixture
@@ -41,11 +42,15 @@ async def test_service_id_is_part_of_the_key_only_under_qos(rig, autojump_clock)
 
 
 async def test_librdmacm_is_left_to_the_kernel_which_is_no_failure(start_qos, autojump_clock):
-    rig = await start_qos()
-    for number in (5, 1):
-        assert "left to the kernel" in (await rig.attempt(by_ip(number), librdmacm=True)).reason
+    rig = await start_qos(sl_by_service=LUSTRE_RULE)
+    for number in (1, 5):
+        assert "left to the kernel" in (await rig.attempt(by_ip(number), caller=Caller.LIBRDMACM)).reason
     status = rig.daemon.reporter.status()
-    assert (status.requests.failed, status.ports[0].requests.passed_on, rig.path_queries) == (0, 2, 0)
+    assert (status.requests.failed, status.ports[0].requests.passed_on, rig.path_queries) == (
+        0,
+        2,
+        2,
+    )  # for the verdict
 
 
 async def test_qos_switched_on_without_an_event_is_noticed(rig, autojump_clock):
@@ -75,7 +80,7 @@ async def test_service_on_a_fixed_port_earns_its_own_table(start_qos, autojump_c
     rig = await start_qos(sl_by_service={988: 3}, sl_by_class={7: 5})
     for qos, sl in ((Qos(988, 0), 3), (Qos(20049, 0), 0), (Qos(988, 7), 5)):
         assert {(await rig.as_kernel(by_gid(number, qos=qos))).sl for number in range(2, 65)} == {sl}
-    assert rig.tables == 3 and rig.path_queries <= 3 * 8
+    assert rig.tables == 3 and rig.path_queries <= 2 + 3 * 6
 
 
 async def test_edited_policy_is_noticed_within_15_minutes(start_qos, autojump_clock):
@@ -86,13 +91,11 @@ async def test_edited_policy_is_noticed_within_15_minutes(start_qos, autojump_cl
     assert {(await rig.resolve(by_gid(number, qos=Qos(988)))).sl for number in range(2, 65)} == {3}
 
 
-@pytest.mark.parametrize("policy", [{"sl_by_service": {988: 3}}, {"sl_by_class": {0: 3}}], ids=["service", "class"])
-async def test_answer_that_contradicts_the_declaration_ends_it(start_qos, policy, autojump_clock):
-    rig = await start_qos(DECLARED, **policy)
-    assert (await rig.resolve(by_ip(5), librdmacm=True)).sl == 0
-    assert (await rig.as_kernel(by_gid(5, qos=Qos(988, 0)))).sl == 3
-    assert "service_id 0x3dc, qos_class 0x0" in rig.problems
-    assert "left to the kernel" in (await rig.attempt(by_ip(5), librdmacm=True)).reason
+async def test_option_gives_librdmacm_the_path_for_no_service(start_qos, autojump_clock):
+    rig = await start_qos("qos_refuse_librdmacm no", sl_by_service={988: 3})
+    for _ in range(2):
+        assert (await rig.resolve(by_ip(5), caller=Caller.LIBRDMACM)).sl == 0
+        assert (await rig.as_kernel(by_gid(5, qos=Qos(988, 0)))).sl == 3
 
 
 async def mpi_job(rig, peers, ports=range(32768, 61000)):
@@ -101,80 +104,97 @@ async def mpi_job(rig, peers, ports=range(32768, 61000)):
         service = TCP + random.choice(ports)
         path = await rig.resolve(by_gid(number, qos=Qos(service, 0)))
         asked = PathRecord(node_gid(number), pkey=0xFFFF, service_id=service)
-        assert path == PathRecord.decode(rig.sa.path(rig.subnet.ports[1], asked))
+        true = PathRecord.decode(rig.sa.path(rig.subnet.ports[1], asked))
+        assert path._replace(service_id=0) == true._replace(service_id=0)
 
 
-async def test_under_the_declaration_unprivileged_ports_share_one_table(start_qos, autojump_clock):
-    rig = await start_qos(DECLARED, nodes=582, sl_by_service={TCP + 988: 3})
+async def test_with_no_policy_all_is_as_with_qos_off(start_qos, autojump_clock):
+    rig = await start_qos(nodes=582)
     await mpi_job(rig, range(2, 582), ports=range(1024, 61000))
-    assert rig.path_queries <= 8 + 1 and rig.tables == 1
-    await mpi_job(rig, [7], ports=[988])
+    assert rig.tables == 1 and rig.path_queries <= 2 + 2 * 583 / 32
+    await trio.sleep(SA_AGE_S - 30)
+    before = rig.sa_requests
+    await mpi_job(rig, range(2, 582), ports=[987])
+    assert (await rig.as_kernel(by_gid(7, qos=Qos(traffic_class=0)), ipoib=True)).dlid == rig.lid(7)
+    assert (await rig.resolve(by_ip(8), caller=Caller.LIBRDMACM)).dlid == rig.lid(8)
+    assert rig.sa_requests == before
 
 
-async def test_declaration_ends_at_a_failed_check(start_qos, autojump_clock):
-    rig = await start_qos(DECLARED, nodes=582, sl_by_service={TCP + 988: 3, TCP + 4420: 2})
-    await mpi_job(rig, [7], ports=[4420])
-    await mpi_job(rig, range(2, 582))
-    assert "qos_refuse_librdmacm no is ignored" in rig.problems and rig.path_queries < 30
-    await mpi_job(rig, [8, 9], ports=[988, 4420])
+@pytest.mark.parametrize("number", [1, 5], ids=["own address", "peer"])
+async def test_with_no_policy_librdmacm_is_served_from_its_first_request(start_qos, number, autojump_clock):
+    rig = await start_qos(sl_by_partition={0x7FFF: 2})
+    assert (await rig.resolve(by_ip(number), caller=Caller.LIBRDMACM)).sl == 2
 
 
-async def test_ephemeral_ports_share_one_table(start_qos, autojump_clock):
-    rig = await start_qos(nodes=582, sl_by_service={TCP + 988: 3})
-    await mpi_job(rig, range(2, 582))
-    assert rig.path_queries <= 8 + 1 and rig.tables == 1
-    await mpi_job(rig, [7], ports=[988])
+async def test_verdict_costs_one_query_more_than_no_daemon(start_qos, autojump_clock):
+    rig = await start_qos()
+    for _ in range(3):
+        before = rig.sa_requests
+        await mpi_job(rig, [5, 6])
+        assert rig.sa_requests - before == 3
+        await trio.sleep(SA_AGE_S)
+
+
+async def test_verdict_is_reached_although_the_first_peer_is_gone(start_qos, autojump_clock):
+    rig = await start_qos()
+    assert "no path" in (await rig.as_kernel(by_gid(999))).reason
+    assert rig.daemon.node.directory.active[0].paths.qos.verdict is Verdict.NO_POLICY
+
+
+async def test_no_service_gets_anothers_path_while_the_verdict_is_unknown(start_qos, autojump_clock):
+    rig = await start_qos(sl_by_service=LUSTRE_RULE)
+    take = rig.sa.take
+
+    def answer_only_once(*request, **options):
+        rig.sa.silent = rig.path_queries > 0
+        return take(*request, **options)
+
+    rig.sa.take = answer_only_once
+    assert not isinstance(await rig.attempt(by_gid(5, qos=Qos(TCP + 987))), PathRecord)
+    assert rig.port_report.paths == 1
+
+
+async def test_policy_is_tested_once_until_a_flush(start_qos, autojump_clock):
+    """Each refusal costs a line in the SM's log."""
+    rig = await start_qos(sl_by_service=LUSTRE_RULE)
+    await mpi_job(rig, [5], ports=[987])
+    rig.sa.sl_by_service = {}
+    await trio.sleep(86400)
+    before = rig.sa_requests
+    await mpi_job(rig, [5], ports=[987])
+    assert rig.sa_requests == before + 1
+    await rig.control(command="flush")
+    assert (await rig.resolve(by_ip(5), caller=Caller.LIBRDMACM)).dlid == rig.lid(5)
+
+
+async def test_new_policy_is_noticed_within_15_minutes_even_for_a_younger_path(start_qos, autojump_clock):
+    rig = await start_qos()
+    await mpi_job(rig, [5])
+    rig.sa.sl_by_service = LUSTRE_RULE
+    await trio.sleep(SA_AGE_S - 60)
+    await mpi_job(rig, [6])
     await trio.sleep(60)
-    before = rig.path_queries
-    await mpi_job(rig, range(2, 582))
-    assert (rig.path_queries - before, rig.tables) == (4 + 1, 1)  # Each job brings its own checks.
+    await mpi_job(rig, [6], ports=[987])
 
 
-async def test_lookup_at_leisure_gets_the_sas_own_answer(start_qos, autojump_clock):
-    rig = await start_qos(sl_by_service={TCP + 62_000: 3})
-    await mpi_job(rig, range(2, 65))
-    await trio.sleep(PAUSE_S)
-    await mpi_job(rig, [30, 31], ports=[62_000])
-
-
-async def test_checks_last_a_minute_at_most(start_qos, autojump_clock):
-    rig = await start_qos()
-    await mpi_job(rig, range(2, 65))
-    rig.sa.default_sl = 2
-    for number in range(2, 62):
-        await rig.as_kernel(by_gid(number, qos=Qos(TCP + 40_000, 0)))
-        await trio.sleep(1)
-    await mpi_job(rig, range(2, 65))
-
-
-@pytest.mark.parametrize("ruled", [range(65536), range(32768, 47000)], ids=["all TCP ports", "half the ephemeral ones"])
-async def test_rule_on_a_range_of_ports_gives_the_sas_own_answers(start_qos, ruled, caplog, autojump_clock):
+@pytest.mark.parametrize("ruled", [range(50_000, 50_300), range(32768, 47000)], ids=["a few", "half"])
+async def test_rule_on_ephemeral_ports_gives_the_sas_own_answers(start_qos, ruled, autojump_clock):
     rig = await start_qos(nodes=582, sl_by_service={TCP + port: 3 for port in ruled})
-    with caplog.at_level("INFO", "acmd"):
-        for _ in range(2):
-            await mpi_job(rig, range(2, 582))
-            await trio.sleep(60)
-    differ = len(ruled) < 65536
-    assert ("ephemeral TCP ports different paths" in caplog.text, rig.path_queries > 1000) == (differ, differ)
-    assert rig.tables == 1
+    await mpi_job(rig, range(2, 582))
+    assert rig.tables == 0
 
 
-async def test_checked_table_stays_in_use_while_the_sa_is_silent(start_qos, autojump_clock):
+async def test_declared_policy_has_one_table_for_all_ephemeral_ports(start_qos, autojump_clock):
+    rig = await start_qos("share_tables always", nodes=582, sl_by_service=LUSTRE_RULE)
+    await mpi_job(rig, range(2, 582))
+    assert rig.tables == 1 and rig.path_queries <= 3 + 2 * 583 / 32
+    await mpi_job(rig, [7], ports=[987])
+    assert (await rig.as_kernel(by_gid(500, qos=Qos(TCP + 40_001, 0)))).service_id == TCP + 40_001
+
+
+async def test_table_stays_in_use_for_every_service_while_the_sa_is_silent(start_qos, autojump_clock):
     rig = await start_qos()
-    await mpi_job(rig, range(2, 65))
+    await rig.control(command="warm")
     await trio.sleep(3600)
     rig.sa.silent = True
     await mpi_job(rig, range(2, 65))
-
-
-async def test_sa_that_draws_its_sls_still_gives_one_table_for_all_ephemeral_ports(start_qos, autojump_clock):
-    rig = await start_qos(drawn_sls=8)
-    for number in range(2, 65):
-        await launch(rig, [number], qos=Qos(TCP + 40_000 + number, 0))
-    assert rig.tables == 1 and rig.path_queries < 20
-
-
-async def test_option_keeps_each_ephemeral_port_to_itself(start_qos, autojump_clock):
-    rig = await start_qos("share_tables no")
-    await mpi_job(rig, range(2, 65))
-    assert (rig.path_queries, rig.tables) == (63, 0)

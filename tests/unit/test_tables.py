@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import trio
 
+from acmd.fabric.pace import SubnetSize
 from acmd.host.os.askers import DAEMON
-from acmd.paths.burst import PAUSE_S, Action, Burst
-from acmd.paths.cache import MAX_TABLE_BYTES
+from acmd.paths.burst import PAUSE_S, Burst, State
+from acmd.paths.cache import MAX_TABLE_PATHS
 from acmd.paths.fetcher import records_in
 from acmd.paths.keys import SA_AGE_S, TableKey
 from acmd.paths.table import Table
@@ -17,8 +18,13 @@ from acmd.sim.subnet import Subnet
 from acmd.wire.ib import parse_gid
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Origin, Qos, Question
-from acmd.wire.sa import Method, SaMad
+from acmd.wire.sa import Attribute, Method, SaMad
 from tests.unit.rig import Stopwatch, by_gid, gather, launch
+
+
+def most_queries(nodes):
+    """A quick SA is asked so many queries before a table, with one more for a QoS verdict and one for a class."""
+    return max(4, nodes / 32) + nodes / 32 + 3
 
 
 async def test_few_peers_fetch_no_table(rig, autojump_clock):
@@ -119,7 +125,7 @@ def tenant_subnet(members):
 async def test_small_partition_gets_its_table_without_filling_the_sms_log(start, autojump_clock):
     rig = await start(subnet=tenant_subnet(64))
     await launch(rig, range(2, 65), pkey=0x8123)
-    assert (rig.tables, rig.sa.errors) == (1, 0) and rig.path_queries <= 8
+    assert (rig.tables, rig.sa.errors) == (1, 0) and rig.path_queries <= most_queries(582)
     assert "no path" in (await rig.attempt(by_gid(65, pkey=0x8123))).reason
 
 
@@ -161,15 +167,15 @@ async def test_lid_that_aliases_share_is_left_to_the_sa(rig, autojump_clock):
 
 async def test_tables_past_the_cap_go_least_used_first(start, autojump_clock):
     subnet = Subnet(5000)
-    subnet.sa.sl_by_service = {}
+    subnet.sa.sl_by_service = {99: 1}
     rig = await start(subnet=subnet)
     for service in range(1, 25):
-        await launch(rig, range(2, 200), qos=Qos(service))
+        await launch(rig, range(2, 330), qos=Qos(service))
         await launch(rig, [4000], qos=Qos(1))
     tables = rig.daemon.node.directory.active[0].paths.cache.tables
     services = {name.qos.service_id for name in tables}
     assert rig.tables == 24 and {1, 24} < services and 2 not in services
-    assert 0.9 * MAX_TABLE_BYTES < sum(table.size_bytes for table in tables.values()) <= MAX_TABLE_BYTES
+    assert 0.9 * MAX_TABLE_PATHS < sum(map(len, tables.values())) <= MAX_TABLE_PATHS
     assert rig.port_report.table_evictions == 24 - len(services)
 
 
@@ -182,38 +188,49 @@ async def test_small_partitions_table_does_not_shrink_the_subnet(start, autojump
     assert rig.daemon.node.directory.active[0].size.ports > 4000
 
 
-def answers_until_fetch(burst, ports, latency_s):
+def new_burst(ports):
+    size = SubnetSize()
+    size.note_count(ports)
+    return Burst(size, 0)
+
+
+def answers_until_due(burst, latency_s):
     answers = 0
-    while burst.next_action(ports, latency_s, 0) is not Action.FETCH:
+    while not burst.is_table_due(0):
         burst.answered(latency_s)
         answers += 1
     return answers
 
 
-def test_number_of_answers_is_drawn_from_4_to_an_eighth_of_the_subnet():
+@pytest.mark.parametrize(("latency_s", "fewest"), [(0.001, 100), (0.1, 4)])
+def test_table_is_due_after_the_uncounted_answers_and_a_drawn_number(latency_s, fewest):
     random.seed(1)
-    drawn = sorted(answers_until_fetch(Burst(), 800, 0.1) for _ in range(2000))
-    assert (drawn[0], drawn[-1]) == (4, 103) and 48 < drawn[1000] < 60
-    assert max(answers_until_fetch(Burst(), 40_000, 0.001) for _ in range(100)) == 8
+    drawn = sorted(answers_until_due(new_burst(3200), latency_s) for _ in range(2000))
+    assert (drawn[0], drawn[-1]) == (fewest, fewest + 99) and 45 < drawn[1000] - fewest < 55
 
 
-def test_lost_requests_widen_the_range():
-    random.seed(1)
-    bursts = [Burst() for _ in range(200)]
-    for burst in bursts:
-        burst.lost()
-    assert 150 < max(answers_until_fetch(burst, 800, 0.1) for burst in bursts) <= 203
+def test_second_table_of_a_burst_is_paid_for_by_queries_even_in_a_crowd():
+    burst = new_burst(3200)
+    answers_until_due(burst, 0.1)
+    burst.fetch()
+    assert burst.state is State.FETCHING and not burst.is_table_due(0)
+    burst.fetch_ended()
+    assert answers_until_due(burst, 0.1) >= 100
 
 
-@pytest.mark.parametrize(("lmc", "far"), [(0, {0: 0xA000}), (3, {580: 0xA000, 577: 0xB000})], ids=["SM", "LMC"])
-async def test_lmc_and_a_few_far_lids_do_not_inflate_the_subnet(start, lmc, far, autojump_clock):
+async def test_small_job_on_a_large_subnet_fetches_no_table(start, autojump_clock):
+    rig = await start(subnet=Subnet(20_000))
+    await launch(rig, range(2, 20_000 // 32))
+    assert rig.tables == 0
+
+
+@pytest.mark.parametrize(("ignored", "ports"), [(set(), 583), ({Attribute.SWITCH_INFO_RECORD}, 20_000)])
+@pytest.mark.parametrize("lmc", [0, 3])
+async def test_size_comes_from_the_switch_or_is_taken_to_be_large(start, lmc, ignored, ports, autojump_clock):
     subnet = Subnet(582, lmc=lmc)
-    subnet.set_lids(far)
-    subnet.sa.lid = subnet.ports[0].lid
-    subnet.sa.tables = "refuse"
+    subnet.sa.ignored = ignored
     rig = await start(subnet=subnet)
-    await launch(rig, [0, *range(582, 570, -1)])
-    assert rig.daemon.node.directory.active[0].size.ports == 583
+    assert rig.daemon.node.directory.active[0].size.ports == ports
 
 
 @pytest.mark.parametrize(("fault", "requests"), [("refuse", 1), ("ignore", 3), ("cut", 1)])
@@ -237,7 +254,7 @@ async def test_lost_table_request_is_sent_again(start, autojump_clock):
 
     rig.sa.take = lose_the_first_table
     await launch(rig, range(2048, 1, -1))
-    assert rig.tables == 2 and rig.path_queries <= 8
+    assert rig.tables == 2 and rig.path_queries <= most_queries(2048)
 
 
 async def test_subnet_that_has_grown_since_its_table_is_noticed(start, autojump_clock):
@@ -251,9 +268,10 @@ async def test_subnet_that_has_grown_since_its_table_is_noticed(start, autojump_
     for port in subnet.ports:
         port.up = True
     await launch(rig, [4000])
-    assert (size.ports, size.counted) == (4001, False)
+    await trio.sleep(0.01)
+    assert (size.ports, size.counted) == (4097, False)
     await launch(rig, range(2, 4097))
-    assert rig.tables == 2 and rig.path_queries <= 16
+    assert rig.tables == 2 and rig.path_queries <= 8 + most_queries(4096)
 
 
 async def test_warm_fetches_nothing_that_is_fresh(rig, autojump_clock):
@@ -278,7 +296,7 @@ async def test_warm_paces_itself_at_a_crowded_sa(start, autojump_clock):
         return port.table_key(port.default_endpoint)
 
     took_s = await gather(*(partial(warm, rig) for rig in rigs))
-    assert min(took_s) >= 0.5 and max(took_s) - min(took_s) > 2
+    assert min(took_s) > 4 * 0.1 and max(took_s) - min(took_s) > 8 * 0.1
 
 
 async def test_table_that_lacks_the_peers_just_asked_for_is_not_asked_for_again_soon(start, autojump_clock):
@@ -299,7 +317,7 @@ async def test_third_of_several_partitions_gets_a_table_without_errors_at_the_sm
     rig = await start(subnet=subnet)
     await launch(rig, range(2, members + 1), pkey=0x8003)
     assert (rig.tables, rig.sa.errors) == (1, 0)
-    assert rig.path_queries <= (8 + 1 if members == 500 else members + 3)  # Few peers that are drawn are members.
+    assert rig.path_queries <= most_queries(582) + 1
     assert (await rig.resolve(by_gid(50, pkey=0x8003))).pkey == 0x8003
     assert "no path" in (await rig.attempt(by_gid(members + 1, pkey=0x8003))).reason
 
@@ -327,20 +345,26 @@ async def test_peer_that_never_was_in_the_partition_is_not_reported_as_gone(star
     assert rig.port_report.sa_counters.changes == 0
 
 
-async def test_under_qos_a_partition_of_all_ports_is_named(start, autojump_clock):
-    subnet = tenant_subnet(582)
-    subnet.sa.sl_by_service = {}
+@pytest.mark.parametrize(("members", "tables", "queries"), [(582, 2, most_queries(582)), (500, 1, 2 + 499)])
+async def test_under_a_policy_only_a_partition_of_all_ports_has_a_table(
+    start, members, tables, queries, autojump_clock
+):
+    subnet = tenant_subnet(members)
+    subnet.sa.sl_by_service = {1: 3}
     rig = await start(subnet=subnet)
-    await launch(rig, range(2, 65), pkey=0x8123)
-    assert (rig.tables, rig.sa.errors, rig.subnet.traffic["echo"]) == (2, 0, 0) and rig.path_queries <= 8
+    for number in range(2, 501):
+        await launch(rig, [number], pkey=0x8123)
+        await trio.sleep(0.01 if members == 582 else 1)
+    assert (rig.tables, rig.sa.errors, rig.subnet.traffic["echo"]) == (tables, 0, 0) and rig.path_queries <= queries
 
 
 @pytest.mark.parametrize("stride", [64, 72])
 def test_table_skips_repeated_guids_bad_lids_and_a_cut_record(stride):
     listed = [(9, 10), (3, 4), (9, 11), (5, 0), (6, 0xC000), (7, 8)]
     records = (PathRecord(node_gid(number), node_gid(1), lid, 2).encode().ljust(stride) for number, lid in listed)
-    table = Table(Origin.TABLE, 0, records_in(SaMad(0, 0, b"".join(records)[:-1], stride=stride)))
+    table = Table(Origin.TABLE, 0)
+    table.add_paths(records_in(SaMad(0, 0, b"".join(records)[:-1], stride=stride)))
     name = TableKey(node_gid(1), 2, 0)
     found = {number: entry.path for number in range(12) if (entry := table.find(name.path_to(node_gid(number))))}
     assert {number: PathRecord.decode(path).dlid for number, path in found.items()} == {3: 4, 9: 10}
-    assert (len(table), table.highest_lid, set(table)) == (2, 10, set(found.values()))
+    assert (len(table), set(table)) == (2, set(found.values()))

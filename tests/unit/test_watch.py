@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from acmd.main import main
-from acmd.serve.estimate import MAX_ANSWERS, Estimate
-from acmd.serve.watch import Watch, json_report, text_report
+from acmd.paths.cache import MAX_SINGLE_PATHS
 from acmd.sim.model import node_gid
+from acmd.watch.command import Watch, json_report, text_report
+from acmd.watch.estimate import Estimate
 from acmd.wire.kernel import IP_RESOLVE, RESOLVE
 from acmd.wire.netlink import REQUEST, Message, attribute
 from acmd.wire.question import Qos, Question
@@ -22,8 +23,14 @@ def question(peer, tcp_port=7471, pkey=0xFFFF):
     return Question(dgid=peer.to_bytes(16, "big"), pkey=pkey, qos=Qos(TCP + tcp_port, 0), port=PORT)
 
 
+@pytest.fixture(autouse=True)
+def draw_the_middle(monkeypatch):
+    monkeypatch.setattr("random.random", lambda: 0.5)
+
+
 def spared(timed_questions):
-    estimate = Estimate()
+    """The port is at LID 320, so a table costs 10 queries, and is fetched after 15."""
+    estimate = Estimate(lambda device, port: 320)
     for at, each in timed_questions:
         estimate.add(each, at)
     return estimate.by_port[PORT]["repeats"], estimate.by_port[PORT]["by_tables"]
@@ -32,24 +39,20 @@ def spared(timed_questions):
 @pytest.mark.parametrize(
     ("timed_questions", "expected"),
     [
-        ([(0, question(n % 600, 40000 + n % 600)) for n in range(1200)], (10, 1180)),
-        ([(0, question(n)) for n in range(600)], (0, 590)),
-        ([(0, question(n, 1000 + n)) for n in range(600)], (0, 0)),
-        ([(0, question(n, pkey=0x8001 + n % 2)) for n in range(600)], (0, 580)),
+        ([(0, question(n % 600, 40000 + n)) for n in range(1200)], (15, 1169)),
+        ([(0, question(n)) for n in range(15)], (0, 0)),
+        ([(0, question(n, pkey=0x8001 + n % 2)) for n in range(600)], (0, 568)),
         ([(4 * n, question(n)) for n in range(600)], (0, 0)),
-        ([(n, question(n)) for n in range(122)], (0, 102)),
-        ([(at, question(1)) for at in (0, 100, 899, 901, 902)], (3, 0)),
-        ([(10 * n, question(1, 40000 + n)) for n in range(5)], (0, 0)),
+        ([(0, question(n)) for n in range(20)] + [(899, question(20)), (901, question(21))], (0, 5)),
+        ([(at, question(1, 1000 + at)) for at in (0, 100, 899, 901, 902)], (3, 0)),
     ],
     ids=[
-        "ephemeral ports are one service",
-        "one service",
-        "low ports are each a service",
+        "one table serves all services",
+        "a small job gets none",
         "each partition has its burst",
         "a pause ends a burst",
-        "so does a minute",
-        "an answer lasts 15 minutes",
-        "a single answer serves only its own port",
+        "a table lasts 15 minutes",
+        "so does an answer",
     ],
 )
 def test_what_counts_as_spared(timed_questions, expected):
@@ -57,7 +60,7 @@ def test_what_counts_as_spared(timed_questions, expected):
 
 
 def test_the_oldest_answers_are_forgotten():
-    many = [(0, question(n, n % 30000)) for n in range(MAX_ANSWERS + 1)]
+    many = [(0, question(n, pkey=n % 30000)) for n in range(MAX_SINGLE_PATHS + 1)]
     assert spared([*many, many[0], many[-1]]) == (1, 0)
 
 

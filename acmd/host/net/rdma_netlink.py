@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from acmd.wire import netlink
-from acmd.wire.kernel import DEFAULT_TIMEOUT_S, FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE, timeout_request
+from acmd.wire.kernel import DEFAULT_TIMEOUT_MS, FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE, timeout_request
 
 _SO_RCVBUFFORCE = 33
 _ACKNOWLEDGE = 0x04
+_CLOCK_MONOTONIC_COARSE = 6
 # A request that overflows the buffer costs its sender the kernel's whole wait. The kernel doubles this figure and
 # charges about 1 KiB for each unread request, so there is room for some 30,000.
 _RECEIVE_BUFFER = 16 << 20
@@ -39,7 +41,12 @@ def restore_kernel_timeout() -> None:
     Raises OSError on a kernel without RDMA netlink.
     """
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA) as kernel:
-        kernel.sendto(timeout_request(DEFAULT_TIMEOUT_S), (0, 0))
+        kernel.sendto(timeout_request(DEFAULT_TIMEOUT_MS), (0, 0))
+
+
+def kernel_hz() -> int:
+    """The kernel's ticks in a second. The coarse clock advances once a tick."""
+    return round(1 / time.clock_getres(_CLOCK_MONOTONIC_COARSE))
 
 
 def listening_inodes() -> set[int]:

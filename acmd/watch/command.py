@@ -10,11 +10,14 @@ import json
 import signal
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from acmd.host.os.netlink_tap import Tap, open_tap
 from acmd.host.os.process import CannotStart
-from acmd.serve.estimate import ANSWER_LIFE_S, REQUESTS_PER_BURST, Estimate
+from acmd.paths.burst import PATHS_PER_QUERY
+from acmd.paths.keys import SA_AGE_S
+from acmd.watch.estimate import Estimate
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
 from acmd.wire.netlink import message_at
@@ -25,9 +28,10 @@ _SEQUENCES = 1 << 32
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 RULE = (
-    f"A repeat is a question that the SA would have answered within the last {ANSWER_LIFE_S / 60:g} minutes.",
-    f"A table answers the rest of a burst of queries, once that has cost the SA {REQUESTS_PER_BURST} requests.",
-    "This takes QoS to be on, the SA to be quick and peers to answer echoes. A table costs the SA more than a query.",
+    f"A repeat is a path that the SA would have given within the last {SA_AGE_S / 60:g} minutes.",
+    f"A table answers the rest, once a burst has cost the SA a query for about every {PATHS_PER_QUERY}nd port.",
+    "The number of ports is taken from this port's LID, so on a larger subnet a small job is spared less.",
+    "This takes the SA to be quick and to have no QoS policy, and peers to answer echoes.",
 )
 UNSEEN = (
     "Lookups that librdmacm sends to ibacm's socket, and queries that programs send to the SA themselves.",
@@ -35,6 +39,13 @@ UNSEEN = (
     "Other nodes, whose shared tables spare more; a busy SA and port events, under which acmd spares less.",
     "Any query at all, from inside a container that has a network of its own.",
 )
+
+
+def _lid_of(device: str, port: int) -> int:
+    """Returns 0 if the port has gone."""
+    with suppress(OSError):
+        return int(Path("/sys/class/infiniband", device, "ports", str(port), "lid").read_text(), 16)
+    return 0
 
 
 class PortReport(NamedTuple):
@@ -49,7 +60,7 @@ class Watch:
     """All that has been heard since the start."""
 
     def __init__(self) -> None:
-        self._estimate = Estimate()
+        self._estimate = Estimate(_lid_of)
         self._sequence: int | None = None  # of the latest query that was counted
         self.missed = 0
 
