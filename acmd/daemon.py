@@ -12,6 +12,8 @@ import trio
 
 from acmd import __version__
 from acmd.admin.commands import all_handlers
+from acmd.admin.health import Health
+from acmd.admin.names import Names
 from acmd.admin.recorder import Recorder
 from acmd.admin.reports import Reporter
 from acmd.admin.service import Admin
@@ -84,10 +86,10 @@ class Daemon:
             log.warning("%s", note)
         serving = ServingStatistics(self._clients, self._kernel)
         statistics = Statistics(self.node, self.counters)
-        self.reporter = Reporter(statistics, serving, self.recorder, addresses, notes, resources.simulated)
-        handlers = all_handlers(
-            host.network, self.node, self.resolver, self.reporter, self.reloads.reload, resources.netlink
-        )
+        health = Health(self.node, host.network, self.counters, notes, resources.netlink)
+        self.reporter = Reporter(statistics, health, serving, self.recorder, addresses, resources.simulated)
+        self._names = Names(self.node)
+        handlers = all_handlers(host.network, self.node, self.resolver, self._names, self.reporter, self.reloads.reload)
         self._admin = Admin(handlers, self.reporter, self.counters.count_fault)
         self._serving = trio.CancelScope()
 
@@ -96,7 +98,7 @@ class Daemon:
         failed = True
         try:
             async with trio.open_nursery() as fabric:
-                fabric.start_soon(self.recorder.run)
+                fabric.start_soon(self.recorder.run, self._names)
                 await fabric.start(self.node.run)
                 with self._serving:
                     await self._serve(task_status)

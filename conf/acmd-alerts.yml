@@ -64,6 +64,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The SA does not answer {{ $value }} node(s); see sminfo"
+      # An idle node does not ask the SA, so its acmd_sa_up may be hours old. acmctl check asks, and so does any job.
+      - alert: AcmdSaUnheard
+        expr: >
+          min by (fabric) (acmd_sa_heard_seconds) > 1800
+          unless on (fabric) acmd_sa_up == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "No node has heard from the SA for {{ $value | humanizeDuration }}; run acmctl check on one"
       - alert: AcmdSaOverloaded
         expr: >
           sum by (fabric) (

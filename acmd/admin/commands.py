@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -14,12 +13,14 @@ import trio
 from acmd.admin.caches import ENTRIES_PER_TURN, Caches
 from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
-from acmd.admin.explain import Pinger, explain
+from acmd.admin.explain import Tracer
 from acmd.admin.history import as_seen_by
 from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
+from acmd.admin.rates import slow_peers
 from acmd.admin.recorder import Recorder
 from acmd.admin.reports import Reporter, Servers
+from acmd.admin.targets import Targets, below
 from acmd.base.containers import batches
 from acmd.base.tasks import gather
 from acmd.config.options import Effect, OptionSource, changed_options
@@ -51,25 +52,28 @@ from acmd.wire.control.diagnosis import (
 from acmd.wire.control.entries import (
     AddressEntry,
     CacheEntry,
+    Compared,
     Difference,
     Flush,
     Flushed,
     GetNames,
     ListCache,
     Listed,
+    ListSlow,
     LookupReport,
     PeerName,
     Resolve,
+    SlowPeer,
     Verified,
     Verify,
     Warm,
     Warmed,
 )
 from acmd.wire.control.history import GetHistory, HistoryEntry, HistoryExtent, PastEvent
-from acmd.wire.control.protocol import ControlError, Destinations, Refusal
+from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetMetrics, GetStatus, Probe, Probed, StatusReport
-from acmd.wire.ib import gid_text, parse_gid, partition
-from acmd.wire.question import Qos, Question, Target, parse_local_port, parse_target, port_text
+from acmd.wire.ib import parse_gid, partition
+from acmd.wire.question import TCP_SERVICES, Qos
 
 PROBE_TIMEOUT_S = 1.5  # `acmctl check` must end within 3 s
 OTHER_USERS = "(other users)"
@@ -79,25 +83,21 @@ def all_handlers(
     network: Network,
     node: Node,
     resolver: Resolver,
+    names: Names,
     reporter: Reporter,
     reload: Callable[[], Awaitable[list[str]]],
-    netlink: socket.socket | None,
 ) -> list[Handler]:
     caches = Caches(node)
-    targets = Targets(node, caches)
-    pinger = Pinger(node, resolver, caches)
-    names = Names(node)
-    doctor = Doctor(node, network, pinger, names, reporter, netlink)
+    targets = Targets(node, network, caches)
+    tracer = Tracer(node, network, resolver, targets)
+    doctor = Doctor(node, network, tracer, names, reporter)
     state = StateCommands(node, reporter, reporter.servers, reporter.recorder, targets)
-    lookups = LookupCommands(resolver, pinger, names, targets)
+    lookups = LookupCommands(tracer, names, targets)
     cached = CacheCommands(caches, targets)
     settings = SettingsCommands(node, node.settings, reload)
 
     async def diagnose(command: Diagnose, call: Call[None]) -> Diagnosis:
-        before = call.caller.sa_requests
-        findings = await doctor.check(targets.parse_all(command.dest or ()), call.caller, with_table=command.table)
-        cost = call.caller.sa_requests - before
-        return Diagnosis(tuple(findings), cost, reporter.status(), tuple(settings.options()))
+        return await doctor.diagnose(command, call.caller, tuple(settings.options()))
 
     return [
         Handler(GetStatus, state.status),
@@ -109,6 +109,7 @@ def all_handlers(
         Handler(Ping, lookups.ping),
         Handler(GetNames, lookups.find_names),
         Handler(ListCache, cached.cache),
+        Handler(ListSlow, cached.slow),
         Handler(Verify, cached.verify),
         Handler(Flush, cached.flush),
         Handler(Warm, cached.warm),
@@ -117,42 +118,6 @@ def all_handlers(
         Handler(SetLogLevel, settings.log_level),
         Handler(Diagnose, diagnose),
     ]
-
-
-@dataclass(frozen=True)
-class Targets:
-    """Parses destinations. Only the node's subnet prefixes can tell a GID from an IPv6 address."""
-
-    node: Node
-    caches: Caches
-
-    def parse(self, text: str) -> Target:
-        prefixes = {port.info.gids[0][:8] for port in self.node.directory.active}
-        try:
-            return parse_target(text, prefixes)
-        except ValueError as error:
-            raise ControlError(Refusal.USAGE, str(error)) from None
-
-    def parse_all(self, dest: str | tuple[str, ...]) -> list[Target]:
-        return [self.parse(text) for text in ([dest] if isinstance(dest, str) else dest)]
-
-    async def names_of(self, dest: Destinations) -> set[str] | None:
-        """Every address and GID by which the destinations are known, or None if no destination was given."""
-        if dest is None:
-            return None
-        names = set()
-        for target in self.parse_all(dest):
-            names.add(str(target.address) if target.address else port_text(target.gid, target.lid))
-            names.update(map(gid_text, self.caches.gids_of(target)))
-            await trio.lowlevel.checkpoint()
-        return names
-
-
-def below(limit: int, name: str, number: int | None) -> int:
-    """Check that a number is in range, and return it, or 0 if it was not given."""
-    if number is not None and not 0 <= number < limit:
-        raise ControlError(Refusal.USAGE, f"{name} must be a number from 0 to {limit - 1}")
-    return number or 0
 
 
 @dataclass(frozen=True)
@@ -166,12 +131,13 @@ class StateCommands:
     targets: Targets
 
     async def status(self, command: GetStatus, call: Call[None]) -> StatusReport:
-        return self.reporter.status()
+        return await self.reporter.fresh_status()
 
     async def activity(self, command: GetActivity, call: Call[None]) -> Activity:
         """A caller who is not root sees all other users as one."""
         reader = None if call.is_privileged else call.caller.uid
-        return Activity(self.reporter.status(), tuple(self._processes(reader)), tuple(self._accounts(reader)))
+        status = await self.reporter.fresh_status()
+        return Activity(status, tuple(self._processes(reader)), tuple(self._accounts(reader)))
 
     def _processes(self, reader: int | None) -> Iterator[ProcessRequests]:
         shown: Counter[int] = Counter()
@@ -198,7 +164,7 @@ class StateCommands:
             yield SaAccount(OTHER_USERS, None, None, None, hidden)
 
     async def metrics(self, command: GetMetrics, call: Call[None]) -> str:
-        return (await render_metrics(self.reporter.status)).decode()
+        return (await render_metrics(self.reporter.fresh_status)).decode()
 
     async def probe(self, command: Probe, call: Call[None]) -> Probed:
         """A health check cannot wait, so a caller who has no budget left gets the status alone."""
@@ -211,10 +177,14 @@ class StateCommands:
                 return await port.paths.probe(call.caller)
             return False
 
-        ports = self.node.directory.active if call.has_budget else []
-        answered = await gather(partial(answers, port) for port in ports)
+        may_probe = call.has_budget
+        ports = self.node.directory.active if may_probe else []
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.reporter.health.look)
+            answered = await gather(partial(answers, port) for port in ports)
         silent = [port for port, answer in zip(ports, answered, strict=True) if not answer]
-        return Probed(self.reporter.status(), tuple(str(port.sa.silence.of(port.info.label)) for port in silent))
+        unanswered = tuple(str(port.sa.silence.of(port.info.label)) for port in silent)
+        return Probed(self.reporter.status(), unanswered, may_probe)
 
     async def history(self, command: GetHistory, call: Call[HistoryEntry]) -> HistoryExtent:
         names = await self.targets.names_of(command.dest)
@@ -232,26 +202,27 @@ class StateCommands:
 class LookupCommands:
     """Put a question to the resolver or the fabric, on the caller's account."""
 
-    resolver: Resolver
-    pinger: Pinger
+    tracer: Tracer
     names: Names
     targets: Targets
 
     async def resolve(self, command: Resolve, call: Call[None]) -> LookupReport:
-        question = self._question(command)
+        question = await self.targets.question(command.dest, command.source, command.pkey)
+        if question.port and not question.pkey:
+            question = question._replace(pkey=self.targets.partition_of_address(question))
         if command.service_id is not None:
-            question = question._replace(qos=Qos(below(1 << 64, "service_id", command.service_id)))
+            question = question._replace(qos=_qos_of(below(1 << 64, "service_id", command.service_id)))
         if command.no_cache:
             await call.wait_for_budget()
-        report = await explain(self.resolver, question, call.caller, no_cache=command.no_cache)
-        if command.suggest and report.error and call.has_budget:
-            return replace(report, shared_pkey=await self.pinger.shared_partition(question, call.caller))
+        report = await self.tracer.explain(question, call.caller, no_cache=command.no_cache, try_arp=command.suggest)
+        if command.suggest and report.error and not report.path and call.has_budget:
+            return replace(report, shared_pkey=await self.tracer.shared_partition(question, call.caller))
         return report
 
     async def ping(self, command: Ping, call: Call[None]) -> PingReport:
-        question = self._question(command)
+        question = await self.targets.question(command.dest, command.source, command.pkey)
         await call.wait_for_budget()
-        return await self.pinger.ping(question, call.caller)
+        return await self.tracer.ping(question, call.caller)
 
     async def find_names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
         try:
@@ -260,20 +231,10 @@ class LookupCommands:
             raise ControlError(Refusal.USAGE, str(error)) from None
         return tuple(await self.names.find(gids, call.caller, ask_sa=command.ask_sa and call.has_budget))
 
-    def _question(self, command: Resolve | Ping) -> Question:
-        dest = self.targets.parse(command.dest)
-        port = parse_local_port(command.source) if command.source else None
-        source = Target() if port or command.source is None else self.targets.parse(command.source)
-        return Question(
-            source=source.address,
-            dest=dest.address,
-            sgid=source.gid,
-            dgid=dest.gid,
-            slid=source.lid,
-            dlid=dest.lid,
-            pkey=below(1 << 16, "pkey", command.pkey),
-            port=port,
-        )
+
+def _qos_of(service_id: int) -> Qos:
+    """For a TCP port, this is what rdma_cm asks over IPv4. A policy's rule may match on its QoS class."""
+    return Qos(service_id, qos_class=0 if service_id & ~0xFFFF == TCP_SERVICES else None)
 
 
 @dataclass(frozen=True)
@@ -284,13 +245,15 @@ class CacheCommands:
     targets: Targets
 
     async def cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
-        pkey = below(1 << 16, "pkey", command.pkey)
+        place = self.targets.place(command.device) if command.device else None
+        ports = {(port.device, port.number) for port in place.ports} if place else None
+        pkey = below(1 << 16, "pkey", command.pkey) or (place.pkey if place else 0)
         names = await self.targets.names_of(command.dest)
 
         def matches(entry: CacheEntry) -> bool:
             return (
                 command.kind in (None, entry.kind)
-                and command.device in (None, entry.device)
+                and (ports is None or (entry.device, entry.port) in ports)
                 and command.origin in (None, entry.origin)
                 and (not pkey or partition(entry.pkey or pkey) == partition(pkey))
                 and (names is None or not names.isdisjoint(_names_in(entry)))
@@ -301,7 +264,13 @@ class CacheCommands:
             found = list(filter(matches, batch))
             await call.send_items(found)
             count += len(found)
-        return Listed(count)
+        return Listed(count, self.targets.recognises(command.dest))
+
+    async def slow(self, command: ListSlow, call: Call[SlowPeer]) -> Compared:
+        peers, compared = await slow_peers(self.targets.node.directory.active)
+        for batch in batches(peers, ENTRIES_PER_TURN):
+            await call.send_items(batch)
+        return compared
 
     async def verify(self, command: Verify, call: Call[Difference]) -> Verified:
         await call.wait_for_budget()
@@ -315,11 +284,12 @@ class CacheCommands:
     async def flush(self, command: Flush, call: Call[None]) -> Flushed:
         if command.dest is None:
             return self.caches.flush(None)
+        recognised = self.targets.recognises(command.dest)
         results = []
         for target in self.targets.parse_all(command.dest):
             results.append(self.caches.flush(target))
             await trio.lowlevel.checkpoint()
-        return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
+        return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results), recognised)
 
     async def warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
         return await self.caches.warm(call.send_progress, call.caller)
@@ -357,14 +327,19 @@ class SettingsCommands:
         """The options that are in force, which are not always those in the files."""
         settings = self.node.settings
         waiting = self._awaiting_restart()
-        for name, source in settings.sources.items():
-            if name in waiting:
-                running = self.first.sources[name]
-                yield RunningOption(name, running.text, _place(running), after_restart=source.text or "unset")
-            elif name == "log_level" and logs.current_level() != settings.options.log_level:
-                yield RunningOption(name, str(logs.current_level()), "acmctl log-level")
+        first = {option.name: option for option in running_options(self.first)}
+        for option in running_options(settings):
+            if option.name in waiting:
+                yield replace(first[option.name], after_restart=option.value or "unset")
+            elif option.name == "log_level" and logs.current_level() != settings.options.log_level:
+                yield RunningOption(option.name, str(logs.current_level()), "acmctl log-level")
             else:
-                yield RunningOption(name, source.text, _place(source))
+                yield option
+
+
+def running_options(settings: Settings) -> Iterator[RunningOption]:
+    """The options as the files give them."""
+    return (RunningOption(name, source.text, _place(source)) for name, source in settings.sources.items())
 
 
 def _place(source: OptionSource) -> str:

@@ -1,47 +1,82 @@
-"""`doctor`: checks of each port, of named peers and of the node. They change no setting and no cache."""
+"""`doctor`: the node's verdict, and the tests that go beyond it by sending packets.
+
+They test each port, each peer that is named, and the node. They change no setting and no cache.
+"""
 
 from __future__ import annotations
 
-import os
-import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, repeat
+from typing import NamedTuple
 
-from acmd.admin.explain import ECHOES_OFF, Pinger
+import trio
+
+from acmd.addresses.launch import LAUNCH_NEIGHBOURS, room_in
+from acmd.admin.explain import ECHOES_OFF, NO_PATH, Tracer
+from acmd.admin.health import CHECK_THE_LINK, port_name, raise_limit, table_title, too_slow_for_group
 from acmd.admin.names import Names
 from acmd.admin.reports import Reporter
-from acmd.admin.statistics import CHECK_THE_LINK, too_slow_for_group
 from acmd.base.tasks import gather
 from acmd.config.options import Options
+from acmd.host.identity import system_facts
 from acmd.host.interfaces import Network
-from acmd.host.net.rdma_netlink import listening_inodes, try_a_reply
+from acmd.host.net.rdma_netlink import try_a_reply
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Terms
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import Node
-from acmd.paths.fetcher import paths_in, records_in
+from acmd.paths.fetcher import NO_TABLE, paths_in, records_in
+from acmd.paths.finder import POLICY, UNKNOWN_SWITCH
 from acmd.paths.keys import PathKey, TableKey, same_route
+from acmd.paths.qos import Verdict
 from acmd.paths.uncached import TRANSPORT_TIMEOUT_S
 from acmd.wire.address import IPV4, IPV6
-from acmd.wire.control.diagnosis import NODE, Finding, Outcome, PingReport
-from acmd.wire.ib import NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text, parse_gid
+from acmd.wire.control.diagnosis import (
+    NODE,
+    Diagnose,
+    Diagnosis,
+    Finding,
+    Outcome,
+    PingReport,
+    RunningOption,
+    only_on_ethernet,
+)
+from acmd.wire.ib import FULL_MEMBER, NO_GID, RATE_GBPS, UNICAST_LIDS, Gid, gid_text, parse_gid
 from acmd.wire.path import DGID, PathRecord, dlid_of, pkey_of
-from acmd.wire.question import Origin, Question, Target
+from acmd.wire.question import TCP_SERVICES, Origin, Qos, Question, Target
 from acmd.wire.sa import path_query
-from acmd.wire.sa_records import acm_mgid, membership_query
+from acmd.wire.sa_records import acm_mgid, leave_request, membership_query
+from acmd.wire.sharing import sharing_mgid
+from acmd.wire.text import Trouble
 
 TABLE_SAMPLES = 32
 _PEERS_TRIED = 3
+_PORTS_IF_UNKNOWN = 1024  # Then only limits as low as Linux's defaults get a warning.
 _ENTRIES_SEARCHED = 64  # for those peers; single answers come first, and a table may be huge
 _REPORT = "report this, with acmctl doctor --json"
+# These are the questions that the kernel puts for each. A policy that exists is likely to name one of them.
+_SERVICES = {
+    "Lustre": Qos(TCP_SERVICES + 987, qos_class=0),
+    "NFS": Qos(TCP_SERVICES + 20049, qos_class=0),
+    "NVMe-oF": Qos(TCP_SERVICES + 4420, qos_class=0),
+    "iSER": Qos(TCP_SERVICES + 3260, qos_class=0),
+    "an ephemeral TCP port": Qos(TCP_SERVICES + 50000, qos_class=0),
+    "IPoIB": Qos(traffic_class=0),
+}
+_REMEDIES = {
+    "adapter": "see dmesg",
+    "link": "see dmesg",
+    "settings": "mend the file and reload, or restart if it says so",
+    "start-up": "mend that, and restart acmd",
+}
 
 
 class _PortDoctor:
-    """The checks of one active port. Later checks use the peers that an earlier one has found."""
+    """The tests of one active port. Later tests use the peers that an earlier one has found."""
 
     def __init__(self, port: ActivePort, options: Options, asker: Process) -> None:
         self._port = port
@@ -53,18 +88,31 @@ class _PortDoctor:
         self._name = TableKey(port.info.gids[0], port.info.lid, port.default_pkey)
         self._peers: list[bytes] = []  # paths to other ports
         self.sa_answers = False
-        self.subnet_size = port.size.ports
-        self.subnet_counted = port.size.counted
+        self._counted_ports: int | None = None
 
-    def _finding(self, check: str, outcome: Outcome, text: str, remedy: str | None = None) -> Finding:
-        return Finding(f"{self._info.device}/{self._info.number}", check, outcome, text, remedy)
+    @property
+    def subnet_size(self) -> tuple[int | None, bool]:
+        """The number of ports, if anything is known of it, and whether they were counted."""
+        size = self._port.size
+        if self._counted_ports:
+            return self._counted_ports, True
+        return size.ports if size.counted or size.highest_lid else None, size.counted
 
-    async def check(self, *, with_echo: bool, with_table: bool) -> list[Finding]:
+    def _finding(
+        self, check: str, outcome: Outcome, text: str, remedy: str | None = None, pkey: int | None = None
+    ) -> Finding:
+        return Finding(port_name(self._info), check, outcome, text, remedy, pkey=pkey)
+
+    async def test(self, *, with_echo: bool, with_table: bool) -> list[Finding]:
         findings = await self._transports()
         self.sa_answers = not any(finding.outcome is Outcome.BROKEN for finding in findings)
         if not self.sa_answers:
             return [*findings, self._finding("the rest", Outcome.SKIPPED, "they need the SA")]
-        checks: list[tuple[str, Callable[[], Awaitable[Finding]]]] = [("speed", self._speed)]
+        checks: list[tuple[str, Callable[[], Awaitable[Finding]]]] = [
+            ("switch", self._switch),
+            ("QoS", self._qos),
+            ("speed", self._speed),
+        ]
         if with_echo:
             checks.append(("echo", self._echo))
         members = [endpoint for endpoint in self._port.endpoints.values() if endpoint.own.addresses]
@@ -79,7 +127,7 @@ class _PortDoctor:
             except ResolveError as error:
                 cause, remedy = error.trouble
                 findings.append(self._finding(name, Outcome.BROKEN, cause, remedy or "try again"))
-        return findings + self._qos_and_troubles()
+        return findings
 
     # ---- The SA ----
 
@@ -100,9 +148,7 @@ class _PortDoctor:
         if self._options.sa_transport not in ("auto", name):
             return finding(Outcome.SKIPPED, f"sa_transport is {self._options.sa_transport}")
         if name not in took_s:
-            trouble = self._port.channels.troubles.get("verbs transport" if name == "verbs" else "path tables")
-            module = "ib_uverbs" if name == "verbs" else "ib_umad"
-            return finding(Outcome.WARNING, trouble or "it is not open", f"modprobe {module}, and restart acmd")
+            return finding(Outcome.SKIPPED, "it could not be opened")
         if (seconds := took_s[name]) is not None:
             return finding(Outcome.OK, f"answered in {seconds * 1000:.1f} ms")
         silence = f"no reply from LID {self._info.sm_lid} in {TRANSPORT_TIMEOUT_S:.0f} s"
@@ -115,12 +161,51 @@ class _PortDoctor:
             return None
         return await self._uncached.path(self._name.path_to(NO_GID)._replace(dlid=lid), self._asker)
 
-    async def look_beyond(self, ports: int) -> None:
-        """Find out whether the subnet has more than so many ports. An SM hands LIDs out from 1."""
-        for number in (ports + 1, ports + ports // 8 + 2):
-            in_doubt = self.sa_answers and not self.subnet_counted and self.subnet_size <= ports
-            if in_doubt and await self._path_to_lid(number << self._info.lmc):
-                self.subnet_size = number
+    # ---- The switch and the QoS policy, which decide whether tables are shared ----
+
+    def _limit(self, trouble: Trouble) -> Trouble | None:
+        return trouble if trouble in self._paths.launch_limits() else None
+
+    async def _switch(self) -> Finding:
+        finding = partial(self._finding, "switch")
+        switch = self._port.switch
+        with trio.move_on_after(2 * self._options.sa_patience_s + 1):  # The SA may ignore both of its requests.
+            await switch.first_try.wait()
+        if switch.lid is None:
+            limit = self._limit(UNKNOWN_SWITCH)
+            return finding(Outcome.WARNING, *limit) if limit else finding(Outcome.SKIPPED, "the SA does not name it")
+        highest = self._port.size.highest_lid
+        size = f"the subnet's LIDs go up to {highest}" if highest else "the SA does not give the subnet's highest LID"
+        return finding(Outcome.OK, f"it has LID {switch.lid}, and {size}")
+
+    async def _qos(self) -> Finding:
+        finding = partial(self._finding, "QoS")
+        qos = self._paths.qos
+        peers = await self._find_peers() if self._port.sa.qos else []
+        await qos.find_out(self._asker).outcome()
+        if qos.verdict is Verdict.OFF:
+            return finding(Outcome.OK, "off")
+        if qos.verdict is Verdict.POLICY:
+            limit = self._limit(POLICY)
+            return finding(Outcome.WARNING, *limit) if limit else finding(Outcome.OK, "on, with a policy")
+        if qos.verdict is Verdict.UNTESTED or not peers:
+            return finding(Outcome.SKIPPED, "on, but no other port was found with which to test for a policy")
+        if service := await self._service_that_differs(peers[0]):
+            text = f"acmd has found no policy, but the SA gives {service} a path of its own, so it may get a wrong one"
+            return finding(Outcome.BROKEN, text, f"run acmctl flush, in case the policy is new; if it stays, {_REPORT}")
+        return finding(Outcome.OK, f"on, with no policy: {len(_SERVICES)} well-known services get the same path")
+
+    async def _service_that_differs(self, peer: bytes) -> str | None:
+        """The plain path is asked for again after a difference, since the fabric may have changed in between."""
+        key = PathKey(self._name.sgid, self._name.slid, pkey_of(peer), peer[DGID], 0)
+        plain = await self._uncached.path(key, self._asker)
+        for name, qos in _SERVICES.items():
+            path = await self._uncached.path(key._replace(qos=qos), self._asker)
+            if plain and not (path and same_route(plain, path)):
+                last, plain = plain, await self._uncached.path(key, self._asker)
+                if plain and same_route(last, plain):
+                    return name
+        return None
 
     # ---- Echoes ----
 
@@ -172,42 +257,58 @@ class _PortDoctor:
 
     # ---- The multicast group ----
 
+    async def _is_member(self, mgid: Gid) -> bool:
+        return not (await self._paths.ask(membership_query(mgid, self._name.sgid), Terms(self._asker))).status
+
+    @asynccontextmanager
+    async def _leaving_no_trace(self, pkey: int) -> AsyncIterator[None]:
+        """A trial leaves the sharing group again, unless a daemon on this node has made the port a member."""
+        mgid = sharing_mgid(acm_mgid(pkey, self._options.min_rate_code, self._options.min_mtu_code))
+        must_leave = self._options.on_trial and not await self._is_member(mgid)
+        try:
+            yield
+        finally:
+            if must_leave:
+                with trio.CancelScope(shield=True):
+                    await self._paths.ask(leave_request(mgid, self._name.sgid), Terms(self._asker))
+
     async def _multicast(self, endpoint: Endpoint) -> Finding:
-        finding = partial(self._finding, "multicast")
-        place = f"partition {endpoint.pkey:#06x}"
-        if endpoint.peers.refusal or not endpoint.peers.joined.is_set():
-            cause, remedy = (
-                too_slow_for_group(self._info, self._options)
-                or endpoint.peers.refusal
-                or ("the group is not joined yet", "")
-            )
-            return finding(Outcome.WARNING, f"{place}: {cause}", remedy or "try again, and see the log")
+        finding = partial(self._finding, "multicast", pkey=endpoint.pkey)
+        if self._options.on_trial:
+            return finding(Outcome.SKIPPED, "ibacm's group is left to ibacm")
+        if endpoint.peers.refusal:  # The node's verdict has the cause.
+            return finding(Outcome.SKIPPED, "the group is not joined")
+        if not endpoint.peers.joined.is_set():
+            return finding(Outcome.WARNING, "the group is not joined yet", "try again, and see the log")
         mgid = acm_mgid(endpoint.pkey, self._options.min_rate_code, self._options.min_mtu_code)
-        reply = await self._paths.ask(membership_query(mgid, self._name.sgid), Terms(asker=self._asker))
-        if reply.status:
-            text = f"{place}: the SA does not list this port in {gid_text(mgid)}"
+        if not await self._is_member(mgid):
+            text = f"the SA does not list this port in {gid_text(mgid)}"
             return finding(Outcome.WARNING, text, "systemctl restart acmd, to join again")
-        return finding(Outcome.OK, f"{place}: a member of {gid_text(mgid)}")
+        return finding(Outcome.OK, f"a member of {gid_text(mgid)}")
 
     # ---- Tables ----
 
     async def _sharing(self, pkey: int) -> Finding:
-        finding = partial(self._finding, "sharing")
+        finding = partial(self._finding, "sharing", pkey=pkey)
         if self._options.share_tables == "no":
             return finding(Outcome.SKIPPED, "share_tables is off")
         if not self._paths.confirmations.enabled:
             return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
-        if trouble := await self._paths.sharing.group(pkey).try_out():
+        if not pkey & FULL_MEMBER:
+            return finding(Outcome.SKIPPED, "a limited member shares no table")
+        async with self._leaving_no_trace(pkey):
+            trouble = await self._paths.sharing.group(pkey).try_out()
+        if trouble:
             cause, remedy = too_slow_for_group(self._info, self._options) or trouble
-            return finding(Outcome.WARNING, f"partition {pkey:#06x}: {cause}", remedy)
-        return finding(Outcome.OK, f"partition {pkey:#06x}: a packet to the group came back")
+            return finding(Outcome.WARNING, cause, remedy)
+        return finding(Outcome.OK, "a packet to the group came back")
 
     async def _table(self) -> Finding:
         finding = partial(self._finding, "table")
-        singly = "a launch then costs the SA a query a peer; check that ib_umad is loaded, and the SM's log"
+        singly = "a launch then costs the SA a query a peer; see the SM's log"
         reply = await self._uncached.table(self._name, self._asker)
         if not (paths := paths_in(records_in(reply))):
-            return finding(Outcome.WARNING, "the SA gave no table", singly)
+            return finding(Outcome.WARNING, *NO_TABLE)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
         differing = [gid_text(path[DGID]) for path in samples if not await self._is_confirmed(path)]
         if differing:
@@ -217,8 +318,7 @@ class _PortDoctor:
         for peer in await self._find_peers():
             if peer[DGID] not in listed and await self._uncached.path(self._name.path_to(peer[DGID]), self._asker):
                 return finding(Outcome.WARNING, f"it has {len(paths)} paths, but lacks {gid_text(peer[DGID])}", singly)
-        self.subnet_size = len(listed)
-        self.subnet_counted = True
+        self._counted_ports = len(listed)
         return finding(Outcome.OK, f"{len(paths)} paths; all {len(samples)} that were asked for singly agree")
 
     async def _is_confirmed(self, listed: bytes) -> bool:
@@ -228,135 +328,145 @@ class _PortDoctor:
             return False
         return same_route(listed, single) or await self._uncached.draws_sl(key, self._asker)
 
-    # ---- QoS ----
-
-    def _qos_and_troubles(self) -> list[Finding]:
-        troubles = [
-            self._finding("paths", Outcome.WARNING, cause, remedy or "see the log")
-            for cause, remedy in self._paths.troubles()
-        ]
-        return [self._finding("QoS", Outcome.OK, "on" if self._port.sa.qos else "off"), *troubles]
-
 
 @dataclass(frozen=True)
 class Doctor:
     node: Node
     network: Network
-    pinger: Pinger
+    tracer: Tracer
     names: Names
     reporter: Reporter
-    netlink: socket.socket | None  # on which the kernel is served
 
-    async def check(self, peers: list[Target], asker: Process, *, with_table: bool) -> list[Finding]:
+    async def diagnose(self, command: Diagnose, asker: Process, options: tuple[RunningOption, ...]) -> Diagnosis:
+        before = asker.sa_requests
         await self.node.settle()
+        tested = await self._test(command, asker)
+        status = await self.reporter.fresh_status()
+        known = [replace(each, remedy=each.remedy or _remedy(each)) for each in self.reporter.health.findings()]
+        failed = {(each.subject, each.check) for each in known}
+        findings = [each for each in tested if (each.subject, each.check) not in failed] + known
+        subjects = {subject: at for at, subject in enumerate(dict.fromkeys(each.subject for each in findings))}
+        findings.sort(key=lambda each: (each.subject == NODE, subjects[each.subject]))
+        devices = [*dict.fromkeys(port.info.device for port in self.node.adapters.ports), *self.node.adapters.faults]
+        return Diagnosis(tuple(findings), asker.sa_requests - before, status, options, system_facts(devices))
+
+    async def _test(self, command: Diagnose, asker: Process) -> list[Finding]:
+        dests = [command.dest] if isinstance(command.dest, str) else command.dest or ()
+        peers = [
+            _Peer(dest, self.tracer.targets.parse(dest), self.tracer.targets.parse_all(addresses))
+            for dest, addresses in zip(dests, chain(command.addresses, repeat(())), strict=False)
+        ]
         options = self.node.settings.options
         ports = {port: _PortDoctor(port, options, asker) for port in self.node.directory.active}
-        checks = (partial(each.check, with_echo=not peers, with_table=with_table) for each in ports.values())
-        findings = [finding for of_port in await gather(checks) for finding in of_port]
-        findings += self._idle_ports()
+        tests = (partial(each.test, with_echo=not peers, with_table=command.table) for each in ports.values())
+        findings = [*chain(*await gather(tests)), *self._idle_ports()]
         if any(each.sa_answers for each in ports.values()):
-            for of_peer in await gather(partial(self._peer, peer, asker) for peer in peers):
-                findings += of_peer
+            findings += chain(*await gather(partial(self._peer, peer, asker) for peer in peers))
+        else:
+            findings += [Finding(peer.text, "peer", Outcome.SKIPPED, "no port reaches the SA") for peer in peers]
         for kind in (IPV4, IPV6):
             if finding := await self._neighbours(kind, ports):
                 findings.append(finding)
-        return [*findings, self._registration(), *self._complaints()]
+        return [*findings, self._replies()]
 
-    async def _peer(self, peer: Target, asker: Process) -> list[Finding]:
-        report = await self.pinger.ping(Question(dest=peer.address, dgid=peer.gid, dlid=peer.lid), asker)
-        gids = [parse_gid(report.peer_gid)] if report.peer_gid and not peer.address else []
+    async def _peer(self, peer: _Peer, asker: Process) -> list[Finding]:
+        """Each of a host name's addresses that is on InfiniBand is a rail. If there is none, it may be an ACM name."""
+        reports = await gather(partial(self.tracer.ping, _question(each), asker) for each in peer.addresses)
+        if rails := [report for report in reports if report.on_infiniband]:
+            return [finding for each in rails for finding in _peer_findings(f"{each.dest} ({peer.text})", each)]
+        question = _question(peer.target)
+        report = await self.tracer.ping(question, asker)
+        if reports and not report.gid:
+            return [Finding(peer.text, "peer", Outcome.BROKEN, *only_on_ethernet(peer.text, [r.dest for r in reports]))]
+        gids = [parse_gid(report.peer_gid)] if report.peer_gid and not question.dest else []
         named = await self.names.find(gids, asker, ask_sa=True)
-        return list(_peer_findings(f"{report.dest} ({named[0].name})" if named else report.dest, report))
+        subject = f"{report.dest} ({named[0].name})" if named else report.dest
+        return list(_peer_findings(subject, report, partial(self.tracer.blame, question)))
 
     def _idle_ports(self) -> Iterator[Finding]:
-        node = self.node
-        for port in node.adapters.ports:
-            name = f"{port.info.device}/{port.info.number}"
+        for port in self.node.adapters.ports:
             if not port.info.infiniband:
-                yield Finding(name, "link", Outcome.SKIPPED, "it is Ethernet")
+                yield Finding(port_name(port.info), "link", Outcome.SKIPPED, "it is Ethernet")
             elif port.trouble:
-                cause, remedy = port.trouble
-                if node.is_broken(port):
-                    yield Finding(name, "link", Outcome.BROKEN, cause, remedy or "see dmesg")
-                else:
-                    yield Finding(name, "link", Outcome.SKIPPED, "it has never been active")
-        for name, fault in node.adapters.faults.items():
-            yield Finding(name, "adapter", Outcome.BROKEN, fault, "see dmesg")
-        if not (node.adapters.faults or any(port.info.infiniband for port in node.adapters.ports)):
-            yield Finding(
-                NODE, "adapter", Outcome.BROKEN, "there is no InfiniBand port", "check the driver with ibstat"
-            )
+                text = "it is starting" if port.starting_since is not None else "it has never been active"
+                yield Finding(port_name(port.info), "link", Outcome.SKIPPED, text)
 
     async def _neighbours(self, kind: int, ports: dict[ActivePort, _PortDoctor]) -> Finding | None:
-        """Check that the kernel's neighbour table has room for every port of the subnet, on each interface."""
+        """The kernel's neighbour table must have room for every port of the subnet, on each interface."""
         table = await self.network.neighbour_table(kind)
         interfaces = {checked: count for port, checked in ports.items() if (count := _interfaces(port, kind))}
         if not (table and interfaces):
             return None
-        for checked in interfaces:
-            with suppress(ResolveError):
-                await checked.look_beyond(table.limit // sum(interfaces.values()))
-        needed = sum(checked.subnet_size * count for checked, count in interfaces.items())
-        counted = all(checked.subnet_counted for checked in interfaces)
-        text = (
-            f"the {'IPv4' if kind == IPV4 else 'IPv6'} table holds {table.limit} entries, "
-            f"and the subnet can need {needed}{'' if counted else ' or more, to judge by its LIDs'}"
-        )
+        sizes = {checked: checked.subnet_size for checked in interfaces}
+        needed = sum((sizes[checked][0] or _PORTS_IF_UNKNOWN) * count for checked, count in interfaces.items())
+        text = f"{table_title(kind)} holds {table.limit} entries, and "
+        if any(ports is None for ports, _ in sizes.values()):
+            text += "the subnet's size is not known"
+        elif all(counted for _, counted in sizes.values()):
+            text += f"the subnet can need {needed}"
+        else:
+            text += f"the subnet can need {needed}, to judge by its LIDs"
         if table.overflows:
-            text += f"; it has overflowed {table.overflows} time(s)"
-        if needed <= table.limit and not table.overflows:
-            return Finding(NODE, "neighbours", Outcome.OK, text)
-        enough = 1 << (2 * max(needed, table.limit)).bit_length()
-        remedy = f"sysctl -w {table.setting}={enough}, and gc_thresh2 to half of that"
+            text += f"; it has overflowed {table.overflows} time(s) since the boot"
+        overhears = kind == IPV4 and self.node.settings.options.overhear_arp
+        may_overhear = overhears and needed > LAUNCH_NEIGHBOURS * sum(interfaces.values())
+        if needed <= table.limit:
+            if not may_overhear or needed <= room_in(table._replace(entries=0)):
+                return Finding(NODE, "neighbours", Outcome.OK, text)
+            text += "; that leaves too little room to spare a launch its ARP broadcasts"
+        remedy = f"{raise_limit(table, needed)}, and put that in /etc/sysctl.d"
         return Finding(NODE, "neighbours", Outcome.WARNING, text, remedy)
 
-    def _registration(self) -> Finding:
+    def _replies(self) -> Finding:
         finding = partial(Finding, NODE, "netlink")
         if self.reporter.simulated:
             return finding(Outcome.SKIPPED, "the subnet is simulated")
-        if self.netlink is None:
-            text = "the kernel's path queries are not served, so they go straight to the SA"
-            return finding(Outcome.WARNING, text, "load ib_core, and restart acmd with CAP_NET_ADMIN")
+        if self.reporter.health.netlink is None:
+            return finding(Outcome.SKIPPED, "this process does not serve the kernel")
         try:
             try_a_reply()
-            inodes = listening_inodes()
         except OSError as error:
             text = f"the kernel refuses our replies: {error.strerror}"
             return finding(Outcome.BROKEN, text, "run acmd with CAP_NET_ADMIN, in the host's network namespace")
-        if os.fstat(self.netlink.fileno()).st_ino not in inodes:
-            text = "our socket is not among those that get the kernel's queries"
-            return finding(Outcome.BROKEN, text, "check that acmd.socket has ListenNetlink=rdma 4")
-        if len(inodes) > 1:
-            text = "another program gets the kernel's queries too, and the first reply counts"
-            return finding(Outcome.BROKEN, text, "find it with ss -f netlink -ap | grep rdma")
         return finding(Outcome.OK, "the kernel asks acmd alone, and takes its replies")
 
-    def _complaints(self) -> Iterator[Finding]:
-        for text in self.node.settings.problems:
-            yield Finding(NODE, "settings", Outcome.WARNING, text, "mend the file and reload, or restart if it says so")
-        for cause, remedy in self.reporter.notes:
-            yield Finding(NODE, "start-up", Outcome.WARNING, cause, remedy or "mend that, and restart acmd")
-        if faults := self.reporter.status().faults:
-            yield Finding(NODE, "daemon", Outcome.WARNING, f"{faults} internal error(s)", "report the trace in the log")
+
+class _Peer(NamedTuple):
+    text: str
+    target: Target
+    addresses: list[Target]  # those that the system's resolver has for it, if it is a host name
 
 
-def _peer_findings(subject: str, report: PingReport) -> Iterator[Finding]:
-    """A peer is broken if no local port has a path to it. Otherwise each port that has one reports its echo."""
-    with_path = [echo for echo in report.echoes if echo.dlid]
-    if not with_path:
-        cause = report.failure or " or ".join(dict.fromkeys(echo.failure or "" for echo in report.echoes))
-        remedy = f"check that peer's port and cable, and see acmctl explain {report.dest}"
-        yield Finding(subject, "peer", Outcome.BROKEN, cause, remedy)
-    for echo in with_path:
-        finding = partial(Finding, subject, "echo")
-        place = f"from {echo.device}/{echo.port} in partition {echo.pkey:#06x}"
+def _question(peer: Target) -> Question:
+    return Question(dest=peer.address, dgid=peer.gid, dlid=peer.lid)
+
+
+def _remedy(finding: Finding) -> str:
+    """For a problem that has no remedy of its own."""
+    return _REMEDIES.get(finding.check, "see the log")
+
+
+def _peer_findings(
+    subject: str, report: PingReport, blame: Callable[[Trouble], Trouble] = lambda trouble: trouble
+) -> Iterator[Finding]:
+    """A peer is broken if its address is of no use or no local port has a path to it. Each echo is a finding too."""
+    tried = [echo for echo in report.echoes if echo.pkey]  # The others are from our own ports that are down.
+    if report.failure:
+        yield Finding(subject, "peer", Outcome.BROKEN, report.failure, report.remedy or f"acmctl explain {report.dest}")
+    elif not any(echo.dlid for echo in tried):
+        cause = " or ".join(dict.fromkeys(echo.failure or "" for echo in tried))
+        remedy = next((echo.remedy for echo in tried if echo.remedy), "check that peer's port, cable and partitions")
+        yield Finding(subject, "peer", Outcome.BROKEN, *blame(Trouble(cause, remedy)))
+        return
+    for echo in tried:
+        finding = partial(Finding, subject, "echo", port=f"{echo.device}/{echo.port}", pkey=echo.pkey)
         if echo.round_trip_s is not None:
-            yield finding(Outcome.OK, f"{place}: answered in {echo.round_trip_s * 1000:.2f} ms")
-        elif echo.failure == ECHOES_OFF:
-            yield finding(Outcome.SKIPPED, f"{place}: {ECHOES_OFF}")
+            yield finding(Outcome.OK, f"answered in {echo.round_trip_s * 1000:.2f} ms")
+        elif echo.failure in (ECHOES_OFF, NO_PATH):
+            yield finding(Outcome.SKIPPED, echo.failure)
         else:
             remedy = f"paths stay right, but the SA must confirm them; if that is a Linux node, {_REPORT}"
-            yield finding(Outcome.WARNING, f"{place}: {echo.failure}", remedy)
+            yield finding(Outcome.WARNING, echo.failure or "", echo.remedy or remedy)
 
 
 def _interfaces(port: ActivePort, kind: int) -> int:

@@ -45,19 +45,20 @@ class History:
         """The oldest first."""
         return list(self._entries.values())
 
-    def add(self, entry: HistoryEntry) -> None:
-        """Count the entry as a repeat of an earlier one, or else give it the next number."""
+    def add(self, entry: HistoryEntry) -> bool:
+        """Count the entry as a repeat of an earlier one, or else give it the next number. Returns whether it is new."""
         repeat_key = _repeat_key(entry)
         earlier = self._entries.get(self._latest.get(repeat_key, -1))
         if earlier and _is_repeat(earlier, entry):
             self._entries[earlier.number] = _folded(earlier, entry)
-            return
+            return False
         number = len(self._entries) + self.dropped
         self._entries[number] = replace(entry, number=number)
         self._latest[repeat_key] = number
         self._groups[_group(entry)].append(number)
         if len(self._entries) > MAX_ENTRIES:
             self._drop_one()
+        return True
 
     def _drop_one(self) -> None:
         name = max(self._groups, key=lambda name: len(self._groups[name]))

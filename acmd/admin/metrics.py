@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ import trio
 
 from acmd.admin.control import Hangup, LineStream, LineTooLong
 from acmd.host.os.threads import Worker
-from acmd.wire.control.status import PortReport, PortState, Severity, StatusReport, Waits
+from acmd.wire.control.status import OverhearingReport, PortReport, PortState, Severity, StatusReport, Waits
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -77,12 +77,28 @@ DAEMON_MEASURES: list[Measure[StatusReport]] = [
         lambda s: s.kernel.overflows if s.kernel else None,
     ),
 ]
+OVERHEARING_MEASURES: list[Measure[OverhearingReport]] = [
+    Measure("overhearing_launches_total", "Launches in which ARP requests were overheard.", lambda o: o.launches),
+    Measure("overhearing_began_seconds", "Time since overhearing last began.", lambda o: o.began_s),
+    Measure("overheard_neighbours_total", "Neighbours that overhearing gave.", lambda o: o.neighbours),
+    Measure(
+        "overhearing_without_room_total",
+        "Entries for which the neighbour table had no room.",
+        lambda o: o.entries_without_room,
+    ),
+]
 PORT_MEASURES: list[Measure[PortReport]] = [
     Measure("port_up", "Whether the port is active and served.", lambda p: p.state is PortState.ACTIVE),
-    Measure("sa_up", "Whether the SA answers.", lambda p: p.sa.state != "silent" if p.sa else None),
+    Measure("sa_up", "Whether the SA answered when it was last asked.", lambda p: p.sa.answers if p.sa else None),
+    Measure("sa_heard_seconds", "Time since the SA's last reply.", lambda p: p.sa.heard_s if p.sa else None),
     Measure("sa_latency_seconds", "The SA's smoothed response time.", lambda p: p.sa.latency_s if p.sa else None),
     Measure("sa_window", "How many SA requests may be in flight.", lambda p: p.sa.window if p.sa else None),
     Measure("echoes_on", "Whether echoes confirm paths.", lambda p: p.echoes == "on" if p.echoes else None),
+    Measure(
+        "launch_limits",
+        "Causes for which a launch gains little; see acmctl status.",
+        lambda p: len(p.launch_limits) if p.sa else None,
+    ),
     Measure("cached_paths", "Paths in the cache.", lambda p: p.paths),
     Measure("hits_total", "Requests answered without waiting for the SA.", lambda p: p.requests.hits),
     Measure("misses_total", "Requests that waited for the SA or were refused.", lambda p: p.requests.others),
@@ -112,7 +128,7 @@ PORT_MEASURES: list[Measure[PortReport]] = [
     Measure("spared_programs_total", "SA queries spared for programs.", lambda p: p.requests.spared_programs),
     Measure(
         "rechecks_total",
-        "Cached paths put to the SA again, for their age or as a check of a table.",
+        "Cached paths put to the SA again, for their age.",
         lambda p: p.sa_counters.rechecks,
     ),
     Measure("path_changes_total", "Cached paths that the SA contradicted.", lambda p: p.sa_counters.changes),
@@ -137,6 +153,8 @@ class _Snapshot:
         yield info.family(["version"], [([status.version], status)])
         for of_daemon in DAEMON_MEASURES:
             yield of_daemon.family([], [([], status)])
+        for of_overhearing in OVERHEARING_MEASURES:
+            yield of_overhearing.family([], [([], status.overhearing)] if status.overhearing else [])
         if status.waits:
             yield _histogram(status.waits)
         ports = [([port.device, str(port.port)], port) for port in status.ports if port.state is not PortState.ETHERNET]
@@ -144,13 +162,13 @@ class _Snapshot:
             yield of_port.family(["device", "port"], ports)
 
 
-async def render_metrics(status: Callable[[], StatusReport]) -> bytes:
+async def render_metrics(status: Callable[[], Awaitable[StatusReport]]) -> bytes:
     # The library takes 3 MiB, so only a node that is scraped loads it. A thread does that, while clients are served.
     if "prometheus_client.core" not in sys.modules:
         await Worker("import").run(partial(import_module, "prometheus_client.core"))
     from prometheus_client import generate_latest
 
-    return generate_latest(_Snapshot(status()))
+    return generate_latest(_Snapshot(await status()))
 
 
 MAX_CONNECTIONS = 32
@@ -166,7 +184,7 @@ class MetricsServer:
     oldest is closed: a scrape is over in milliseconds, so one that lingers is no scrape.
     """
 
-    def __init__(self, status: Callable[[], StatusReport], on_fault: Callable[[], None]) -> None:
+    def __init__(self, status: Callable[[], Awaitable[StatusReport]], on_fault: Callable[[], None]) -> None:
         self._status = status
         self._on_fault = on_fault
         self._open: list[trio.CancelScope] = []  # the oldest first

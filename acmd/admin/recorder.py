@@ -1,4 +1,4 @@
-"""Fills the history, the accounts and the histogram of waits. Cache hits never come here."""
+"""Fills the history, its part of the log, the accounts and the histogram of waits. Cache hits never come here."""
 
 from __future__ import annotations
 
@@ -7,18 +7,22 @@ import logging
 import time
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
 from acmd.admin.history import Accounts, History
-from acmd.host.os.askers import Identifier, Identity, Process
+from acmd.admin.names import Names
+from acmd.base.containers import TokenBucket
+from acmd.base.tasks import Backlog
+from acmd.host.os.askers import DAEMON, Identifier, Identity, Process
 from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import Observer
 from acmd.lookup.errors import PassedOn, PortUnfit, ResolveError
 from acmd.node.inquiry import Inquiry, LookupObserver
 from acmd.wire.control.history import SLOW_S, PastEvent, PastLookup
 from acmd.wire.control.status import Waits
-from acmd.wire.ib import NO_GID, gid_text
+from acmd.wire.ib import NO_GID, Gid, gid_text, parse_gid
 from acmd.wire.question import Step
 from acmd.wire.text import Trouble
 
@@ -31,6 +35,16 @@ _WAITED_FOR = {
     Step.ADDRESS: "it waited to learn who has the address",
     Step.PATH: "it waited for the SA",
 }
+# A search for names goes through every known address. It is made no more often than the log would take its lines.
+_SEARCHES_AT_ONCE = 20
+_SEARCHES_PER_S = 1 / 30
+_BETWEEN_SEARCHES_S = 0.5
+
+
+class _Line(NamedTuple):
+    kind: str  # the format, since the log limits the rate of each
+    text: str
+    gid: str | None  # of the peer whose name is to follow it in the text
 
 
 class Recorder(Observer, LookupObserver):
@@ -41,11 +55,14 @@ class Recorder(Observer, LookupObserver):
         self.accounts = Accounts()
         self.started = time.time()
         self._identifier = Identifier()
+        self._lines: Backlog[_Line] = Backlog()
         self._wait_counts = [0] * (len(WAIT_BOUNDS_S) + 1)
         self._waited_s = 0.0
 
-    async def run(self) -> None:
-        await self._identifier.run()
+    async def run(self, names: Names) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._identifier.run)
+            nursery.start_soon(self._write_log, names)
 
     def waits(self) -> Waits:
         return Waits(WAIT_BOUNDS_S, tuple(self._wait_counts), self._waited_s)
@@ -53,10 +70,14 @@ class Recorder(Observer, LookupObserver):
     def port_event(self, label: str, text: str) -> None:
         self.event(f"{label}: {text}")
 
-    def event(self, text: str, at: float | None = None) -> None:
+    def path_changed(self, label: str, peer: Gid, text: str) -> None:
+        self.event(f"{label}: {text}", gid=gid_text(peer))
+        self._lines.add(_Line("%s", f"{label}: {text}", gid_text(peer)))
+
+    def event(self, text: str, at: float | None = None, gid: str | None = None) -> None:
         """Remember an event. `at` is in seconds since 1970, and by default it is now."""
         at = at or time.time()
-        self.history.add(PastEvent(number=0, time=at, last_time=at, count=1, kind="event", text=text))
+        self.history.add(PastEvent(number=0, time=at, last_time=at, count=1, kind="event", text=text, gid=gid))
 
     def sa_request(self, asker: Process) -> None:
         asker.sa_requests += 1
@@ -110,19 +131,40 @@ class Recorder(Observer, LookupObserver):
         self._identifier.when_known(inquiry.terms.asker, partial(self._enter, lookup))
 
     def _enter(self, lookup: PastLookup, who: Identity) -> None:
-        self.history.add(replace(lookup, pid=who.pid, command=who.command, uid=who.uid, user=who.user, job=who.job))
-        if lookup.wait_s > SLOW_S:
-            log.log(
-                NOTICE,
-                "slow lookup: %s %s after %.1f s, for %s; %s step%s: %s",
-                lookup.dest,
-                "failed" if lookup.failed else "was answered",
-                lookup.wait_s,
-                _described(who),
-                lookup.step.value,
-                f" on {lookup.device}/{lookup.port}" if lookup.device else "",
-                Trouble(lookup.cause, lookup.remedy),
-            )
+        entry = replace(lookup, pid=who.pid, command=who.command, uid=who.uid, user=who.user, job=who.job)
+        is_new = self.history.add(entry)
+        if entry.wait_s > SLOW_S:
+            kind = "slow lookup: %s"
+        elif is_new:  # A program that asks again and again must not use up the log's rate.
+            kind = "failed lookup: %s"
+        else:
+            return
+        outcome = f"{'failed' if entry.failed else 'was answered'} after {entry.wait_s:.1f} s, for {_described(who)}"
+        step = f"{entry.step.value} step" + (f" on {entry.device}/{entry.port}" if entry.device else "")
+        text = f"{entry.dest} {outcome}; {step}: {Trouble(entry.cause, entry.remedy)}"
+        self._lines.add(_Line(kind, text, entry.gid if entry.gid == entry.dest else None))
+
+    async def _write_log(self, names: Names) -> None:
+        """The history is lost at a restart, so the log gets its failures too. Names cost the SA nothing here."""
+        searches = TokenBucket(_SEARCHES_AT_ONCE, _SEARCHES_PER_S)
+        lines: list[_Line] = []
+        try:
+            while True:
+                lines = await self._lines.take()
+                gids = [parse_gid(line.gid) for line in lines if line.gid]
+                found = (
+                    await names.find(gids, DAEMON, ask_sa=False) if gids and searches.take(trio.current_time()) else []
+                )
+                _log(lines, {peer.gid: peer.name for peer in found})
+                lines = []
+                await trio.sleep(_BETWEEN_SEARCHES_S)
+        finally:
+            _log(lines + self._lines.take_nowait(), {})
+
+
+def _log(lines: list[_Line], names: dict[str, str]) -> None:
+    for kind, text, gid in lines:
+        log.log(NOTICE, kind, text.replace(gid, f"{gid} ({names[gid]})", 1) if gid and gid in names else text)
 
 
 def _is_everyday(inquiry: Inquiry, error: ResolveError) -> bool:

@@ -10,9 +10,11 @@ from typing import Protocol
 import trio
 
 from acmd import __version__
+from acmd.admin.health import Health
 from acmd.admin.recorder import Recorder
 from acmd.admin.statistics import Statistics
 from acmd.host.os import logs
+from acmd.wire.control.diagnosis import NODE, Finding, Outcome
 from acmd.wire.control.status import ClientCounts, KernelCounts, Problem, Severity, StatusReport
 from acmd.wire.text import Trouble
 
@@ -30,17 +32,21 @@ class Reporter:
     """Puts together what the node, the servers and the process each know of themselves."""
 
     statistics: Statistics
+    health: Health
     servers: Servers
     recorder: Recorder
     listeners: list[str]
-    notes: list[Trouble]  # what the daemon as a whole goes without
     simulated: bool = False
     started_at: float = field(default_factory=trio.current_time)
 
     def problems(self) -> list[Problem]:
         """All that is wrong just now, with the critical problems first."""
-        found = [*self.statistics.problems(), *(Problem.of(Severity.WARNING, note) for note in self.notes)]
+        found = map(_problem, self.health.findings())
         return sorted(found, key=lambda problem: problem.severity is not Severity.CRITICAL)
+
+    async def fresh_status(self) -> StatusReport:
+        await self.health.look()
+        return self.status()
 
     def status(self) -> StatusReport:
         return StatusReport(
@@ -59,4 +65,12 @@ class Reporter:
             faults=self.statistics.faults(),
             log_lines_lost=logs.lost_lines(),
             waits=self.recorder.waits(),
+            overhearing=self.statistics.overhearing(),
         )
+
+
+def _problem(finding: Finding) -> Problem:
+    trouble = Trouble(finding.text, finding.remedy or "")
+    if finding.subject != NODE:
+        trouble = trouble.of(finding.subject.replace("/", " port "))
+    return Problem.of(Severity.CRITICAL if finding.outcome is Outcome.BROKEN else Severity.WARNING, trouble)

@@ -19,7 +19,7 @@ class Admin:
 
     def __init__(self, handlers: list[Handler], reporter: Reporter, on_fault: Callable[[], None]) -> None:
         self._control = ControlServer(handlers, on_fault)
-        self._metrics = MetricsServer(lambda: reporter.status(), on_fault)
+        self._metrics = MetricsServer(reporter.fresh_status, on_fault)
 
     async def serve(self, control: socket.socket, metrics: socket.socket | None) -> None:
         async with trio.open_nursery() as nursery:

@@ -1,34 +1,31 @@
-"""The node's ports, counters and problems, as frozen reports."""
+"""The node's ports and counters, as frozen reports."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
 
 import trio
 
-from acmd.config.options import Options
-from acmd.host.interfaces import PortInfo
+from acmd.fabric.sa import SaClient
 from acmd.lookup.context import Counters, perf_counters
 from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import PORT_WAIT_S, Node
 from acmd.node.port import Port
 from acmd.wire.control.status import (
     EndpointReport,
+    LaunchLimit,
+    OverhearingReport,
     PortReport,
     PortState,
-    Problem,
     RequestCounts,
     RequestTotals,
     SaReport,
-    Severity,
 )
 from acmd.wire.ib import MTU_BYTES, RATE_GBPS, gid_text
-from acmd.wire.text import Trouble
 
-CHECK_THE_LINK = "check this port's cable and its switch port with iblinkinfo"
 _MOST_ADDRESSES_LISTED = 64
 
 
@@ -57,50 +54,24 @@ class Statistics:
     def hosts_file_entries(self) -> int:
         return len(self._node.settings.hosts)
 
+    def overhearing(self) -> OverhearingReport:
+        overhearing = self._node.overhearing
+        counts = overhearing.counts
+        return OverhearingReport(
+            enabled=self._node.settings.options.overhear_arp,
+            launches=counts.launches,
+            began_s=None if counts.began_at is None else trio.current_time() - counts.began_at,
+            active_on=tuple(overhearing.active_on),
+            neighbours=counts.neighbours,
+            entries_added=counts.entries_added,
+            entries_without_room=counts.entries_without_room,
+        )
+
     def ports(self) -> tuple[PortReport, ...]:
         return tuple(_port_report(port) for port in self._node.adapters.ports)
 
-    def problems(self) -> Iterator[Problem]:
-        yield from (Problem.of(Severity.CRITICAL, trouble) for trouble in self._faults_of_the_node())
-        options = self._node.settings.options
-        for port in self._node.directory.active:
-            for trouble in _troubles(port, options):
-                yield Problem.of(Severity.WARNING, trouble.of(port.info.label))
-        for text in self._node.settings.problems:
-            yield Problem.of(Severity.WARNING, Trouble(text))
 
-    def _faults_of_the_node(self) -> Iterator[Trouble]:
-        node = self._node
-        ports = [port for port in node.adapters.ports if port.info.infiniband]
-        for name, fault in node.adapters.faults.items():
-            yield Trouble(fault).of(name)
-        if not ports and not node.starting():
-            yield Trouble("there is no InfiniBand port", "check the adapter's driver with ibstat")
-        for port in ports:
-            if port.trouble and node.is_broken(port) and not _has_just_restarted(port):
-                yield port.trouble.of(port.info.label)
-
-
-def _troubles(port: ActivePort, options: Options) -> Iterator[Trouble]:
-    """These are only warnings. When the SA fails, every node sees it at once, and none of them should be drained."""
-    yield from port.paths.troubles()
-    yield from map(Trouble, port.channels.troubles.values())
-    for endpoint in port.endpoints.values():
-        if endpoint.own.addresses and endpoint.peers.refusal:
-            trouble = too_slow_for_group(port.info, options) or endpoint.peers.refusal
-            yield trouble.of(f"no ACM multicast in partition {endpoint.pkey:#06x}")
-
-
-def too_slow_for_group(port: PortInfo, options: Options) -> Trouble | None:
-    """The SA keeps a port out of a multicast group that is faster than its link. The link is then the likely fault."""
-    own = RATE_GBPS.get(port.rate_code)
-    needed = RATE_GBPS[options.min_rate_code]
-    if own and own < needed:
-        return Trouble(f"the link runs at only {own:g} Gb/s, and the group at {needed:g}", CHECK_THE_LINK)
-    return None
-
-
-def _has_just_restarted(port: Port) -> bool:
+def has_just_restarted(port: Port) -> bool:
     since = port.starting_since
     return since is not None and not port.fault and trio.current_time() - since < PORT_WAIT_S
 
@@ -138,19 +109,34 @@ def _port_report(port: Port) -> PortReport:
         requests=RequestCounts(**requests),
         sa_counters=replace(port.counters.sa),
         echo_counters=replace(port.counters.echoes),
-        starting=_has_just_restarted(port),
+        starting=has_just_restarted(port),
     )
     if not (active := port.active):
         return report
-    sa = active.sa
     return replace(
         report,
-        sa=SaReport(sa.state.value, sa.transport, sa.qos, sa.pace.smoothed_s, sa.window.size),
+        sa=_sa_report(active.sa),
         echoes=_echo_state(active),
         paths=len(active.paths.cache),
         evictions=active.paths.cache.singles.evictions,
         table_evictions=active.paths.cache.table_evictions,
         endpoints=tuple(_endpoint_report(endpoint) for endpoint in active.endpoints.values()),
+        qos_policy=active.paths.qos.verdict.value,
+        switch_lid=active.switch.lid,
+        launch_limits=tuple(LaunchLimit(*trouble) for trouble in active.paths.launch_limits()),
+    )
+
+
+def _sa_report(sa: SaClient) -> SaReport:
+    was_heard = sa.pace.heard_at > -math.inf
+    return SaReport(
+        state=sa.state.value,
+        transport=sa.transport,
+        qos=sa.qos,
+        latency_s=sa.pace.smoothed_s,
+        window=sa.window.size,
+        answers=not sa.trouble if was_heard or sa.trouble else None,
+        heard_s=trio.current_time() - sa.pace.heard_at if was_heard else None,
     )
 
 

@@ -139,6 +139,9 @@ class Backlog(Generic[T]):
     async def take(self) -> list[T]:
         """Wait until there is an item, and take all that there are, oldest first."""
         await self._some.wait()
+        return self.take_nowait()
+
+    def take_nowait(self) -> list[T]:
         items = list(self._items)
         self._items.clear()
         self._some = trio.Event()

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import argparse
 import datetime
-import itertools
-import math
 import os
 import pwd
 import re
@@ -18,15 +16,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 from acmd import __version__
+from acmd.ctl.destinations import TCP_PORTS, as_gid, destinations, expand, service_of, split_port
 from acmd.ctl.output import complain
 from acmd.wire.control.protocol import RUN_DIR
-from acmd.wire.ib import parse_pkey
-from acmd.wire.question import Origin, host_of_nid, parse_local_port
+from acmd.wire.ib import RATE_GBPS, parse_pkey
+from acmd.wire.question import TCP_SERVICES, Origin, parse_local_port
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
 _RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
 _DEST = (
-    "an IP address, a host name, a Lustre NID, a GID or lid:N; ip:, gid: or name: before it settles any doubt. "
+    "an IP address, a host name, HOST:PORT, a Lustre NID, a GID, a port's GUID or lid:N; "
+    "ip:, gid: or name: before it settles any doubt. "
     "Ranges expand: node[01-64,70]"
 )
 _NEVER_CACHED = (Origin.OWN, Origin.LOOPBACK, Origin.MULTICAST_GROUP, Origin.ECHO)
@@ -49,9 +49,18 @@ def _checked(read: Callable[[str], object]) -> Callable[[str], object]:
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    arguments = build_parser().parse_args(argv)
+    parser = build_parser()
+    arguments = parser.parse_args(argv)
     if "dest" in arguments:
         arguments.dest = [name for names in arguments.dest for name in names]
+        if "all" in map(str.lower, arguments.dest):
+            if arguments.command not in ("flush", "cache", "history"):
+                parser.error(f"{arguments.command} cannot take all; give a range, or name:all for a host of that name")
+            arguments.dest = []
+    if getattr(arguments, "service_id", None) is not None:
+        for dest in arguments.dest:
+            if split_port(dest)[1] and service_of(dest) != arguments.service_id:
+                parser.error(f"{dest} and --service-id name different services")
     return arguments
 
 
@@ -74,14 +83,16 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("status", "show ports, the SA, clients and anything that is degraded")
     _resolve_options(command("resolve", "look up paths"))
-    _lookup_options(command("explain", "show each step of a lookup, and what to check if one fails"))
+    _lookup_options(command("explain", "show each step of a lookup, and what to do if one fails"))
     silent = "The exit status is 1 if any address of a destination answers on none."
-    _ping_options(command("ping", "check that a peer answers, from every local port and partition", silent))
+    ping = command("ping", "find out whether a peer answers, from every local port and partition", silent)
+    _ping_options(ping)
+    ping.add_argument("--verbose", "-v", action="store_true", help="list every echo, however many rails there are")
     _history_options(command("history", "list failed and slow lookups, and the events around them"))
     _cache_options(command("cache", "list the cached addresses and paths"))
     cached = "It compares the cached paths, so run acmctl warm first to see the whole subnet."
     command("slow", "list the peers whose path is slower than most", cached)
-    sample = "Differences are corrected, and the exit status is then 1. Users other than root check a sample."
+    sample = "Differences are corrected, and the exit status is then 1. Users other than root verify a sample."
     command("verify", "compare each cached path with the SA's", sample)
     nagios = "It probes the SA, and exits 0 (OK), 1 (warning) or 2 (critical: a fault of this node)."
     _check_options(command("check", "print one line for NHC or Nagios", nagios))
@@ -89,9 +100,9 @@ def build_parser() -> argparse.ArgumentParser:
     command("metrics", "print the Prometheus metrics")
     command("config", "show each running option, and where its value came from")
     cost = "It costs the SA about a dozen small requests a port. The exit status is 1 if something is broken."
-    _doctor_options(command("doctor", "try each port and check the node, changing nothing (root only)", cost))
-    _destinations(command("flush", "forget some destinations, or everything (root only)"), "*")
-    command("warm", "fetch each port's table of paths, unless it is fresh (root only)")
+    _doctor_options(command("doctor", "test each port and the node, changing nothing (root only)", cost))
+    _destinations(command("flush", "forget some destinations, or all (root only)"), "*")
+    command("warm", "fetch each port's table of paths afresh (root only)")
     command("reload", "read the configuration files again (root only)", "The exit status is 1 if a line is bad.")
     log_level = command("log-level", "show the log level, or set it until the next reload (root only)")
     log_level.add_argument("level", nargs="?", choices=LOG_LEVELS, help="as log_level in ibacm_opts.cfg")
@@ -105,14 +116,16 @@ def _destinations(parser: argparse.ArgumentParser, how_many: str, purpose: str =
 def _ping_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "+")
     add = parser.add_argument
-    add("--source", "-s", help="the local port (mlx5_0/1), name, IP address, GID or lid:N to start from")
+    source = "the local port (mlx5_0/1), adapter, interface, name, IP address, GID, GUID or lid:N to start from"
+    add("--source", "-s", type=lambda text: as_gid(text) or text, help=source)
     add("--pkey", type=_checked(parse_pkey), help="the partition, in hexadecimal")
 
 
 def _lookup_options(parser: argparse.ArgumentParser) -> None:
     _ping_options(parser)
     add = parser.add_argument
-    add("--service-id", type=_checked(service_id), help="the service ID, which counts where the SA has QoS on")
+    service = "a TCP port, such as Lustre's 987, or a whole service ID in hexadecimal; it counts under a QoS policy"
+    add("--service-id", type=_checked(service_id), help=service)
     add("--no-cache", action="store_true", help="ask the SA for the path, even if it is cached")
 
 
@@ -135,7 +148,7 @@ def _cache_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "*", "only the entries for these: ")
     add = parser.add_argument
     add("--kind", choices=("address", "path"), help="only addresses, or only paths")
-    add("--device", help="only this adapter's entries")
+    add("--device", help="only the entries of this adapter, port (mlx5_0/1) or interface")
     add("--pkey", type=_checked(parse_pkey), help="only this partition's entries")
     origins = [origin.value.replace(" ", "-") for origin in Origin if origin not in _NEVER_CACHED]
     add(
@@ -150,6 +163,9 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     required = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
     add("--ports", type=_checked(ports), action="extend", default=[], help=required)
+    add("--rate", type=_checked(rate), metavar="GBPS", help="the least rate of those ports, or of all that are active")
+    partitions = "the partitions that they must be in: 0x8001,0x8002 as full members, or 0x0001 as any member"
+    add("--pkeys", type=_checked(pkeys), action="extend", default=[], help=partitions)
     add("--critical-only", action="store_true", help="exit 0 on a warning; NHC drains a node for any other status")
 
 
@@ -157,7 +173,9 @@ def _doctor_options(parser: argparse.ArgumentParser) -> None:
     _destinations(parser, "*", "up to 16 Linux nodes to echo: ")
     add = parser.add_argument
     add("--table", action="store_true", help="also fetch a table on each port, and compare it with single answers")
-    add("--quiet", "-q", action="store_true", help="print only the warnings and what is broken")
+    amount = parser.add_mutually_exclusive_group().add_argument
+    amount("--quiet", "-q", action="store_true", help="print only the warnings and what is broken")
+    amount("--verbose", "-v", action="store_true", help="list every finding, however many rails there are")
 
 
 def _top_options(parser: argparse.ArgumentParser) -> None:
@@ -167,56 +185,31 @@ def _top_options(parser: argparse.ArgumentParser) -> None:
     add("--count", "-n", type=int, metavar="N", help="stop after N updates (default: never; 1 in a pipe)")
 
 
-MAX_NAMES = 100_000
-_ITEM = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
-_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-
-
-def _spans(group: str) -> list[tuple[range, int]]:
-    """Each run of numbers, with the width that they are padded to."""
-    spans = []
-    for text in group.split(","):
-        match = _SPAN.fullmatch(text.strip())
-        numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not (match and numbers):
-            raise ValueError(f"[{group}] is not a list of rising ranges, such as [01-64,70]")
-        spans.append((numbers, len(match[1])))
-    return spans
-
-
-def destinations(text: str) -> list[str]:
-    names = expand(text)
-    for name in names:
-        host_of_nid(name)
-    return names
-
-
-def expand(text: str) -> list[str]:
-    """The names in a host list as Slurm and pdsh write it: node[01-64,70],login1."""
-    items, names = _ITEM.findall(text), list[str]()
-    if not items or ",".join(items) != text.strip(","):
-        raise ValueError(f"{text!r} is empty, or its brackets do not match")
-    for item in items:
-        parts = re.split(r"[\[\]]", item.strip())
-        groups = [_spans(group) for group in parts[1::2]]
-        if len(names) + math.prod(sum(len(numbers) for numbers, _ in group) for group in groups) > MAX_NAMES:
-            raise ValueError(f"{text!r} stands for more than {MAX_NAMES} names")
-        choices = [[f"{n:0{width}}" for numbers, width in group for n in numbers] for group in groups]
-        for chosen in itertools.product(*choices):
-            parts[1::2] = chosen
-            names.append("".join(parts))
-    return names
-
-
 _AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|m|min|h|d)")
 _UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def service_id(text: str) -> int:
+    """People know a service by its TCP port, and a service ID by its hexadecimal digits."""
     with suppress(ValueError):
-        if 0 <= (number := int(text, 0)) < 1 << 64:
+        number = int(text, 0)
+        if text.isdecimal() and number in TCP_PORTS:
+            return TCP_SERVICES + number
+        if 0 <= number < 1 << 64:
             return number
-    raise ValueError(f"{text!r} is not a 64-bit number")
+    raise ValueError(f"{text!r} is neither a TCP port nor a 64-bit service ID")
+
+
+def rate(text: str) -> float:
+    match = re.fullmatch(r"([0-9.]{1,6}) ?(g|gb|gbps|gb/s|gb/sec|gbit/s)?", text.strip().lower())
+    with suppress(ValueError):
+        if match and (gbps := float(match[1])) in RATE_GBPS.values():
+            return gbps
+    raise ValueError(f"{text!r} is not the rate of an InfiniBand link in Gb/s, such as 100, 200 or 400")
+
+
+def pkeys(text: str) -> list[int]:
+    return [parse_pkey(each) for each in text.split(",")]
 
 
 def interval(text: str) -> float:
@@ -227,10 +220,11 @@ def interval(text: str) -> float:
 
 
 def ports(text: str) -> list[str]:
-    names = expand(text)
-    for name in names:
-        if not parse_local_port(name):
+    names = []
+    for name in expand(text):
+        if not (port := parse_local_port(name)):
             raise ValueError(f"{name!r} is not a port, such as mlx5_0/1")
+        names.append(f"{port[0]}/{port[1]}")
     return names
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Iterable
-from statistics import median_high
+from collections.abc import Iterable, Sequence
 
 from acmd.ctl import units
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, in_batches
 from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, complain, progress, show, show_either, show_json
+from acmd.ctl.rails import port_list
 from acmd.wire.control.entries import (
     AddressEntry,
     CacheEntry,
@@ -18,10 +17,14 @@ from acmd.wire.control.entries import (
     Flush,
     Flushed,
     ListCache,
+    Listed,
+    ListSlow,
     PathEntry,
+    SlowPeer,
     Verify,
     Warm,
 )
+from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.question import EPHEMERAL_PORTS, Origin
 
 _MOST_SLOW_PEERS_NAMED = 1024  # switches look slow too, and only the SA can tell them from nodes
@@ -71,11 +74,19 @@ def _identity(entry: CacheEntry) -> tuple[object, ...]:
     return *_where(entry), entry.origin, found
 
 
+def _check_recognised(results: Sequence[Listed | Flushed], dests: list[str]) -> None:
+    """An empty result would hide a misspelt name."""
+    if not any(result.recognised for result in results):
+        cause = f"{dests[0]!r} is neither a host name nor a name that acmd has cached"
+        raise ControlError(Refusal.USAGE, cause, "give an address, a GID or lid:N, or all")
+
+
 def cache(daemon: Daemon, arguments: Namespace) -> int:
     received: list[CacheEntry] = []
     origin = Origin(arguments.origin.replace("-", " ")) if arguments.origin else None
-    for dests in in_batches(arguments.dest):
-        daemon.call(ListCache(dests, arguments.kind, arguments.device, arguments.pkey, origin), on_item=received.append)
+    filters = arguments.kind, arguments.device, arguments.pkey, origin
+    results = [daemon.call(ListCache(dests, *filters), on_item=received.append) for dests in in_batches(arguments.dest)]
+    _check_recognised(results, arguments.dest)
     entries = list({_identity(entry): entry for entry in received}.values())
     names = _names_for(daemon, entries, arguments)
     if arguments.json:
@@ -96,37 +107,27 @@ def cache(daemon: Daemon, arguments: Namespace) -> int:
 
 
 def slow(daemon: Daemon, arguments: Namespace) -> int:
-    """A peer is slow if its fastest path from a local port is slower than that port's median."""
-    entries: list[CacheEntry] = []
-    daemon.call(ListCache(kind="path"), on_item=entries.append)
-    paths = [entry for entry in entries if isinstance(entry, PathEntry) and entry.path.dgid != entry.path.sgid]
-    fastest: defaultdict[str | None, dict[str, PathEntry]] = defaultdict(dict)  # by local port and peer
-    for entry in sorted(paths, key=_rate):
-        fastest[units.port(entry)][entry.path.dgid] = entry
-    found = []
-    for of_port in fastest.values():
-        usual = median_high(map(_rate, of_port.values()))
-        found += [(entry, usual) for entry in of_port.values() if _rate(entry) < usual]
-    names = Names(daemon, (entry.path.dgid for entry, _ in found), ask_sa_for=_MOST_SLOW_PEERS_NAMED)
-    found = [(entry, usual) for entry, usual in found if not names.is_switch(entry.path.dgid)]
-
-    compared = sum(map(len, fastest.values()))
-    peers = [{**vars(entry), "name": names.of(entry.path.dgid), "usual_gbps": usual} for entry, usual in found]
-    rows = [_slow_row(entry, usual, names) for entry, usual in found]
+    found: list[SlowPeer] = []
+    compared = daemon.call(ListSlow(), on_item=found.append)
+    names = Names(daemon, (peer.path.dgid for peer in found), ask_sa_for=_MOST_SLOW_PEERS_NAMED)
+    found = [peer for peer in found if not names.is_switch(peer.path.dgid)]
+    if arguments.json:
+        peers = [_as_json(peer, names) for peer in found]
+        show_json({"compared": compared.peers, "oldest_s": compared.oldest_s, "slow": peers})
+        return 0
+    rows = [_slow_row(peer, names) for peer in found]
     table: list[Block] = [Table(["PEER", "PORT", "LID", "RATE", "MOST PEERS"], rows), ""] if rows else []
-    summary = f"{len(rows)} of {compared} cached peer(s) are slower than most. acmctl warm caches the whole subnet."
-    show_either(arguments.json, {"compared": compared, "slow": peers}, *table, summary)
+    count = len({peer.path.dgid for peer in found})
+    age = f", by rates up to {units.duration(compared.oldest_s)} old" if compared.peers else ""
+    summary = f"{count} of {compared.peers} cached peer(s) are slower than most{age}."
+    show(*table, f"{summary} acmctl warm reads the whole subnet afresh.")
     return 0
 
 
-def _rate(entry: PathEntry) -> float:
-    return entry.path.rate_gbps or 0
-
-
-def _slow_row(entry: PathEntry, usual_gbps: float, names: Names) -> list[object]:
-    path = entry.path
-    peer = with_name(path.dgid, names.of(path.dgid))
-    return [peer, units.port(entry), path.dlid, units.rate(path.rate_gbps), units.rate(usual_gbps)]
+def _slow_row(peer: SlowPeer, names: Names) -> list[object]:
+    path = peer.path
+    rates = map(units.rate, (path.rate_gbps, peer.usual_gbps))
+    return [with_name(path.dgid, names.of(path.dgid)), port_list(peer.ports), path.dlid, *rates]
 
 
 def verify(daemon: Daemon, arguments: Namespace) -> int:
@@ -149,7 +150,7 @@ def verify(daemon: Daemon, arguments: Namespace) -> int:
             )
         )
     if result.unchecked:
-        show(f"{result.unchecked} more were not checked, since only root may verify them all.")
+        show(f"{result.unchecked} more were left out, since only root may verify them all.")
     return bool(differences)
 
 
@@ -161,6 +162,7 @@ def _difference_row(difference: Difference, names: Names) -> list[object]:
 
 def flush(daemon: Daemon, arguments: Namespace) -> int:
     results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in in_batches(arguments.dest)]
+    _check_recognised(results, arguments.dest)
     flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
     show_either(arguments.json, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
     return 0

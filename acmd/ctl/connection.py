@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from acmd.ctl.destinations import readings
 from acmd.ctl.output import progress
 from acmd.wire.control.protocol import (
     CONTROL_SOCKET,
@@ -24,7 +25,6 @@ from acmd.wire.control.protocol import (
     encode_line,
     from_json,
 )
-from acmd.wire.question import host_of_nid
 
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # The daemon bounds its own waits. This one only notices a daemon that hangs.
@@ -111,7 +111,7 @@ class Daemon(NamedTuple):
         # Where /proc hides other users' processes, ibacm shows by its socket. acmd.socket listens on both of these.
         has_ibacms_socket = self._listens("ibacm-unix.sock") and not self._listens("ibacm.sock")
         if has_ibacms_socket or (self.run_dir == RUN_DIR and ibacm_pids()):
-            return "ibacm serves this node, and starting acmd would kill its clients; acmd --watch is safe"
+            return "ibacm serves this node, and starting acmd would kill its clients; --doctor and --watch are safe"
         return "start it with: systemctl start acmd"
 
     def _listens(self, name: str) -> bool:
@@ -154,16 +154,6 @@ def _read(kind: Any, value: object) -> Any:
 T = TypeVar("T")
 
 _AT_ONCE = 8  # well within the connections that a user may hold
-
-
-def readings(dest: str) -> list[str]:
-    """What the daemon can be asked for a destination: each IP address of a host name, and last the text itself."""
-    host = host_of_nid(dest) or dest
-    addresses = []
-    if ":" not in host and not host.replace(".", "").isdigit():
-        with suppress(OSError, ValueError):
-            addresses = [f"ip:{info[4][0]}" for info in socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)]
-    return [*dict.fromkeys(addresses), dest]
 
 
 def for_each(dests: list[str], work: Callable[[str], T], label: str) -> list[T]:

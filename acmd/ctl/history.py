@@ -11,7 +11,8 @@ from itertools import groupby
 
 from acmd.ctl import units
 from acmd.ctl.connection import Daemon, in_batches
-from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.destinations import is_nameless
+from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import BAD, DOUBTFUL, QUIET, STRONG, Block, Styled, Table, complain, show, show_json
 from acmd.wire.control.history import GetHistory, HistoryEntry, PastEvent, PastLookup
 from acmd.wire.question import Step
@@ -43,9 +44,10 @@ def with_last_repeats(entries: list[HistoryEntry]) -> list[HistoryEntry]:
     return sorted([*entries, *repeats], key=lambda entry: entry.time)
 
 
-def _story(entry: HistoryEntry) -> Styled:
+def _story(entry: HistoryEntry, names: Names) -> Styled:
     if isinstance(entry, PastEvent):
-        return Styled(entry.text, STRONG)
+        gid = entry.gid
+        return Styled(entry.text.replace(gid, with_name(gid, names.of(gid)), 1) if gid else entry.text, STRONG)
     repeats = f" ({entry.count:,} times, until {_local('%T', entry.last_time)})" if entry.count > 1 else ""
     if entry.failed:
         trouble = Trouble(entry.cause, entry.remedy)
@@ -69,15 +71,15 @@ def _terminal_rows(entries: list[HistoryEntry], names: Names) -> Iterator[list[o
         for entry in of_day:
             if isinstance(entry, PastLookup):
                 yield [_local("%T", entry.time), *_facts(entry, names)]
-                yield ["", _story(entry)]
+                yield ["", _story(entry, names)]
             else:
-                yield [_local("%T", entry.time), _story(entry)]
+                yield [_local("%T", entry.time), _story(entry, names)]
 
 
 def _pipe_row(entry: HistoryEntry, names: Names) -> list[object]:
     """In a pipe each entry is one whole line, so that it can be sorted and searched."""
     facts = _facts(entry, names) if isinstance(entry, PastLookup) else []
-    return [_local("%FT%T", entry.time), *facts, _story(entry)]
+    return [_local("%FT%T", entry.time), *facts, _story(entry, names)]
 
 
 def _why_no_lookups(job: str, entries: list[HistoryEntry]) -> str:
@@ -94,14 +96,12 @@ def history(daemon: Daemon, arguments: Namespace) -> int:
     by_number = {entry.number: entry for entry in received if _is_wanted(entry, arguments)}
     entries = sorted(by_number.values(), key=lambda entry: (entry.time, entry.number))
     lookups = [entry for entry in entries if isinstance(entry, PastLookup)]
-    newest_first = (lookup.gid for lookup in reversed(lookups) if is_nameless(lookup.dest))
+    newest_first = (each.gid for each in reversed(entries) if isinstance(each, PastEvent) or is_nameless(each.dest))
     names = Names.for_output(daemon, newest_first, as_json=arguments.json)
     if arguments.job and not lookups:
         complain(_why_no_lookups(arguments.job, received))
     if arguments.json:
-        shown = [
-            {**vars(each), "name": names.of(each.gid)} if isinstance(each, PastLookup) else each for each in entries
-        ]
+        shown = [{**vars(each), "name": names.of(each.gid)} for each in entries]
         show_json({"started": extent.started, "dropped": extent.dropped, "entries": shown})
     elif sys.stdout.isatty():
         blocks: list[Block] = [Table(_HEADINGS, list(_terminal_rows(entries, names))), ""] if entries else []

@@ -12,8 +12,9 @@ from itertools import groupby
 from typing import TypeVar
 
 from acmd.ctl import units
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, for_each, readings
-from acmd.ctl.names import Names, is_nameless, with_name
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, for_each
+from acmd.ctl.destinations import is_nameless, readings, service_of
+from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import (
     BAD,
     DOUBTFUL,
@@ -28,16 +29,16 @@ from acmd.ctl.output import (
     show_either,
     show_json,
 )
-from acmd.wire.control.diagnosis import EchoReport, Ping, PingReport
+from acmd.ctl.rails import SCREEN_ROWS, Alike, matrix
+from acmd.wire.control.diagnosis import EchoReport, Ping, PingReport, only_on_ethernet
 from acmd.wire.control.entries import ChosenEndpoint, FailedStep, FoundAddress, FoundPath, LookupReport, Resolve
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.ib import gid_text, parse_gid
-from acmd.wire.question import TCP_SERVICES, Origin, host_of_nid
+from acmd.wire.question import Origin
 from acmd.wire.text import Trouble
 
 Report = TypeVar("Report", LookupReport, PingReport)
 
-_LUSTRE_SERVICE_ID = TCP_SERVICES + 987  # its default port
 _NOT_INFINIBAND = "skipped, as this node does not route it over InfiniBand"
 _JUST_NOW_S = 0.1
 _ORIGINS = {
@@ -57,20 +58,34 @@ _ORIGINS = {
 
 
 def _look_up(daemon: Daemon, arguments: Namespace, dest: str, reading: str) -> LookupReport:
-    service_id = arguments.service_id
-    if service_id is None and host_of_nid(dest):
-        service_id = _LUSTRE_SERVICE_ID
+    service_id = service_of(dest) if arguments.service_id is None else arguments.service_id
     suggest = arguments.command == "explain"
     command = Resolve(reading, arguments.source, arguments.pkey, service_id, arguments.no_cache, suggest)
     return replace(daemon.call(command, timeout_s=LOOKUP_TIMEOUT_S), dest=dest, resolved_as=reading)
 
 
 def _first_address(daemon: Daemon, arguments: Namespace, dest: str) -> LookupReport:
-    for reading in readings(dest):
-        report = _look_up(daemon, arguments, dest, reading)
+    *addresses, name = readings(dest)
+    passed_over = []
+    for address in addresses:
+        report = _look_up(daemon, arguments, dest, address)
         if report.address or (report.endpoint and not arguments.source):
-            break  # otherwise that address is not on InfiniBand, or not on the source's rail
-    return report
+            return report
+        passed_over.append(report)  # That address is not on InfiniBand, or its port is down, or it is another rail's.
+    return _as_acm_name(_look_up(daemon, arguments, dest, name), passed_over)
+
+
+def _is_found(report: Report) -> bool:
+    return bool(report.gid if isinstance(report, PingReport) else report.address)
+
+
+def _as_acm_name(report: Report, of_addresses: list[Report]) -> Report:
+    """If no peer has the name either, the cause is that for which the host's addresses failed."""
+    if _is_found(report) or not of_addresses:
+        return report
+    if on_infiniband := [each for each in of_addresses if each.on_infiniband]:
+        return on_infiniband[0]
+    return report.failed_for(only_on_ethernet(report.dest, [each.resolved_as for each in of_addresses]))
 
 
 def _each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool) -> list[Report]:
@@ -80,9 +95,10 @@ def _each_address(dest: str, ask: Callable[[str], Report], *, has_source: bool) 
     """
     *addresses, name = readings(dest)
     reports = [ask(address) for address in addresses]
-    if has_source:
-        reports = [each for each in reports if (each.gid if isinstance(each, PingReport) else each.address)]
-    return reports if any(report.on_infiniband for report in reports) else [replace(ask(name), on_infiniband=True)]
+    counted = list(filter(_is_found, reports)) if has_source else reports
+    if any(report.on_infiniband for report in counted):
+        return counted
+    return [replace(_as_acm_name(ask(name), reports), on_infiniband=True)]
 
 
 def _gid_in(report: LookupReport) -> str | None:
@@ -231,16 +247,45 @@ def _result(echo: EchoReport, *, reachable: bool) -> Styled:
 
 
 def _rows(report: PingReport) -> Iterator[list[object]]:
-    """The partitions in which a port has no path are shown only if it has a path in none."""
     title = _title(report)
     if not report.on_infiniband:
         yield [title, None, None, None, Styled(_NOT_INFINIBAND, QUIET)]
     elif report.failure:
         yield [title, None, None, None, Styled(str(Trouble(report.failure, report.remedy)), BAD)]
+    for echo in report.echoes:
+        yield [title, units.port(echo), units.pkey(echo.pkey), echo.dlid, _result(echo, reachable=report.answered)]
+
+
+def _failures(reports: list[PingReport]) -> list[Block]:
+    alike: Alike[Styled] = Alike()
+    for report in reports:
+        if report.failure:
+            alike.add(Styled(str(Trouble(report.failure, report.remedy)), BAD), _title(report), None, None)
+        for echo in report.echoes:
+            if echo.round_trip_s is None:
+                subject = _title(report) if echo.pkey else None  # Without a P_Key, it is our own port that is down.
+                reachable = report.answered and bool(subject)
+                alike.add(_result(echo, reachable=reachable), subject, units.port(echo), echo.pkey)
+    return [Styled(f"{cases}: {result.text}", result.style) for result, cases in alike.groups()]
+
+
+def _cells(report: PingReport) -> dict[str, Styled]:
+    cells = {}
     for port, group in groupby(report.echoes, units.port):
         echoes = list(group)
-        for echo in [each for each in echoes if each.dlid] or echoes:
-            yield [title, port, units.pkey(echo.pkey), echo.dlid, _result(echo, reachable=report.answered)]
+        answered = sum(echo.round_trip_s is not None for echo in echoes)
+        style = BAD if not report.answered else GOOD if answered == len(echoes) else DOUBTFUL
+        cells[port or ""] = Styled(f"{answered}/{len(echoes)}", style) if echoes[0].pkey else Styled("down", BAD)
+    return cells
+
+
+def _overview(reports: list[PingReport], ports: list[str]) -> list[Block]:
+    """The failures, and then in how many partitions each address answered each port."""
+    reports = sorted(reports, key=lambda report: report.answered)
+    failures = _failures(reports)
+    table = matrix("DEST", ports, ((_title(report), _cells(report)) for report in reports))
+    legend = Styled("Each cell counts the partitions that answered. --verbose lists each echo.", QUIET)
+    return [*failures, *([""] if failures else []), table, legend]
 
 
 def ping(daemon: Daemon, arguments: Namespace) -> int:
@@ -254,5 +299,9 @@ def ping(daemon: Daemon, arguments: Namespace) -> int:
     answered = sum(report.answered for report in tried)
     rows = [row for report in reports for row in _rows(report)]
     summary = Styled(f"{answered} of {len(tried)} answered.", GOOD if answered == len(tried) else BAD)
-    show_either(arguments.json, tried, Table(["DEST", "PORT", "PKEY", "LID", "ECHO"], rows), "", summary)
+    ports = list(dict.fromkeys(units.port(echo) or "" for report in tried for echo in report.echoes))
+    blocks: list[Block] = [Table(["DEST", "PORT", "PKEY", "LID", "ECHO"], rows)]
+    if len(rows) > SCREEN_ROWS and len(ports) > 1 and not arguments.verbose:
+        blocks = _overview(tried, ports)
+    show_either(arguments.json, tried, *blocks, "", summary)
     return answered < len(tried)

@@ -41,10 +41,5 @@ class Names:
         return gid in self._found and self._found[gid].is_switch
 
 
-def is_nameless(dest: str) -> bool:
-    """Whether a destination is a GID or a LID, which tells the reader nothing. An IPv6 address counts as a GID."""
-    return ":" in dest and not dest.lower().startswith(("ip:", "name:")) and "@" not in dest
-
-
 def with_name(shown: str, name: str | None) -> str:
     return f"{shown} ({name})" if name and name != shown else shown

@@ -21,14 +21,30 @@ from acmd.ctl.output import (
     show_either,
     show_json,
 )
+from acmd.ctl.rails import Alike
 from acmd.wire.control.diagnosis import GetConfig, Reload, RunningOption, SetLogLevel
-from acmd.wire.control.status import EndpointReport, GetMetrics, GetStatus, PortReport, PortState, StatusReport
+from acmd.wire.control.status import (
+    EndpointReport,
+    GetMetrics,
+    GetStatus,
+    OverhearingReport,
+    PortReport,
+    PortState,
+    SaReport,
+    StatusReport,
+)
+from acmd.wire.text import Trouble
 
+_STALE_S = 10.0
 _STYLES = {"active": GOOD, "up": GOOD, "ethernet": QUIET, "unknown": DOUBTFUL, "warning": DOUBTFUL}
 
 
 def state(word: str) -> Styled:
     return Styled(word, _STYLES.get(word, BAD))
+
+
+def sa_state(sa: SaReport) -> Styled:
+    return state("silent" if sa.answers is False else sa.state)
 
 
 def headline(status: StatusReport) -> Styled:
@@ -40,11 +56,25 @@ def problem_lines(status: StatusReport) -> list[Block]:
     return [state(each.severity.value)._replace(text=f"{each.severity.value}: {each.text}") for each in status.problems]
 
 
+def _qos(port: PortReport, sa: SaReport) -> str:
+    if not sa.qos:
+        return "off"
+    return port.qos_policy if port.qos_policy in ("policy", "no policy") else "on"
+
+
+def _launch_lines(ports: tuple[PortReport, ...]) -> list[Block]:
+    alike: Alike[Trouble] = Alike()
+    for port in ports:
+        for limit in port.launch_limits:
+            alike.add(Trouble(limit.cause, limit.remedy), None, units.port(port), None)
+    return [f"A launch gains little on {cases}: {trouble}." for trouble, cases in alike.groups()]
+
+
 def _port_row(port: PortReport) -> list[object]:
     if not (sa := port.sa):
         return [units.port(port), state(port.state.value), *[None] * 8]
     link = [port.lid, units.rate(port.rate_gbps), port.sm_lid]
-    health = [state(sa.state), units.duration(sa.latency_s), sa.transport, "on" if sa.qos else "off"]
+    health = [sa_state(sa), units.duration(sa.latency_s), sa.transport, _qos(port, sa)]
     return [units.port(port), state(port.state.value), *link, *health, port.paths]
 
 
@@ -69,6 +99,23 @@ def _echo_line(ports: tuple[PortReport, ...]) -> str:
     return f"Echoes:    {sent} sent, {answered} answered, {unanswered} given up" + (f"; off on {off}" if off else "")
 
 
+def _overhearing_line(report: OverhearingReport) -> str:
+    if not report.launches:
+        return "Overheard: " + ("no launch yet" if report.enabled else "nothing, since overhear_arp is off")
+    now = f", still on {' '.join(report.active_on)}" if report.active_on else ""
+    last = f"the last began {units.duration(report.began_s)} ago{now}"
+    no_room = f"; no room for {report.entries_without_room}, see acmctl doctor" if report.entries_without_room else ""
+    return f"Overheard: {report.neighbours} neighbours in {report.launches} launch(es), {last}{no_room}"
+
+
+def _age_of_knowledge(ports: tuple[PortReport, ...]) -> list[Block]:
+    """An idle port does not ask the SA, and so would not know that it has died."""
+    oldest_s = max((port.sa.heard_s or 0 for port in ports if port.sa and port.sa.answers), default=0)
+    if oldest_s < _STALE_S:
+        return []
+    return [Styled(f"The SA was last heard {units.duration(oldest_s)} ago. acmctl check asks it now.", DOUBTFUL)]
+
+
 def status(daemon: Daemon, arguments: Namespace) -> int:
     report = daemon.call(GetStatus())
     if arguments.json:
@@ -88,6 +135,8 @@ def status(daemon: Daemon, arguments: Namespace) -> int:
         f"Requests:  {requests.total} in all, {hits} hits, {requests.failed} failed, {requests.shed} shed{passed_on}",
         "Kernel:    " + (f"{kernel.answered} answered, {kernel.refused} sent on to the SA" if kernel else "not served"),
     ]
+    if report.overhearing:
+        blocks.append(_overhearing_line(report.overhearing))
     if ports:
         blocks.append(_echo_line(ports))
         headings = ["PORT", "STATE", "LID", "RATE", "SM", "SA", "LATENCY", "VIA", "QOS", "PATHS"]
@@ -97,7 +146,8 @@ def status(daemon: Daemon, arguments: Namespace) -> int:
         blocks += ["", Table(headings, rows)]
     if rows := [_endpoint_row(port, endpoint) for port in ports for endpoint in port.endpoints]:
         blocks += ["", Table(["PORT", "PKEY", "MULTICAST", "ADDRESSES"], rows)]
-    show(*blocks, "", *problem_lines(report) or [Styled("Nothing is degraded.", GOOD)])
+    blocks += ["", *(problem_lines(report) or [Styled("Nothing is degraded.", GOOD)])]
+    show(*blocks, *_age_of_knowledge(ports), *_launch_lines(ports))
     return 0
 
 

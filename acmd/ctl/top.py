@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from acmd.ctl import units
 from acmd.ctl.connection import Daemon
 from acmd.ctl.output import Block, Table, coloured, fitted, show, show_json
-from acmd.ctl.status import headline, problem_lines, state
+from acmd.ctl.status import headline, problem_lines, sa_state, state
 from acmd.wire.control.diagnosis import MOST_PROCESSES, Activity, GetActivity, SaAccount
 from acmd.wire.control.status import PortReport, PortState, Problem, SaReport, StatusReport
 
@@ -134,7 +134,7 @@ def _account_rates(old: Activity, new: Activity, seconds: float) -> list[Account
 
 def _port_row(port: PortRates) -> list[object]:
     figures = [f"{rate:,.0f}" for rate in (port.hits_per_s, port.misses_per_s, port.sa_requests_per_s)]
-    health = [state(sa.state), units.duration(sa.latency_s), sa.window] if (sa := port.sa) else [None] * 3
+    health = [sa_state(sa), units.duration(sa.latency_s), sa.window] if (sa := port.sa) else [None] * 3
     return [units.port(port), state(port.state.value), *figures, *health, port.paths]
 
 

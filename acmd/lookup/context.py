@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+
+import trio
 
 from acmd.base.tasks import Lifetime
 from acmd.config.options import Options
@@ -13,6 +16,7 @@ from acmd.host.interfaces import PortInfo
 from acmd.host.os.askers import Process
 from acmd.wire.acm import PerfCounters
 from acmd.wire.control.status import EchoCounts, RequestCounts, SaCounts
+from acmd.wire.ib import Gid
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +42,12 @@ class Counters:
         self.lookups = LookupCounters()
         self.unrouted = RequestCounts()  # requests that reached no endpoint
         self.faults = 0  # the daemon's own errors
+        self.last_fault_at = -math.inf
         self._ports: dict[tuple[str, int], PortCounters] = {}
 
     def count_fault(self) -> None:
         self.faults += 1
+        self.last_fault_at = trio.current_time()
 
     def of_port(self, device: str, number: int) -> PortCounters:
         if (device, number) not in self._ports:
@@ -74,6 +80,9 @@ class Observer:
 
     def port_event(self, label: str, text: str) -> None:
         """Something that belongs in the history has happened on the port with this label."""
+
+    def path_changed(self, label: str, peer: Gid, text: str) -> None:
+        """The same for a changed path, which belongs in the log too. `text` has the peer's GID, but not its name."""
 
 
 @dataclass(frozen=True)

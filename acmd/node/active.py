@@ -26,6 +26,7 @@ from acmd.paths.sharing import Sharing
 from acmd.paths.uncached import UncachedRequests
 from acmd.wire.address import Address
 from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
+from acmd.wire.text import Trouble
 
 _MOST_ANNOUNCEMENTS = 16
 
@@ -64,7 +65,10 @@ class Endpoint:
         self._sharing = sharing
         self._announced_lids = memory.announced_lids
         self._lifetime = lifetime
-        self._started = False
+        self._started = options.on_trial  # On trial it never starts, so that it answers no peer and publishes nothing.
+        if options.on_trial:
+            self.peers.off = True
+            self.peers.refusal = Trouble("acmd --doctor leaves ACM multicast alone", "give an IP address or a GID")
 
     def assign(self, addresses: dict[Address, OwnAddress], hosts: Hosts) -> None:
         self.own.assign(addresses)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -18,12 +18,27 @@ from acmd.lookup.context import Counters, Observer, PortContext
 from acmd.node.active import ActivePort
 from acmd.node.channels import Channels
 from acmd.node.memory import PortMemory
+from acmd.wire.ib import FULL_MEMBER, RATE_GBPS
 from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 2.0
 _SHORTEST_REREAD_GAP_S = 1.0  # each P_Key that is read is a command to the firmware
+
+
+def _changes(old: PortInfo, new: PortInfo) -> Iterator[str]:
+    """What an operator should know of the difference between two times that a port was active."""
+    if old.rate_code != new.rate_code:
+        before, after = (RATE_GBPS.get(each.rate_code, "?") for each in (old, new))
+        yield f"the link's rate has changed from {before} to {after} Gb/s"
+    if lost := [f"{pkey:#06x}" for number, pkey in old.partitions.items() if number not in new.partitions]:
+        yield f"no longer in partition {', '.join(lost)}"
+    had = old.partitions.values()
+    gained = [pkey for pkey in new.partitions.values() if pkey not in had]
+    for membership, bit in (("full", FULL_MEMBER), ("limited", 0)):
+        if listed := [f"{pkey:#06x}" for pkey in gained if pkey & FULL_MEMBER == bit]:
+            yield f"now a {membership} member of partition {', '.join(listed)}"
 
 
 class Port:
@@ -57,6 +72,8 @@ class Port:
         self.active: ActivePort | None = None
         self.fault: Trouble | None = None
         self.was_active = False
+        self.best_gbps = 0.0  # the highest rate at which it has been active
+        self._last_active: PortInfo | None = None
         self.starting_since: float | None = None
         self._memory = PortMemory()
         self._lifetime = Lifetime(nursery, self._fail)
@@ -152,6 +169,7 @@ class Port:
         self.active = ActivePort(context, self._network, channels, self._memory)
         self.active.sa.on_silence = partial(self._sa_is_silent, self.active.sa)
         self.was_active = True
+        self.best_gbps = max(self.best_gbps, RATE_GBPS.get(info.rate_code, 0))
 
     def _tell(self, text: object) -> None:
         log.log(NOTICE, "%s: %s", self.info.label, text)
@@ -164,6 +182,9 @@ class Port:
             self._sm_lid = self._sm_lid or info.sm_lid
             if self._sm_lid == info.sm_lid:
                 self._tell(f"active, at LID {info.lid} with the SM at LID {info.sm_lid}")
+            for change in _changes(self._last_active or info, info):
+                self._tell(change)
+            self._last_active = info
             self._lifetime.spawn(partial(self._await_sa, self.active.sa))
         elif self.trouble:
             self._sm_lid = 0

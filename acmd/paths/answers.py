@@ -129,7 +129,9 @@ class Answers:
                     changes += 1
                     self._context.counters.sa.changes += 1
                     if changes <= _MOST_CHANGES_LISTED:
-                        self._context.report(_change_text(old.path, path), NOTICE)
+                        self._context.observer.path_changed(
+                            self._port.label, old.path[DGID], _change_text(old.path, path)
+                        )
                 if count % _COMPARED_AT_A_TIME == 0:
                     await trio.lowlevel.checkpoint()
         if changes > _MOST_CHANGES_LISTED:

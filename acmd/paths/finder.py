@@ -61,8 +61,8 @@ _UNANSWERED_REPEAT_S = 1.0
 
 POLICY = Trouble(
     "the SA has a QoS policy, or routes with lash, dfsssp or nue, so no table is shared and each service needs its own",
-    "if no rule of the policy tells the ports of one switch apart, or names a TCP port from 32768 up, "
-    "set share_tables always",
+    "read the SM's qos-policy.conf, and set share_tables always only if no rule's source group has just some ports of "
+    "a switch, and no rule names a TCP port from 32768 up",
 )
 UNKNOWN_SWITCH = Trouble(
     "the SA does not name this port's switch, so no table is shared",

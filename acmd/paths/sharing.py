@@ -261,7 +261,7 @@ class Sharing:
     def exchange(self, name: TableKey, burst: Burst, on_table: Callable[[Table], None]) -> Exchange | None:
         """Begin to share for this burst, if the port can. An alias GUID's paths need not be those of the port."""
         port = self._context.info
-        if not self._can_share(name.pkey) or name.sgid[GUID] != port.gids[0][GUID]:
+        if self._context.options.on_trial or not self._can_share(name.pkey) or name.sgid[GUID] != port.gids[0][GUID]:
             return None
         group = self.group(name.pkey)
         if len(group.listeners) >= MAX_EXCHANGES:

@@ -24,7 +24,7 @@ from acmd.lookup.pending import PendingLookup, PendingLookups
 from acmd.paths.answers import Answers
 from acmd.paths.burst import Burst, State
 from acmd.paths.fetcher import Fetcher
-from acmd.paths.keys import SA_AGE_S, PathKey, TableKey
+from acmd.paths.keys import PathKey, TableKey
 from acmd.paths.qos import QosPolicy
 from acmd.paths.sharing import Exchange, Sharing
 from acmd.paths.table import Table
@@ -167,14 +167,11 @@ class Tables:
         return self._answers.install(burst.name, table, [path for path, at in burst.answers.values() if at > oldest])
 
     def warm(self, name: TableKey, asker: Process) -> PendingLookup[int]:
-        """Fetch the table at an operator's request, unless it is fresh. The result is the number of its paths."""
+        """Fetch the table at an operator's request, however fresh the last is. The result is its number of paths."""
         return self._fetches.join(name, partial(self._warm, name, asker))
 
     async def _warm(self, name: TableKey, asker: Process) -> int:
         await self._qos.find_out(asker).outcome()
-        last = self._cache.tables.get(name)
-        if last and not last.needs_echo and trio.current_time() - last.given_at < SA_AGE_S:
-            return len(last)
         await self._wait_out_a_crowd(asker)
         table = await self._fetcher.fetch(name, asker, (), named=True)
         if table:

@@ -74,7 +74,7 @@ class Origin(Enum):
     ECHO = "echo"
 
 
-_LOCAL_PORT = re.compile(r"([^/:\s]+)/([0-9]{1,3})")
+_LOCAL_PORT = re.compile(r"([^/:\s]+)[/:]([0-9]{1,3})")
 # In its log, Lustre puts a process number and a hyphen before the address.
 _NID = re.compile(r"(?:12345-)?([^@]+)@([a-z][a-z0-9]*)", re.IGNORECASE)
 
@@ -88,7 +88,7 @@ class Target(NamedTuple):
 
 
 def parse_local_port(text: str) -> tuple[str, int] | None:
-    """The device and number in mlx5_0/1, or None if the text is not of that form."""
+    """The device and number in mlx5_0/1 or mlx5_0:1, or None if the text is not of that form."""
     match = _LOCAL_PORT.fullmatch(text)
     return (match[1], int(match[2])) if match else None
 

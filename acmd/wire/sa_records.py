@@ -30,6 +30,7 @@ MEMBER_RECORD = Format(
 )
 _SITE_LOCAL_FULL_MEMBER = 0x51
 _BY_GROUP_AND_PORT = 0b11
+_BY_JOIN_STATE = 1 << 16
 _JOIN_OR_CREATE = 0x1B3F7  # every field that creating the group needs, so the first comer creates it
 
 
@@ -71,6 +72,11 @@ def join_request(port_gid: Gid, pkey: int, rate_code: int, mtu_code: int, mgid: 
         scope_and_state=_SITE_LOCAL_FULL_MEMBER,
     )
     return SaMad(Method.SET, Attribute.MEMBER_RECORD, record, _JOIN_OR_CREATE)
+
+
+def leave_request(mgid: Gid, port_gid: Gid) -> SaMad:
+    record = MEMBER_RECORD.build(mgid=mgid, port_gid=port_gid, scope_and_state=_SITE_LOCAL_FULL_MEMBER)
+    return SaMad(Method.DELETE, Attribute.MEMBER_RECORD, record, _BY_GROUP_AND_PORT | _BY_JOIN_STATE)
 
 
 def membership_query(mgid: Gid, port_gid: Gid) -> SaMad:

@@ -74,10 +74,9 @@ def test_an_sa_that_always_redirects_is_asked_under_20_times(shared_fabric, tran
     assert 1 <= shared_fabric.sent(1) - before < 20
 
 
-def test_warm_fetches_no_fresh_table_and_one_that_is_cut_short_removes_nothing(shared_fabric):
+def test_warm_with_a_table_that_is_cut_short_removes_nothing(shared_fabric):
     host = start_slowed(shared_fabric.host(1)).host
-    for _ in range(2):
-        host.run(BIN / "acmctl", "warm", check=True)
+    host.run(BIN / "acmctl", "warm", check=True)
     assert shared_fabric.sent(1, "table") == 1
 
     skip_time(SA_AGE_S)

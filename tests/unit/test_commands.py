@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 
 import acmd
 from acmd.client import AcmError, Client, PathRecord, Status
-from acmd.ctl.arguments import expand, moment
+from acmd.ctl.arguments import moment
+from acmd.ctl.destinations import expand
 from acmd.ctl.output import Table, lay_out, plain
 from tests import demo
 from tests.demo import BIN, simulated_daemon
@@ -150,7 +151,24 @@ def test_reading_commands_take_json(daemon, command):
         ("resolve 198.18.0.7@tcp", 2, "not one Lustre NID on InfiniBand"),
         ("ping 198.18.0.7@o2ib:198.18.0.8@o2ib", 2, "not one Lustre NID on InfiniBand"),
         ("check --ports mlx5_0", 2, "such as mlx5_0/1"),
-        ("resolve lid:3 --source sim9/1", 1, "no active InfiniBand port fits"),
+        ("resolve lid:3 --source sim9/1", 2, "it has sim0/1, ib0"),
+        ("resolve lid:3 --source ib7", 2, "no InfiniBand adapter, port, interface or address of this node"),
+        ("resolve lid:3 --source 198.18.0.9", 2, "no InfiniBand adapter, port, interface or address of this node"),
+        ("resolve lid:3 --source lid:9", 2, "no InfiniBand adapter, port, interface or address of this node"),
+        ("cache --device mlx5_0", 2, "it has sim0/1, ib0"),
+        ("cache name:nod7", 2, "neither a host name nor a name that acmd has cached"),
+        ("flush name:everything", 2, "neither a host name nor a name that acmd has cached"),
+        ("flush sim0/1", 2, "give a local port with --source"),
+        ("ping all", 2, "give a range"),
+        ("ping 7", 2, "write lid:7"),
+        ("ping 0x1a", 2, "write lid:0x1a"),
+        ("ping 198.18.0.7/16", 2, "leave out a prefix length"),
+        ("ping fe80::1%ib0", 2, "write ip:fe80::1 --source ib0"),
+        ("resolve 198.18.0.7:65536", 2, "not a TCP port"),
+        ("resolve 198.18.0.7:987 --service-id 988", 2, "name different services"),
+        ("resolve lid:3 --service-id lustre", 2, "neither a TCP port nor"),
+        ("check --rate 210", 2, "not the rate of an InfiniBand link"),
+        ("check --pkeys 0x8001,", 2, "not a P_Key"),
         ("frobnicate", 2, "see acmctl --help"),
         ("resolve lid:999", 1, "the SA has no path to lid:999"),
         ("resolve lid:3 lid:999 --format route", 1, "the SA has no path to lid:999"),
@@ -208,7 +226,7 @@ def test_interrupt_ends_a_range_that_gets_no_answer(short_dir):
 
 def test_text_that_the_locale_lacks_is_escaped(daemon, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    done = run("acmctl", "explain", "name:\u65e5", "--source", "sim9/1")
+    done = run("acmctl", "explain", "name:\u65e5", "--pkey", "8777")
     assert (done.returncode, done.stderr) == (1, "") and "name:\\u65e5" in done.stdout
 
 

@@ -88,7 +88,7 @@ async def test_check_passes_a_node_in_the_middle_of_a_failover(rig, nursery, fai
     watch = Stopwatch()
     probed = from_json(Probed, (await rig.control(command="probe"))[-1]["result"])
     assert watch.seconds < check.CHECK_TIMEOUT_S - 0.5
-    assert check.judge(probed, ["sim0/1"])[0] is check.Verdict.WARNING
+    assert check.judge(probed, check.Expected(["sim0/1"]))[0] is check.Verdict.WARNING
 
 
 async def test_unprivileged_user_reads_but_does_not_change(rig, unprivileged, autojump_clock):

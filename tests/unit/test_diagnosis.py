@@ -1,25 +1,20 @@
 """What acmctl says of sound fabrics, and of ones with a fault planted."""
 
 import json
-import math
 import os
 import re
-import socket
 
 import pytest
 import trio
 
 from acmd.admin.names import DESCRIPTION_LIFE_S
-from acmd.ctl.connection import Daemon
-from acmd.ctl.main import main
 from acmd.host.os import askers
-from acmd.host.os.threads import Worker
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire.control.entries import MOST_DESCRIPTIONS
-from acmd.wire.control.protocol import ControlError, Refusal, from_json
 from acmd.wire.ib import gid_text
 from acmd.wire.sa import INVALID_REQUEST, Attribute, Method
+from acmd.wire.switch import link_query
 from tests.unit.rig import Stopwatch, by_gid
 from tests.unit.test_sharing import NODES, launch_all, start_cluster
 
@@ -125,6 +120,7 @@ async def test_doctor_changes_nothing_and_states_its_cost(rig, table, most_reque
     assert passed - {"table"} == {
         "SA over verbs",
         "SA over umad",
+        "switch",
         "speed",
         "echo",
         "multicast",
@@ -178,7 +174,7 @@ async def test_doctor_sizes_the_subnet_without_a_table(start, autojump_clock):
     rig = await start(subnet=Subnet(2000))
     rig.host.network.table_limit = 1024
     assert (await troubles(rig), rig.tables) == ({"neighbours": "warning"}, 0)
-    rig.host.network.table_limit = 4096
+    rig.host.network.table_limit = 8192
     assert await troubles(rig) == {}
 
 
@@ -189,13 +185,53 @@ async def test_doctor_echoes_the_peer_that_is_named(rig, autojump_clock):
     assert await troubles(rig, dest=["198.18.0.8", "nobody"]) == {"peer": "broken"}
 
 
-@pytest.mark.parametrize(("policy", "expected"), [(None, "off"), ({}, "on"), ({LUSTRE: 3}, "on")])
-async def test_doctor_says_whether_qos_is_on_and_advises_nothing(start, policy, expected, autojump_clock):
+@pytest.mark.parametrize(
+    ("policy", "options", "column", "finding"),
+    [
+        (None, "", "off", "ok +off"),
+        ({}, "", "no policy", "ok +on, with no policy: 6 well-known services get the same path"),
+        (
+            {LUSTRE: 3},
+            "",
+            "policy",
+            "warning +.*QoS policy.*\n.*qos-policy.conf.* share_tables always only if",
+        ),
+        ({LUSTRE: 3}, "share_tables always", "policy", "ok +on, with a policy"),
+    ],
+)
+async def test_policy_is_named_but_is_no_fault(start, acmctl, policy, options, column, finding, autojump_clock):
     subnet = Subnet(16)
     subnet.sa.sl_by_service = policy
-    findings = (await result(await start(subnet=subnet), "doctor"))["findings"]
-    assert [each["text"] for each in findings if each["check"] == "QoS"] == [expected]
-    assert not any(each["remedy"] for each in findings)
+    rig = await start(options, subnet=subnet)
+    code, shown = await acmctl(rig, "doctor")
+    assert code == 0 and re.search(f"QoS +{finding}", shown), shown
+    _, status = await acmctl(rig, "status")
+    assert re.search(f"verbs +{column} ", status) and (await acmctl(rig, "check"))[0] == 0
+    assert ("A launch gains little on sim0/1: the SA has a QoS policy" in status) == finding.startswith("warning")
+
+
+@pytest.mark.parametrize("service", [LUSTRE, 0x0106_0000 + 20049, 0x0106_0000 + 50000])
+async def test_doctor_finds_out_a_wrong_verdict_of_no_policy(start, acmctl, service, autojump_clock):
+    subnet = Subnet(16)
+    subnet.sa.sl_by_service = {}
+    rig = await start(subnet=subnet)
+    await rig.resolve(by_gid(5))
+    subnet.sa.sl_by_service = {service: 3}
+    code, shown = await acmctl(rig, "doctor", "--quiet")
+    assert code == 1 and shown.startswith("broken: sim0/1 QoS: acmd has found no policy, but the SA gives"), shown
+    await acmctl(rig, "flush")
+    assert (await acmctl(rig, "doctor"))[0] == 0
+
+
+async def test_unknown_switch_is_named_but_is_no_fault(start, acmctl, autojump_clock):
+    subnet = Subnet(16)
+    subnet.sa.ignored = {link_query(0).attribute}
+    rig = await start(subnet=subnet, host=subnet.host(1, 2))
+    code, shown = await acmctl(rig, "doctor", "--quiet")
+    assert code == 0 and shown.startswith("warning: sim[0-1]/1 switch: the SA does not name this port's switch"), shown
+    assert "A launch gains little on sim[0-1]/1: the SA does not name" in (await acmctl(rig, "status"))[1]
+    assert 'acmd_launch_limits{device="sim1",port="1"} 1.0' in (await acmctl(rig, "metrics"))[1]
+    assert (await acmctl(rig, "check"))[0] == 0
 
 
 async def test_doctor_fails_on_a_peer_that_is_unplugged(start, autojump_clock):
@@ -215,7 +251,7 @@ async def test_slow_link_is_blamed_on_the_cable_and_not_on_min_rate(start, autoj
     subnet.sa._join = lambda port, request: INVALID_REQUEST
     rig = await start(subnet=subnet)
     findings = [each for each in (await result(rig, "doctor"))["findings"] if each["remedy"]]
-    assert [each["check"] for each in findings] == ["speed", "multicast", "sharing"]
+    assert [each["check"] for each in findings] == ["speed", "sharing", "multicast"]
     for text in (rig.problems, *(each["text"] + each["remedy"] for each in findings)):
         assert "2.5 Gb/s" in text and "cable" in text and "min_rate" not in text
 
@@ -234,50 +270,9 @@ async def test_cause_and_remedy_are_fields_of_their_own(rig, autojump_clock):
 
 
 @pytest.fixture
-def acmctl(monkeypatch, capsys, autojump_clock):
-    """Run acmctl in a thread, and return its exit status and output. The clock moves only while it asks the daemon."""
-
-    async def run_at_once(worker, work):
-        return work()
-
-    monkeypatch.setattr(Worker, "run", run_at_once)
-
-    async def acmctl(rig, *argv):
-        token = trio.lowlevel.current_trio_token()
-        one_at_a_time = trio.Lock()
-
-        async def ask(command):
-            async with one_at_a_time:
-                autojump_clock.autojump_threshold = 0
-                lines = await rig.control(command=command.name, **vars(command))
-                autojump_clock.autojump_threshold = math.inf
-                return lines
-
-        def call(daemon, command, on_item=None, **others):
-            result_type, item_type = command.reply_types()
-            *lines, last = trio.from_thread.run(ask, command, trio_token=token)
-            for line in lines:
-                if "item" in line:
-                    on_item(from_json(item_type, line["item"]))
-            if "error" in last:
-                raise ControlError(Refusal(last["kind"]), last["error"])
-            return from_json(result_type, last["result"])
-
-        monkeypatch.setattr(Daemon, "call", call)
-        autojump_clock.autojump_threshold = math.inf
-        code = await trio.to_thread.run_sync(main, list(argv))
-        autojump_clock.autojump_threshold = 0
-        return code, "".join(capsys.readouterr())
-
-    return acmctl
-
-
-@pytest.fixture
-def storage(monkeypatch):
+def storage(hosts):
     """A host name with an Ethernet address, and one on each of three rails."""
-    addresses = ["192.0.2.1", "198.18.0.7", "198.18.0.8", "198.18.0.9"]
-    found = [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", (address, 0)) for address in addresses]
-    monkeypatch.setattr(socket, "getaddrinfo", lambda name, *more, **options: found if name == "storage" else [])
+    hosts["storage"] = ["192.0.2.1", "198.18.0.7", "198.18.0.8", "198.18.0.9"]
 
 
 @pytest.mark.parametrize("command", ["ping", "explain", "doctor"])
@@ -374,6 +369,55 @@ async def test_slow_lists_slower_peers(described, acmctl, autojump_clock):
     assert re.search(r"MOST PEERS\n\S+ \(box7\) +sim0/1 +8 +2.5 Gb/s +200 Gb/s\n\n1 of 100 ", shown), shown
 
 
+async def test_warm_always_loads_and_slow_counts_each_peer_once(start, acmctl, autojump_clock):
+    subnet = Subnet(126)
+    rig = await start(subnet=subnet, host=subnet.host(*range(1, 8)))
+    await acmctl(rig, "warm")
+    assert (await acmctl(rig, "slow"))[1].startswith("0 of 127 ")
+    for number in (20, 30, 40):
+        subnet.ports[number].rate_code = SDR_1X
+    await trio.sleep(100)
+    assert "by rates up to 100 s old" in (await acmctl(rig, "slow"))[1]
+    assert (await acmctl(rig, "warm"))[1].count("127 paths loaded") == 7 and rig.tables == 14
+    _, shown = await acmctl(rig, "slow")
+    assert shown.count(" sim[0-6]/1 ") == 3 and "\n3 of 127 " in shown, shown
+    subnet.ports[50].rate_code = SDR_1X
+    await acmctl(rig, "resolve", "lid:51", "--no-cache")
+    report = json.loads((await acmctl(rig, "slow", "--json"))[1])
+    assert [(each["path"]["dlid"], len(each["ports"])) for each in report["slow"]] == [
+        (21, 7),
+        (31, 7),
+        (41, 7),
+        (51, 1),
+    ]
+
+
+async def test_failures_and_changed_paths_reach_the_log_with_names(described, acmctl, caplog, autojump_clock):
+    rig = described
+    gid = gid_text(node_gid(5))
+    for number in (5, 7):
+        await rig.resolve(by_gid(number))
+    rig.subnet.set_lids({5: 500, 7: 700})
+    await acmctl(rig, "verify")
+    rig.subnet.set_link(5, up=False)
+    await trio.sleep(60)
+    for _ in range(10):
+        await rig.attempt(by_gid(5))
+        await trio.sleep(2)
+    assert f"sim0 port 1: the path to {gid} (listed) has changed: LID 6 to 500" in caplog.text
+    assert caplog.text.count(f"failed lookup: {gid} (listed) failed after") == 1
+    _, shown = await acmctl(rig, "history")
+    assert f"{gid} (listed) has changed" in shown and "(box7) has changed" in shown
+
+
+async def test_failure_just_before_a_stop_reaches_the_log(rig, caplog, autojump_clock):
+    for number in (998, 999):
+        await rig.attempt(by_gid(number))
+    rig.daemon.stop()
+    await rig.stopped.wait()
+    assert caplog.text.count("failed lookup: ") == 2
+
+
 async def test_history_names_the_local_port_and_finds_a_job_by_its_step(two_rails, acmctl, monkeypatch, autojump_clock):
     rig = two_rails
     monkeypatch.setattr(askers, "job_in", lambda cgroups: "41")
@@ -429,7 +473,7 @@ async def test_shared_table_is_shown_as_such_and_verified(start, acmctl, autojum
     }
     assert all(0 <= each["age_s"] < 60 for each in entries)
     used = next(each["dest"] for each in entries if each["confirmed_by"])
-    unused = next(each["path"] for each in entries if not each["confirmed_by"])
+    unused = next(each["path"] for each in entries if not (each["confirmed_by"] or each["uses"]))
 
     _, shown = await acmctl(rig, "cache", "--origin", "shared table", used, unused["dgid"])
     assert re.search(rf"{used} .* shared table +1 +echo, ", shown)

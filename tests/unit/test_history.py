@@ -163,7 +163,7 @@ async def test_everyday_refusals_stay_out_and_events_stand_between_failures(rig,
     stories = [each.get("text") or each["cause"] for each in await told(rig)]
     expected = ["active", "the SA has no path", "loaded 65 paths", "not active", "not active"]
     assert all(part in story for part, story in zip(expected, stories, strict=True))
-    assert "slow lookup" not in caplog.text
+    assert "slow lookup" not in caplog.text and caplog.text.count("failed lookup") == 2
 
 
 async def test_outage_stands_before_the_failure_that_it_caused(rig, autojump_clock):

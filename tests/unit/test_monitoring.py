@@ -26,15 +26,24 @@ OF_DAEMON = [
     "acmd_lookups_shed_total",
     "acmd_internal_errors_total",
 ]
-OF_PORT = ["acmd_port_up", "acmd_sa_up", "acmd_sa_requests_total", "acmd_sa_resends_total", "acmd_sa_busy_total"]
+OF_PORT = [
+    "acmd_sa_heard_seconds",
+    "acmd_port_up",
+    "acmd_sa_up",
+    "acmd_sa_requests_total",
+    "acmd_sa_resends_total",
+    "acmd_sa_busy_total",
+]
 # A value a minute, in promtool's notation. Each fault begins after ten minutes.
 HEALTHY = {"up": "1x60", "acmd_port_up": "1x60", "acmd_sa_up": "1x60", "acmd_sa_requests_total": "0+60x60"}
 FALLS = "1x9 0x50"
 RISES = "0x9 1x50"
+AGES = "0x9 0+60x50"
 GROWS = "0x9 0+40x50"
 PORT_LOST = {"acmd_port_up": FALLS, "acmd_sa_up": "1x9 stale", "acmd_critical_problems": RISES}
 SM_LOST = {
     "acmd_sa_up": FALLS,
+    "acmd_sa_heard_seconds": AGES,
     "acmd_warnings": RISES,
     "acmd_sa_resends_total": GROWS,
     "acmd_lookups_shed_total": GROWS,
@@ -56,6 +65,8 @@ def series(symptoms, struck):
         pytest.param({}, 0, {}, id="healthy"),
         pytest.param({"acmd_port_up": "0x60"}, NODES, {}, id="never cabled"),
         pytest.param(SM_LOST, NODES, {"AcmdSaSilent": 1}, id="SM lost"),
+        pytest.param({"acmd_sa_heard_seconds": AGES}, NODES, {"AcmdSaUnheard": 1}, id="no node has asked the SA"),
+        pytest.param({"acmd_sa_heard_seconds": AGES}, NODES - 1, {}, id="one node has"),
         pytest.param({"acmd_sa_resends_total": GROWS}, NODES, {"AcmdSaOverloaded": 1}, id="SA overloaded"),
         pytest.param(PORT_LOST, 16, {"AcmdManyPortsDown": 1}, id="switch lost"),
         pytest.param(PORT_LOST, 1, {"AcmdPortDown": 2}, id="one node's ports lost"),

@@ -197,7 +197,8 @@ async def test_fault_of_ours_restarts_only_its_port(two_ports, monkeypatch, capl
     assert (await two_ports.resolve(by_gid(5, sgid=node_gid(2)))).slid == two_ports.lid(2)
     await trio.sleep(2.1)
     assert (await two_ports.resolve(by_gid(5, sgid=node_gid(1)))).slid == two_ports.lid(1)
-    assert (two_ports.daemon.reporter.status().faults, two_ports.problems, two_ports.path_queries) == (1, "", 2)
+    assert (two_ports.daemon.reporter.status().faults, two_ports.path_queries) == (1, 2)
+    assert two_ports.problems == "acmd has met 1 internal error(s); report the trace in its log"
 
 
 async def test_ats_follows_removals_that_come_while_it_publishes(start, autojump_clock):

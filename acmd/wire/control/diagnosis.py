@@ -5,11 +5,12 @@ Field names are the keys of `acmctl --json`: add, but never rename.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from acmd.wire.control.protocol import Command, Destinations
 from acmd.wire.control.status import StatusReport
+from acmd.wire.text import Trouble
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class EchoReport:
 class PingReport:
     dest: str
     gid: str | None
-    failure: str | None  # why nothing could be tried
+    failure: str | None  # why nothing could be tried, or why the address is of no use though its port answers
     echoes: tuple[EchoReport, ...]
     remedy: str = ""
     resolved_as: str = ""  # which of a host name's addresses this is
@@ -115,7 +116,17 @@ class PingReport:
 
     @property
     def answered(self) -> bool:
-        return any(echo.round_trip_s is not None for echo in self.echoes)
+        return not self.failure and any(echo.round_trip_s is not None for echo in self.echoes)
+
+    def failed_for(self, trouble: Trouble) -> PingReport:
+        return replace(self, failure=trouble.cause, remedy=trouble.remedy)
+
+
+def only_on_ethernet(name: str, addresses: list[str]) -> Trouble:
+    """For a host name that has addresses, none of them on InfiniBand, and that is no ACM name either."""
+    listed = ", ".join(address.removeprefix("ip:") for address in addresses)
+    cause = f"{name} stands for {listed}, which this node does not route over InfiniBand"
+    return Trouble(cause, "give the name or address of its IPoIB interface, or check ip route")
 
 
 class Outcome(Enum):
@@ -128,10 +139,31 @@ class Outcome(Enum):
 @dataclass(frozen=True)
 class Finding:
     subject: str  # a local port, a peer, or NODE
-    check: str
+    check: str  # the name of the test
     outcome: Outcome
     text: str
     remedy: str | None = None
+    port: str | None = None  # the local port from which a peer was tried
+    pkey: int | None = None  # if the finding is about one partition
+
+
+@dataclass(frozen=True)
+class AdapterFacts:
+    device: str
+    model: str | None
+    board_id: str | None
+    firmware: str | None
+    driver: str | None
+
+
+@dataclass(frozen=True)
+class SystemFacts:
+    kernel: str
+    python: str
+    machine: str
+    distribution: str | None
+    rdma_core: str | None
+    adapters: tuple[AdapterFacts, ...]
 
 
 @dataclass(frozen=True)
@@ -140,6 +172,7 @@ class Diagnosis:
     sa_requests: int  # what it cost
     status: StatusReport
     options: tuple[RunningOption, ...]
+    system: SystemFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -156,3 +189,4 @@ class Diagnose(Command[Diagnosis, None]):
     root_only = True
     dest: Destinations = None  # the peers to echo
     table: bool = False
+    addresses: tuple[tuple[str, ...], ...] = ()  # for each peer in turn, what the system's resolver has for its name

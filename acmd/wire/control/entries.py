@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from acmd.wire.control.protocol import Command, Destinations
 from acmd.wire.question import Origin, Step
+from acmd.wire.text import Trouble
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class LookupReport:
     on_infiniband: bool = True  # False: this node does not route that address over InfiniBand
     name: str | None = None  # the peer's, which acmctl fills in
 
+    def failed_for(self, trouble: Trouble) -> LookupReport:
+        """The same failed lookup, with a better account of its cause."""
+        error = self.error and replace(self.error, reason=str(trouble), cause=trouble.cause, remedy=trouble.remedy)
+        return replace(self, error=error)
+
 
 @dataclass(frozen=True)
 class AddressEntry:
@@ -117,19 +123,35 @@ class Difference(PathEntry):
 @dataclass(frozen=True)
 class Listed:
     entries: int
+    recognised: bool = True  # False: the destinations were all names, and none of them is known
+
+
+@dataclass(frozen=True)
+class SlowPeer(PathEntry):
+    """A peer whose fastest cached path is slower than most. The path is that from the first of `ports`."""
+
+    usual_gbps: float
+    ports: tuple[str, ...]  # the local ports that see it so
+
+
+@dataclass(frozen=True)
+class Compared:
+    peers: int
+    oldest_s: float | None  # the age of the oldest rate
 
 
 @dataclass(frozen=True)
 class Verified:
     checked: int
     different: int
-    unchecked: int = 0  # for a user other than root, only a sample is checked
+    unchecked: int = 0  # for a user other than root, only a sample is verified
 
 
 @dataclass(frozen=True)
 class Flushed:
     paths: int
     addresses: int
+    recognised: bool = True  # as in `Listed`
 
 
 @dataclass(frozen=True)
@@ -167,7 +189,7 @@ class Resolve(Command[LookupReport, None]):
     pkey: int | None = None
     service_id: int | None = None
     no_cache: bool = False
-    suggest: bool = False  # after a failure, look for a partition that the two ports share
+    suggest: bool = False  # also try ARP, and after a failure look for a partition that the two ports share
 
 
 @dataclass(frozen=True)
@@ -175,9 +197,13 @@ class ListCache(Command[Listed, CacheEntry]):
     name = "cache"
     dest: Destinations = None
     kind: Literal["address", "path"] | None = None
-    device: str | None = None
+    device: str | None = None  # or a port, or an interface
     pkey: int | None = None
     origin: Origin | None = None
+
+
+class ListSlow(Command[Compared, SlowPeer]):
+    name = "slow"
 
 
 class Verify(Command[Verified, Difference]):

@@ -48,6 +48,7 @@ class PastLookup(_Entry):
 class PastEvent(_Entry):
     kind: Literal["event"]
     text: str
+    gid: str | None = None  # of the peer that the text is about
 
 
 HistoryEntry: TypeAlias = PastLookup | PastEvent

@@ -85,7 +85,7 @@ class SaCounts:
     redirects: int = 0
     tables: int = 0
     table_failures: int = 0
-    rechecks: int = 0  # cached paths that were put to the SA again, for their age or as a check of a table
+    rechecks: int = 0  # cached paths that were put to the SA again, for their age
     changes: int = 0
     reports: int = 0
     tables_shared: int = 0  # sent to other ports
@@ -106,6 +106,8 @@ class SaReport:
     qos: bool
     latency_s: float | None
     window: float
+    answers: bool | None = None  # None: it has not been asked yet. False as soon as a reply is overdue.
+    heard_s: float | None = None  # since its last reply; an idle port does not ask, so this is the age of `answers`
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,14 @@ class EndpointReport:
     address_count: int
     joined: bool
     learned_addresses: int
+
+
+@dataclass(frozen=True)
+class LaunchLimit:
+    """Why a launch gains little on a port, although nothing is wrong."""
+
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,9 @@ class PortReport:
     evictions: int = 0  # of single paths
     table_evictions: int = 0
     endpoints: tuple[EndpointReport, ...] = ()
+    qos_policy: str | None = None  # off, untested, no policy or policy
+    switch_lid: int | None = None
+    launch_limits: tuple[LaunchLimit, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,6 +161,19 @@ class Waits:
     bounds_s: tuple[float, ...]
     counts: tuple[int, ...]  # up to each bound from the one before, and then beyond the last
     total_s: float
+
+
+@dataclass(frozen=True)
+class OverhearingReport:
+    """In a launch, the kernel is made to learn neighbours from the ARP requests that they send to others."""
+
+    enabled: bool
+    launches: int
+    began_s: float | None  # how long ago the latest did
+    active_on: tuple[str, ...]  # interfaces
+    neighbours: int  # that it gave
+    entries_added: int
+    entries_without_room: int
 
 
 @dataclass(frozen=True)
@@ -167,12 +193,14 @@ class StatusReport:
     faults: int = 0  # errors of the daemon's own that it has outlived
     log_lines_lost: int = 0
     waits: Waits | None = None
+    overhearing: OverhearingReport | None = None
 
 
 @dataclass(frozen=True)
 class Probed:
     status: StatusReport
     unanswered: tuple[str, ...]  # for each port whose SA did not answer just now
+    was_probed: bool = True  # False: the caller had no budget left
 
 
 class GetStatus(Command[StatusReport, None]):
