@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--simulate",
         metavar="NODES",
         type=_node_count,
-        help="serve an in-memory subnet, in the foreground; needs --run-dir",
+        help="serve an in-memory subnet, in the foreground; needs --run-dir, unless with --doctor",
     )
     add("--run-dir", metavar="DIR", type=_absolute, help="where --simulate keeps its sockets and looks for its files")
     mode(
@@ -54,12 +54,23 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="serve nobody, but count the kernel's path queries and how many acmd would spare; ibacm may be running",
     )
+    mode(
+        "--doctor",
+        nargs="*",
+        metavar="PEER",
+        help="serve nobody, but test whether acmd works here, and echo these peers; ibacm and jobs may be running",
+    )
+    add("--verbose", action="store_true", help="list all of --doctor's findings, however many rails there are")
     add("--interval", metavar="SECONDS", type=_seconds, help=f"between --watch's reports (default: {WATCH_INTERVAL_S})")
-    add("--json", action="store_true", help="print each of --watch's reports as one line of JSON")
+    add(
+        "--json",
+        action="store_true",
+        help="print --doctor's findings, or each of --watch's reports, as JSON",
+    )
     mode(
         "--restore-kernel-timeout",
         action="store_true",
-        help="as root, put back the kernel's 2 s wait for replies, which a killed acmd may have left raised",
+        help="as root, undo what a killed acmd left in the kernel: a longer wait for replies, and neighbour entries",
     )
     add("--version", action="version", version=f"acmd {__version__}")
     return parser

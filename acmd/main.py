@@ -24,7 +24,9 @@ from acmd.config.settings import Files, Settings, with_hosts
 from acmd.daemon import Daemon, Resources
 from acmd.host.interfaces import Host
 from acmd.host.machine import Machine
+from acmd.host.net.marked_entries import withdraw_all
 from acmd.host.net.rdma_netlink import open_kernel_socket, restore_kernel_timeout
+from acmd.host.net.rtnetlink import Rtnetlink
 from acmd.host.os import logs, process
 from acmd.host.os.process import CannotStart
 from acmd.host.os.systemd import Notifier
@@ -33,7 +35,7 @@ from acmd.serve.handover import Handover, UncleanStop, inherit
 from acmd.serve.keeper_link import KeeperLink
 from acmd.serve.listeners import open_listeners
 from acmd.serve.reloads import SettingsReader
-from acmd.wire.control.protocol import CONTROL_SOCKET, RUN_DIR
+from acmd.wire.control.protocol import CONTROL_SOCKET, RUN_DIR, ControlError, Refusal
 from acmd.wire.text import Trouble, printable
 
 log = logging.getLogger(__name__)
@@ -45,12 +47,17 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 def parse_arguments() -> argparse.Namespace:
     parser = build_parser()
     arguments = parser.parse_args()
-    if bool(arguments.simulate) != bool(arguments.run_dir):
+    is_doctor = arguments.doctor is not None
+    if bool(arguments.simulate) != bool(arguments.run_dir) and not (is_doctor and arguments.simulate):
         parser.error("--simulate and --run-dir go together")
     if arguments.run_dir and arguments.run_dir.resolve() in (Path(RUN_DIR).resolve(), Path("/var/run").resolve()):
         parser.error(f"real programs look in {RUN_DIR}, and must not get simulated paths; choose another --run-dir")
-    if (arguments.interval or arguments.json) and not arguments.watch:
-        parser.error("--interval and --json go with --watch")
+    if arguments.interval and not arguments.watch:
+        parser.error("--interval goes with --watch")
+    if arguments.json and not (arguments.watch or is_doctor):
+        parser.error("--json goes with --watch or --doctor")
+    if arguments.verbose and not is_doctor:
+        parser.error("--verbose goes with --doctor")
     if arguments.watch and arguments.simulate:
         parser.error("--watch hears the real kernel, and cannot go with --simulate")
     return arguments
@@ -59,16 +66,20 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     files = Files(arguments.options, arguments.addresses)
-    if arguments.simulate:
+    if arguments.run_dir:
         files = replace(files, directory=arguments.run_dir)
     if arguments.check_config:
         return check_config(files)
+    if arguments.doctor is not None:
+        return doctor(arguments, files)
     try:
         if arguments.watch:
             watch(arguments)
         elif arguments.restore_kernel_timeout:
             with suppress(OSError):  # a kernel without RDMA netlink has no timeout
                 restore_kernel_timeout()
+            with suppress(OSError):  # It needs CAP_NET_ADMIN.
+                withdraw_all(Rtnetlink())
         else:
             prepare_process()
             (simulate if arguments.simulate else serve)(arguments, files)
@@ -82,6 +93,22 @@ def watch(arguments: argparse.Namespace) -> None:
     from acmd.watch.command import run_watch
 
     run_watch(arguments.interval or WATCH_INTERVAL_S, as_json=arguments.json)
+
+
+def doctor(arguments: argparse.Namespace, files: Files) -> int:
+    from acmd.sim.subnet import Subnet
+    from acmd.trial import run_doctor
+
+    logs.configure("stderr", 0, journal=False)
+    logging.disable(logging.WARNING)  # The findings say all that, so only an internal error is logged.
+    make_host: Callable[[], Host] = (lambda: Subnet(arguments.simulate).host(1)) if arguments.simulate else Machine
+    try:
+        if os.geteuid() and not arguments.simulate:
+            raise ControlError(Refusal.DENIED, "only root may use --doctor", "try again with sudo")
+        return run_doctor(make_host, first_settings(files), arguments)
+    except ControlError as error:
+        print(f"acmd: {printable(str(error))}", file=sys.stderr)
+        return 2 if error.kind is Refusal.USAGE else 1
 
 
 def prepare_process() -> None:

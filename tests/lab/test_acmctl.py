@@ -89,7 +89,8 @@ def test_host_name_is_taken_through_the_system_resolver(host):
 
 def test_explain_shows_each_step(host):
     start_ibacm(host.fabric.host(7))
-    text = acmctl(host, "explain", node_ip(7))
+    text = acmctl(host, "explain", node_ip(7), code=1)
+    assert "answers no ARP" in text  # The lab has no IPoIB.
     assert re.search(rf"endpoint +- +lab0/1, partition 0xffff, LID {host.lid} \(source {host.ip}", text)
     assert re.search(rf"address .* GID {node_gid(7)}\n +from ACM multicast, just now", text)
     assert re.search(rf"path .* LID {host.lid} -> {true_path(host, 7).dlid}, .*\n +from an SA query, just now", text)
@@ -162,16 +163,16 @@ def test_ping_and_the_shared_partition(host):
     answered = re.findall(r"(node\d+) +lab0/1 +(0x\w+) +(\d+) +[\d.]+ ms", shown)
     paths = [(2, "0xffff"), (2, "0x8123"), (3, "0xffff")]
     assert sorted(answered) == sorted((node_name(node), pkey, str(lids[node])) for node, pkey in paths)
-    assert "the SA has no path" in acmctl(host, "ping", node_ip(2), node_gid(999), code=1)
+    assert "the SA has no path" in acmctl(host, "ping", node_name(2), node_gid(999), code=1)
     assert "do share partition 0xffff" in acmctl(host, "explain", node_gid(3), "--pkey", "8123", code=1)
     host.fabric.set_faults(echo_loss=1)
-    assert "no reply, though the SA has a path" in acmctl(host, "ping", node_ip(2), code=1)
+    assert "no reply, though the SA has a path" in acmctl(host, "ping", node_name(2), code=1)
     assert 'acmd_echo_replies_total{device="lab0",port="1"} 5.0' in acmctl(host, "metrics")
 
 
 def test_doctor_passes_a_sound_node_at_the_cost_that_it_states(host):
     before = host.fabric.sent(1)
-    report = as_json(host, "doctor", "--table", node_ip(2))
+    report = as_json(host, "doctor", "--table", node_name(2))
     outcomes = {each["check"]: each["outcome"] for each in report["findings"]}
     for check in ("SA over verbs", "SA over umad", "echo", "multicast", "sharing", "table", "QoS", "neighbours"):
         assert outcomes[check] == "ok", report["findings"]
@@ -199,6 +200,28 @@ def test_doctor_finds_ibacm_in_acmds_place(shared_fabric):
     host = start_ibacm(shared_fabric.host(1)).host
     assert re.search(r"acmd is not running.*\nbroken: node ibacm: it is running", acmctl(host, "doctor", "-q", code=1))
     assert "would kill its clients" in acmctl(host, "top", code=1)
+
+
+def memberships(host):
+    """The groups that the real SM lists the host's port in."""
+    records = host.run("saquery", "MCMR", "--smkey", "1", check=True).stdout
+    return re.findall(rf"MGID\.+(\S+)\n\s*PortGid\.+{node_gid(1)}\n", records)
+
+
+def test_doctor_beside_ibacm_tries_everything_and_leaves_nothing(make_fabric):
+    fabric = make_fabric(opensm_options="qos TRUE")
+    host = start_ibacm(fabric.host(1), hosts=hosts_file([2])).host
+    becomes(lambda: bool(memberships(host)), True)
+    before = memberships(host), sorted(host.run_dir.iterdir())
+    joins = fabric.sent(1, "join")
+    done = host.run(BIN / "acmd", "--doctor", node_gid(2), "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    report = json.loads(done.stdout)
+    passed = {each["check"]: each["text"] for each in report["findings"] if each["outcome"] == "ok"}
+    assert passed.keys() >= {"SA over verbs", "SA over umad", "switch", "QoS", "echo", "sharing", "table"}, report
+    assert "with no policy" in passed["QoS"]
+    assert fabric.sent(1, "join") > joins and (memberships(host), sorted(host.run_dir.iterdir())) == before
+    assert lookup(host, dst(node_ip(2))) == true_path(host, 2)
 
 
 def test_reload_and_log_level(daemon, host):
@@ -234,7 +257,7 @@ def test_no_sm(own_host):
     assert "sminfo" in acmctl(host, "verify", code=1)
     assert "the SA gave no table" in acmctl(host, "warm", code=1)
     acmctl(host, "resolve", node_ip(2))
-    assert "1 of 1 answered" in acmctl(host, "ping", node_ip(2))
+    assert "1 of 1 answered" in acmctl(host, "ping", node_name(2))
     assert acmctl(host, "check", "--critical-only").startswith("ACMD WARNING")
     assert re.search("SA over umad +broken", acmctl(host, "doctor", code=1))
 
