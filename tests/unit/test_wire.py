@@ -178,7 +178,7 @@ def from_pyroute2(message, kind, attributes, **fields):
 def test_point_to_point_address_is_the_local_one():
     attributes = [("IFA_ADDRESS", "10.0.0.2"), ("IFA_LOCAL", "10.0.0.1")]
     message = from_pyroute2(ifaddrmsg(), 20, attributes, family=socket.AF_INET, prefixlen=32, index=4)
-    assert rtnetlink.decode_address(message) == (4, Address.parse("10.0.0.1"), 32, True)
+    assert rtnetlink.decode_address(message) == ((4, Address.parse("10.0.0.1"), 32, None), True)
 
 
 def test_ethernet_neighbour_has_no_gid():
