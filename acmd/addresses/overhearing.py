@@ -26,7 +26,7 @@ import trio
 from acmd.addresses.launch import BLOCK_SIZE, OVERHEAR_S, LaunchRule, State, number_of, peers_in, room_in
 from acmd.base.containers import batches
 from acmd.base.tasks import Backlog, Signal
-from acmd.host.interfaces import DUMMY_ADDRESS, Interface, Neighbour, Network
+from acmd.host.interfaces import DUMMY_IP, Interface, Neighbour, Network
 from acmd.lookup.context import Observer
 from acmd.wire.address import IPV4, Address
 from acmd.wire.ib import Gid, partition
@@ -58,17 +58,17 @@ class _Launch:
         self.sweep_at = rule.sweep_at
         self.counts = OverhearingCounts()
         self.blocks: deque[int] = deque()  # those that have yet to get their entries
-        self.addresses = [DUMMY_ADDRESS]  # all that may have an entry of ours
-        self.ambiguous: list[Address] = []  # those that share a GID, and have yet to be withdrawn
+        self.ips = [DUMMY_IP]  # all the addresses that may have an entry of ours
+        self.ambiguous: list[bytes] = []  # those that share a GID, and have yet to be withdrawn
         self.work = Signal()
         self.swept = trio.Event()
-        self._address_by_gid: dict[Gid, Address | None] = {}  # None: it has several
+        self._ip_by_gid: dict[Gid, bytes | None] = {}  # None: it has several
 
-    def note_gid(self, address: Address, gid: Gid) -> None:
-        first = self._address_by_gid.setdefault(gid, address)
-        if first != address:
-            self._address_by_gid[gid] = None
-            self.ambiguous += [first, address] if first else [address]
+    def note_gid(self, ip: bytes, gid: Gid) -> None:
+        first = self._ip_by_gid.setdefault(gid, ip)
+        if first != ip:
+            self._ip_by_gid[gid] = None
+            self.ambiguous += [first, ip] if first else [ip]
             self.work.notify()
 
     def end_now(self) -> None:
@@ -107,7 +107,7 @@ class Overhearing:
             return
         for each in self._launches.values():
             if each.partition == partition(interface.pkey):
-                each.note_gid(address, neighbour.gid)
+                each.note_gid(address.value, neighbour.gid)
         if neighbour.overheard:
             self.counts.neighbours += 1
             if launch := self._launches.get(ifindex):
@@ -157,7 +157,7 @@ class Overhearing:
             await self._wait_for_work(launch)
         launch.rule.end()
         with _logging_failure(f"withdraw acmd's neighbour entries on {name}"):
-            await self._withdraw(launch, launch.addresses)
+            await self._withdraw(launch, launch.ips)
         launch.swept.set()
         if self._launches[launch.interface.ifindex] is launch:
             del self._launches[launch.interface.ifindex]
@@ -184,27 +184,27 @@ class Overhearing:
             for batch in batches(self._network.neighbours(ifindex), BLOCK_SIZE):
                 for address, neighbour in batch:
                     if address.kind == IPV4:
-                        launch.note_gid(address, neighbour.gid)
+                        launch.note_gid(address.value, neighbour.gid)
                 await trio.lowlevel.checkpoint()
 
     async def _add_block(self, launch: _Launch, block: int) -> None:
         ifindex = launch.interface.ifindex
         own = [each for each in self._network.interface_addresses() if each.address.kind == IPV4]
-        addresses = [Address(IPV4, number.to_bytes(4, "big")) for number in peers_in(block, ifindex, own)]
+        ips = [number.to_bytes(4, "big") for number in peers_in(block, ifindex, own)]
         table = await self._network.neighbour_table(IPV4)
         added = without_room = 0
-        if table and room_in(table) >= len(addresses):
-            launch.addresses += addresses
-            added = await self._network.add_empty_entries(ifindex, addresses)
+        if table and room_in(table) >= len(ips):
+            launch.ips += ips
+            added = await self._network.add_empty_entries(ifindex, ips)
         else:
-            without_room = len(addresses)
+            without_room = len(ips)
         for counts in (self.counts, launch.counts):
             counts.entries_added += added
             counts.entries_without_room += without_room
 
-    async def _withdraw(self, launch: _Launch, addresses: list[Address]) -> None:
+    async def _withdraw(self, launch: _Launch, ips: list[bytes]) -> None:
         """A block at a time, so that the kernel's events are read meanwhile, and other requests get their turn."""
-        for batch in batches(addresses, BLOCK_SIZE):
+        for batch in batches(ips, BLOCK_SIZE):
             await self._network.withdraw_entries(launch.interface.ifindex, batch)
 
     def _report(self, launch: _Launch, text: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -12,7 +12,7 @@ from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourTable, table
 from acmd.wire.sa import MAD_SIZE
 
 # No host has this address (RFC 7600), so a request for it only tells the others who is asking.
-DUMMY_ADDRESS = Address.parse("192.0.0.8")
+DUMMY_IP = bytes([192, 0, 0, 8])
 
 
 class DeviceError(Exception):
@@ -157,8 +157,9 @@ class Neighbour(NamedTuple):
     overheard: bool = False  # the kernel filled an empty entry of ours with it, and has not confirmed it
 
 
-# It is given the interface's index, the address, and the neighbour as it was and as it is now.
-NeighbourCallback: TypeAlias = Callable[[int, Address, Neighbour | None, Neighbour | None], None]
+# It is called when an address gains, changes or loses its GID, or is confirmed. It is given the interface's index,
+# the address, the GID that it had, and the neighbour as it is now.
+NeighbourCallback: TypeAlias = Callable[[int, Address, Gid | None, Neighbour | None], None]
 
 
 class NotSolicited(Exception):
@@ -186,7 +187,8 @@ class Network(Protocol):
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None: ...
 
-    def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]: ...
+    def neighbours(self, ifindex: int) -> Iterable[tuple[Address, Neighbour]]:
+        """Those that are there now. The caller may await between them."""
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         """The table for IPV4 or IPV6, if the kernel has one."""
@@ -194,13 +196,13 @@ class Network(Protocol):
     async def solicit(self, ifindex: int, address: Address) -> None:
         """Have the kernel find the neighbour, or confirm it if it is known. May raise NotSolicited."""
 
-    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
-        """Add an entry of ours for each address that has none, and return how many. May raise OSError."""
+    async def add_empty_entries(self, ifindex: int, ips: Sequence[bytes]) -> int:
+        """Add an entry of ours for each IPv4 address that has none, and return how many. May raise OSError."""
 
     async def announce(self, ifindex: int) -> None:
-        """Have the kernel broadcast requests for DUMMY_ADDRESS, which gets an entry of ours. May raise OSError."""
+        """Have the kernel broadcast requests for DUMMY_IP, which gets an entry of ours. May raise OSError."""
 
-    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
+    async def withdraw_entries(self, ifindex: int, ips: Sequence[bytes]) -> None:
         """Delete our entries for these addresses, unless the host has taken them over. May raise OSError."""
 
     async def withdraw_all_entries(self) -> None:

@@ -22,7 +22,7 @@ from acmd.node.adapters import Adapters
 from acmd.node.directory import Directory
 from acmd.node.port import Port
 from acmd.wire.address import Address
-from acmd.wire.ib import partition
+from acmd.wire.ib import Gid, partition
 from acmd.wire.question import Step
 from acmd.wire.text import Trouble
 
@@ -144,10 +144,10 @@ class Node:
                 for port in self.adapters.ports:
                     port.read_again()
 
-    def _neighbour_changed(self, ifindex: int, address: Address, old: Neighbour | None, new: Neighbour | None) -> None:
-        same_gid = old is not None and new is not None and old.gid == new.gid
+    def _neighbour_changed(self, ifindex: int, address: Address, old_gid: Gid | None, new: Neighbour | None) -> None:
+        same_gid = new is not None and new.gid == old_gid
         if endpoint := self.directory.by_ifindex.get(ifindex):
-            endpoint.finder.neighbour_changed(address, new, no_longer_holds=old is not None and not same_gid)
+            endpoint.finder.neighbour_changed(address, new, no_longer_holds=old_gid is not None and not same_gid)
         if new and not same_gid:
             self.overhearing.neighbour_found(ifindex, address, new)
 

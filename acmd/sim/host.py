@@ -187,30 +187,30 @@ class SimNetwork:
         old = self._neighbours.pop((ifindex, address), None)
         if new:
             self._neighbours[ifindex, address] = new
-        self._on_neighbour(ifindex, address, old, new)
+        self._on_neighbour(ifindex, address, old.gid if old else None, new)
 
     def hear_request(self, ifindex: int, sender: Address, gid: Gid) -> None:
         """An ARP request for some other node arrives. It fills the sender's entry, if acmd has added an empty one."""
         if (ifindex, sender) in self.marked and not self.neighbour(ifindex, sender):
             self.set_neighbour(ifindex, sender, Neighbour(gid, trio.current_time() - _NEW_ENTRY_AGE_S, overheard=True))
 
-    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
-        new = {(ifindex, each) for each in addresses if not self.neighbour(ifindex, each)} - self.marked
+    async def add_empty_entries(self, ifindex: int, ips: Sequence[bytes]) -> int:
+        new = {(ifindex, each) for each in map(Address.of_ip, ips) if not self.neighbour(ifindex, each)} - self.marked
         self.marked |= new
         return len(new)
 
     async def announce(self, ifindex: int) -> None:
         self.announcements += 1
 
-    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
-        for address in addresses:
+    async def withdraw_entries(self, ifindex: int, ips: Sequence[bytes]) -> None:
+        for address in map(Address.of_ip, ips):
             self.marked.discard((ifindex, address))
             if (found := self.neighbour(ifindex, address)) and found.overheard:
                 self.set_neighbour(ifindex, address, None)
 
     async def withdraw_all_entries(self) -> None:
         for ifindex, address in list(self.marked):
-            await self.withdraw_entries(ifindex, [address])
+            await self.withdraw_entries(ifindex, [address.value])
 
     async def watch(self, on_addresses: Callable[[], None], on_neighbour: NeighbourCallback) -> None:
         self._on_addresses = on_addresses

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from struct import Struct
 from typing import NamedTuple
 
@@ -10,11 +12,12 @@ from construct import Int32sn
 
 from acmd.wire.format import Format, Malformed
 
-# Each of the kernel's path requests passes through these two, and construct would take ten times as long.
+# Each path request and neighbour event passes through these two, and construct would take ten times as long.
 HEADER = Struct("=IHHII")  # length, kind, flags, sequence and port ID
 _ATTRIBUTE = Struct("=HH")  # length and kind
 SEQUENCE = slice(8, 12)
 ERROR_CODE = Format("code" / Int32sn)
+_CODE = ERROR_CODE.span("code")
 
 # Kinds of message:
 ERROR = 2
@@ -58,6 +61,11 @@ def messages(datagram: bytes) -> Iterator[Message]:
         at += _aligned(HEADER.size + len(message.payload))
 
 
+def error_number(payload: bytes) -> int:
+    """The errno in the payload of an ERROR message, or 0 for an acknowledgement."""
+    return -int.from_bytes(payload[_CODE], sys.byteorder, signed=True)
+
+
 def attributes(payload: bytes, at: int) -> dict[int, bytes]:
     """The values of the attributes from that offset on, by kind."""
     found = {}
@@ -77,3 +85,42 @@ def attributes(payload: bytes, at: int) -> dict[int, bytes]:
 def attribute(kind: int, value: bytes) -> bytes:
     size = _ATTRIBUTE.size + len(value)
     return (_ATTRIBUTE.pack(size, kind) + value).ljust(_aligned(size), b"\0")
+
+
+class _Layout(NamedTuple):
+    heads: Struct  # It reads each attribute's length and kind.
+    expected: tuple[int, ...]
+    values: Callable[[bytes], tuple[bytes, ...]]
+
+
+class AttributeReader:
+    """Reads two or more chosen attributes from each of very many messages, several times faster than `attributes`.
+
+    The kernel lays out messages of one length alike, so the places found in one are checked and used for the next.
+    """
+
+    def __init__(self, at: int, *kinds: int) -> None:
+        self._at = at
+        self._kinds = kinds
+        self._layouts: dict[int, _Layout] = {}
+
+    def read(self, message: bytes) -> tuple[bytes, ...]:
+        """The values in the order of `kinds`. That of an absent attribute is empty."""
+        layout = self._layouts.get(len(message))
+        if layout is None or layout.heads.unpack_from(message) != layout.expected:
+            layout = self._layouts[len(message)] = self._layout_of(message)
+        return layout.values(message)
+
+    def _layout_of(self, message: bytes) -> _Layout:
+        at = self._at
+        codes = f"={at}x"
+        places = dict.fromkeys(self._kinds, slice(0))
+        while at + _ATTRIBUTE.size <= len(message):
+            length, kind = _ATTRIBUTE.unpack_from(message, at)
+            if not (length >= _ATTRIBUTE.size and at + _aligned(length) <= len(message)):
+                raise Malformed("a netlink attribute overruns its message")
+            places[kind] = slice(at + _ATTRIBUTE.size, at + length)
+            codes += f"HH{_aligned(length) - _ATTRIBUTE.size}x"
+            at += _aligned(length)
+        heads = Struct(codes)
+        return _Layout(heads, heads.unpack_from(message), itemgetter(*(places[kind] for kind in self._kinds)))

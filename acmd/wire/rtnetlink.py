@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import errno
+import math
 import sys
+from collections.abc import Callable
 from enum import Enum, auto
+from functools import lru_cache
 from struct import Struct
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ from construct import Bytes, Int8un, Int16un, Int32un, Int64un
 from acmd.wire.address import IPV4, IPV6, Address
 from acmd.wire.format import Format
 from acmd.wire.ib import Gid
-from acmd.wire.netlink import CREATE, DUMP, EXCLUSIVE, REQUEST, Message, attribute, attributes
+from acmd.wire.netlink import CREATE, DUMP, EXCLUSIVE, REQUEST, AttributeReader, Message, attribute, attributes
 
 NEW_LINK = 16
 DEL_LINK = 17
@@ -25,6 +28,7 @@ NEW_NEIGHBOUR = 28
 DEL_NEIGHBOUR = 29
 GET_NEIGHBOUR = 30
 GET_NEIGHBOUR_TABLE = 66
+NEIGHBOUR_KINDS = (NEW_NEIGHBOUR, DEL_NEIGHBOUR)
 
 _GROUP_NUMBERS = {
     "links": 1,
@@ -41,7 +45,9 @@ GROUPS = sum(1 << (number - 1) for number in _GROUP_NUMBERS.values())
 
 ADDRESS = Format("family" / Int8un, "prefix" / Int8un, "flags" / Int8un, "scope" / Int8un, "ifindex" / Int32un)
 # A launch brings tens of thousands of neighbour messages, and construct would take several times as long for each.
-NEIGHBOUR = Struct("=BxxxIHBx")  # family, interface index, state and flags
+_NEIGHBOUR = Struct("=BxxxIHBx")  # family, interface index, state and flags
+_NEIGHBOUR_MESSAGE = Struct("=4xH10x" + _NEIGHBOUR.format[1:])  # the same, after the kind in the netlink header
+_CONFIRMED_CS = Struct("=I")  # the start of NDA_CACHEINFO
 TABLE = Format("family" / Int8un, "pad1" / Int8un, "pad2" / Int16un)
 TABLE_CONFIG = Format("key_size" / Int16un, "entry_size" / Int16un, "entries" / Int32un)
 TABLE_STATISTICS = Format("other_counts" / Bytes(10 * 8), "overflows" / Int64un)
@@ -65,7 +71,6 @@ _NDA_LLADDR = 2
 _NDA_CACHEINFO = 3
 _NDA_PROTOCOL = 12
 _NDA_FLAGS_EXT = 15
-_CONFIRMED_CS = slice(0, 4)  # of NDA_CACHEINFO
 _OUR_MARK = bytes([197])  # NDA_PROTOCOL says who made an entry. The kernel's headers leave this number free.
 _KERNELS_MARK = bytes([2])
 _NTF_USE = 0x01
@@ -74,6 +79,9 @@ _NTF_EXT_LEARNED = 0x10
 _NTF_EXT_MANAGED = 0x01
 _IPOIB_ADDRESS_SIZE = 20
 _MULTICAST_GID = 0xFF
+_NEIGHBOUR_ATTRIBUTES = AttributeReader(
+    _NEIGHBOUR_MESSAGE.size, _NDA_DST, _NDA_LLADDR, _NDA_CACHEINFO, _NDA_FLAGS_EXT, _NDA_PROTOCOL
+)
 
 _NDTA_THRESH2 = 3
 _NDTA_THRESH3 = 4
@@ -91,7 +99,7 @@ _RTN_UNICAST = 1
 _RTN_LOCAL = 2
 
 DUMP_ADDRESSES = Message(GET_ADDRESS, REQUEST | DUMP, 0, ADDRESS.build())
-DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, bytes(NEIGHBOUR.size))
+DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, bytes(_NEIGHBOUR.size))
 
 
 class InterfaceAddress(NamedTuple):
@@ -120,20 +128,22 @@ class NeighbourState(Enum):
     PERMANENT = 0x80
 
 
-_STATE_BY_HIGHEST_BIT = tuple(NeighbourState)
-_STATIC = (NeighbourState.PERMANENT, NeighbourState.NOARP)
-_WITHOUT_ADDRESS = (None, NeighbourState.NONE, NeighbourState.INCOMPLETE, NeighbourState.FAILED)
+# A program may set several of the state's bits, and the kernel goes by the highest.
+_STATE_BY_BITS = [list(NeighbourState)[bits.bit_length()] for bits in range(256)]
+_STATIC_BITS = NeighbourState.PERMANENT.value | NeighbourState.NOARP.value
 
 
-class NeighbourChange(NamedTuple):
+class NeighbourEntry(NamedTuple):
+    """An entry of the kernel's table. The daemon keeps one for each neighbour, so it holds no further objects."""
+
     ifindex: int
-    address: Address
+    ip: bytes
     gid: Gid | None  # None unless this is a usable IPoIB neighbour
     state: NeighbourState | None  # None: the entry is gone
-    age_s: float  # since the neighbour last answered
-    static: bool  # an administrator or a program set it, and the kernel does not confirm it
-    managed: bool  # an administrator has the kernel keep it resolved
-    marked: bool  # acmd created it, empty
+    confirmed_at: float = -math.inf  # when the neighbour last answered
+    static: bool = False  # an administrator or a program set it, and the kernel does not confirm it
+    managed: bool = False  # an administrator has the kernel keep it resolved
+    marked: bool = False  # acmd created it, empty
 
 
 class NeighbourTable(NamedTuple):
@@ -178,59 +188,79 @@ def decode_address(message: Message) -> AddressChange | None:
     return AddressChange(InterfaceAddress(raw.ifindex, Address.of_ip(packed), raw.prefix, broadcast), present)
 
 
-def decode_neighbour(message: Message) -> NeighbourChange | None:
-    family, ifindex, state_bits, flags = NEIGHBOUR.unpack_from(message.payload)
-    if family not in _KIND or flags & _NTF_PROXY:
+def decode_neighbour(message: bytes, as_of: float = 0) -> NeighbourEntry | None:
+    """Decode a whole message, or return None if it is about no IP neighbour. Its ages count back from `as_of`."""
+    if len(message) < _NEIGHBOUR_MESSAGE.size:
         return None
-    found = attributes(message.payload, NEIGHBOUR.size)
-    # A program may set several of the state's bits, and the kernel goes by the highest.
-    state = _STATE_BY_HIGHEST_BIT[(state_bits & 0xFF).bit_length()] if message.kind == NEW_NEIGHBOUR else None
-    hardware = found.get(_NDA_LLADDR, b"")
+    kind, family, ifindex, state_bits, flags = _NEIGHBOUR_MESSAGE.unpack_from(message)
+    if kind not in NEIGHBOUR_KINDS or family not in _KIND or flags & _NTF_PROXY:
+        return None
+    ip, hardware, ages, more_flags, mark = _NEIGHBOUR_ATTRIBUTES.read(message)
+    if kind == DEL_NEIGHBOUR:
+        return NeighbourEntry(ifindex, ip, None, None)
+    # The kernel gives a hardware address only in the states in which it would use it.
     is_port = len(hardware) == _IPOIB_ADDRESS_SIZE and hardware[4] != _MULTICAST_GID
-    gid = hardware[4:] if is_port and state not in _WITHOUT_ADDRESS else None
-    age_s = _number(found.get(_NDA_CACHEINFO, b"")[_CONFIRMED_CS]) / 100
-    static = state in _STATIC or bool(flags & _NTF_EXT_LEARNED)
-    managed = _NDA_FLAGS_EXT in found and bool(_number(found[_NDA_FLAGS_EXT]) & _NTF_EXT_MANAGED)
-    marked = found.get(_NDA_PROTOCOL) == _OUR_MARK
-    return NeighbourChange(ifindex, Address(_KIND[family], found[_NDA_DST]), gid, state, age_s, static, managed, marked)
+    return NeighbourEntry(
+        ifindex,
+        ip,
+        hardware[4:] if is_port else None,
+        _STATE_BY_BITS[state_bits & 0xFF],
+        as_of - _CONFIRMED_CS.unpack_from(ages)[0] / 100,
+        bool(state_bits & _STATIC_BITS or flags & _NTF_EXT_LEARNED),
+        bool(more_flags and _number(more_flags) & _NTF_EXT_MANAGED),
+        mark == _OUR_MARK,
+    )
 
 
-def _neighbour_payload(ifindex: int, address: Address, *, state: int = 0, flags: int = 0) -> bytes:
-    return NEIGHBOUR.pack(_FAMILY[address.kind], ifindex, state, flags) + attribute(_NDA_DST, address.value)
+def _neighbour_payload(ifindex: int, ip: bytes, *, state: int = 0, flags: int = 0) -> bytes:
+    return _NEIGHBOUR.pack(_FAMILY[Address.of_ip(ip).kind], ifindex, state, flags) + attribute(_NDA_DST, ip)
 
 
-def marked_request(ifindex: int, address: Address, *, solicit: bool = False) -> Message:
+def marked_request(ifindex: int, ip: bytes, *, solicit: bool = False) -> Message:
     """Create an empty entry with our mark. It fails with EEXIST if the address has an entry."""
-    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE if solicit else 0)
+    payload = _neighbour_payload(ifindex, ip, flags=_NTF_USE if solicit else 0)
     return Message(NEW_NEIGHBOUR, REQUEST | CREATE | EXCLUSIVE, 0, payload + attribute(_NDA_PROTOCOL, _OUR_MARK))
 
 
-def unmark_request(ifindex: int, address: Address) -> Message:
+def unmark_request(ifindex: int, ip: bytes) -> Message:
     """Put the kernel's mark in place of ours, since a mark cannot be removed. Otherwise this acts as traffic would."""
-    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE)
+    payload = _neighbour_payload(ifindex, ip, flags=_NTF_USE)
     return Message(NEW_NEIGHBOUR, REQUEST, 0, payload + attribute(_NDA_PROTOCOL, _KERNELS_MARK))
 
 
-def solicit_request(ifindex: int, address: Address, *, managed: bool = False) -> Message:
+def solicit_request(ifindex: int, ip: bytes, *, managed: bool = False) -> Message:
     """Start ARP or neighbour discovery, as traffic to the address would. This also sets or clears `managed`."""
-    payload = _neighbour_payload(ifindex, address, flags=_NTF_USE)
+    payload = _neighbour_payload(ifindex, ip, flags=_NTF_USE)
     if managed:
         payload += _number_attribute(_NDA_FLAGS_EXT, _NTF_EXT_MANAGED)
     return Message(NEW_NEIGHBOUR, REQUEST | CREATE, 0, payload)
 
 
-def probe_request(ifindex: int, address: Address) -> Message:
+def probe_request(ifindex: int, ip: bytes) -> Message:
     """Have a known neighbour confirm itself by unicast; the entry fails if it does not."""
     # With REPLACE, the kernel would also forget that the neighbour is a router.
-    return Message(NEW_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address, state=NeighbourState.PROBE.value))
+    return Message(NEW_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, ip, state=NeighbourState.PROBE.value))
 
 
-def neighbour_request(ifindex: int, address: Address) -> Message:
-    return Message(GET_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address))
+def neighbour_request(ifindex: int, ip: bytes) -> Message:
+    return Message(GET_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, ip))
 
 
-def delete_request(ifindex: int, address: Address) -> Message:
-    return Message(DEL_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, address))
+def delete_request(ifindex: int, ip: bytes) -> Message:
+    return Message(DEL_NEIGHBOUR, REQUEST, 0, _neighbour_payload(ifindex, ip))
+
+
+def encoded(request: Callable[[int, bytes], Message], ifindex: int, ip: bytes) -> bytes:
+    """The same as `request(ifindex, ip).encode()`, for neighbour requests that are made by the thousand."""
+    before, after = _around_address(request, ifindex, len(ip))
+    return before + ip + after
+
+
+@lru_cache(maxsize=256)
+def _around_address(request: Callable[[int, bytes], Message], ifindex: int, size: int) -> tuple[bytes, bytes]:
+    message = request(ifindex, bytes(size)).encode()
+    at = _NEIGHBOUR_MESSAGE.size + len(attribute(_NDA_DST, b""))
+    return message[:at], message[at + size :]
 
 
 def table_request(kind: int) -> Message:

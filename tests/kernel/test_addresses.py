@@ -8,6 +8,7 @@ from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND
 
 pytestmark = pytest.mark.usefixtures("getaddrinfo_paths")
 MOVE_BOUND_S = 10
+PROBE_S = 3  # The kernel tries the old owner for so long, and librdmacm is refused meanwhile.
 
 
 @pytest.fixture
@@ -114,7 +115,15 @@ def test_an_ip_that_moves_to_another_node_unannounced_is_followed(guest, program
     assert program.getaddrinfo(address).leads(FIRST, PEER)
     guest.run(f"{PEER.ip} address delete {ip} dev {PEER.interface}")
     guest.run(f"{OTHER_PEER.ip} address add {ip} dev {OTHER_PEER.interface}")
-    guest.wait_until(lambda: program.getaddrinfo(address).leads(FIRST, OTHER_PEER), MOVE_BOUND_S)
+    moved_at = guest.now()
+
+    def is_followed():
+        is_overdue = guest.now() > moved_at + MOVE_BOUND_S
+        route = program.getaddrinfo(address)
+        assert route.seconds < 0.3 and not (is_overdue and route.dlid == PEER.lid)
+        return route.leads(FIRST, OTHER_PEER)
+
+    guest.wait_until(is_followed, MOVE_BOUND_S + PROBE_S + 0.5)
 
 
 def test_an_ip_that_moved_while_nobody_asked_is_not_answered_with_its_old_node(guest, running, program, cleanup):

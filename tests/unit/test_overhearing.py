@@ -12,8 +12,6 @@ from acmd.sim.subnet import Subnet
 from acmd.wire.address import Address
 from tests.unit.rig import by_ip
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
-
 
 async def gain(rig, numbers=range(10, 26), ifindex=1):
     for number in numbers:
@@ -36,7 +34,7 @@ def history(rig):
     return [entry.text for entry in rig.daemon.recorder.history.entries() if "ARP" in getattr(entry, "text", "")]
 
 
-async def test_a_launch_is_overheard_for_nine_seconds_and_reported(rig):
+async def test_a_launch_is_overheard_for_nine_seconds_and_reported(rig, autojump_clock):
     overhearing = rig.daemon.node.overhearing
     assert not await overhear(rig, 30)
     begun = trio.current_time()
@@ -50,14 +48,14 @@ async def test_a_launch_is_overheard_for_nine_seconds_and_reported(rig):
     assert is_known(rig, 10)
     counts = overhearing.counts
     assert (counts.launches, counts.entries_added, counts.neighbours) == (1, 254 - 16, 2)
-    assert 0 <= counts.began_at - begun < 0.01
+    assert counts.began_at == begun
     assert history(rig) == [
         "ib0: many new neighbours at once, so ARP is overheard for 9 s",
         "ib0: overhearing ARP gave 2 neighbour(s), from 238 empty entries",
     ]
 
 
-async def test_static_and_ipv6_neighbours_are_no_launch(rig):
+async def test_static_and_ipv6_neighbours_are_no_launch(rig, autojump_clock):
     for number in range(10, 50):
         rig.host.network.set_neighbour(1, node_ip(number), Neighbour(node_gid(number), None))
         rig.host.network.set_neighbour(1, Address.parse(f"fd00::{number}"), Neighbour(node_gid(number), 0))
@@ -65,7 +63,7 @@ async def test_static_and_ipv6_neighbours_are_no_launch(rig):
     assert not (rig.host.network.marked or rig.host.network.announcements)
 
 
-async def test_a_launch_that_goes_on_during_the_sweep_keeps_its_new_entries(rig, monkeypatch):
+async def test_a_launch_that_goes_on_during_the_sweep_keeps_its_new_entries(rig, monkeypatch, autojump_clock):
     withdraw = rig.host.network.withdraw_entries
 
     async def withdraw_slowly(*arguments):
@@ -82,7 +80,7 @@ async def test_a_launch_that_goes_on_during_the_sweep_keeps_its_new_entries(rig,
     assert not rig.host.network.marked and rig.daemon.node.overhearing.counts.launches == 2
 
 
-async def test_addresses_that_share_a_gid_are_not_kept(start):
+async def test_addresses_that_share_a_gid_are_not_kept(start, autojump_clock):
     subnet = Subnet(64)
     rig = await start(subnet=subnet, host=subnet.host(1, 2))
     await gain(rig, [40], ifindex=2)
@@ -95,13 +93,13 @@ async def test_addresses_that_share_a_gid_are_not_kept(start):
     assert not await overhear(rig, 34, port=40), "the other rail knew that port"
 
 
-async def test_a_tool_gets_an_overheard_address_only_once_it_is_confirmed(rig):
+async def test_a_tool_gets_an_overheard_address_only_once_it_is_confirmed(rig, autojump_clock):
     await gain(rig)
     assert await overhear(rig, 30, port=31)
     assert (await rig.resolve(by_ip(30))).dgid == node_gid(30)
 
 
-async def test_a_small_table_gets_no_entries_and_the_history_says_so(rig):
+async def test_a_small_table_gets_no_entries_and_the_history_says_so(rig, autojump_clock):
     rig.host.network.table_limit = 1024
     await gain(rig)
     assert not rig.host.network.marked and rig.host.network.announcements == 1
@@ -109,7 +107,7 @@ async def test_a_small_table_gets_no_entries_and_the_history_says_so(rig):
     assert "no room for 254 more" in history(rig)[-1]
 
 
-async def test_turning_it_off_sweeps_at_once_and_for_good(rig):
+async def test_turning_it_off_sweeps_at_once_and_for_good(rig, autojump_clock):
     await gain(rig)
     (rig.folder / "ibacm_opts.cfg").write_text("overhear_arp no")
     await rig.daemon.node.apply(Files(directory=rig.folder).read())
@@ -118,7 +116,7 @@ async def test_turning_it_off_sweeps_at_once_and_for_good(rig):
 
 
 @pytest.mark.parametrize("options", ["", "overhear_arp no"])
-async def test_what_an_earlier_process_left_is_swept_at_the_start(start, options):
+async def test_what_an_earlier_process_left_is_swept_at_the_start(start, options, autojump_clock):
     subnet = Subnet(8)
     host = subnet.host(1)
     host.network.marked.add((1, node_ip(5)))
@@ -126,7 +124,7 @@ async def test_what_an_earlier_process_left_is_swept_at_the_start(start, options
     assert not host.network.marked
 
 
-async def test_a_stop_sweeps(rig):
+async def test_a_stop_sweeps(rig, autojump_clock):
     await gain(rig)
     assert rig.host.network.marked
     rig.daemon.stop()
@@ -134,7 +132,7 @@ async def test_a_stop_sweeps(rig):
     assert not rig.host.network.marked
 
 
-async def test_the_kernels_refusal_is_logged_once_a_launch_and_stops_nothing(rig, monkeypatch, caplog):
+async def test_the_kernels_refusal_is_logged_once_a_launch_and_stops_nothing(rig, monkeypatch, caplog, autojump_clock):
     async def refuse(ifindex):
         raise OSError(errno.EPERM, "Operation not permitted")
 

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import trio
 import trio.testing
 
@@ -9,6 +10,8 @@ from acmd.host.net.network import KernelNetwork
 from acmd.host.net.rtnetlink import Rtnetlink
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV4, Address
+from acmd.wire.format import Malformed
+from acmd.wire.netlink import AttributeReader, attribute
 from acmd.wire.rtnetlink import NextHop
 
 LOOPBACK = Address.parse("127.0.0.1")
@@ -34,3 +37,20 @@ async def test_request_that_waits_for_the_kernels_lock_stalls_no_route_lookup(mo
         assert network.route(LOOPBACK).next_hop is NextHop.LOCAL and not tables
         lock_is_free.set()
     assert 0 < tables[0].limit < 1 << 31
+
+
+def test_messages_of_one_length_and_unlike_layouts_are_each_read_right():
+    reader = AttributeReader(0, 1, 2, 3)
+    one, two, three = attribute(1, b"a"), attribute(2, b"bbbbb"), attribute(3, b"ccccc")
+    for _ in range(2):
+        assert reader.read(one + two) == (b"a", b"bbbbb", b"")
+        assert reader.read(three + one) == (b"a", b"", b"ccccc")
+        assert reader.read(attribute(1, b"aa") + attribute(9, b"other")) == (b"aa", b"", b"")
+    with pytest.raises(Malformed):
+        reader.read((one + two)[:-4])
+
+
+@pytest.mark.parametrize("make", [rtnetlink.marked_request, rtnetlink.unmark_request, rtnetlink.delete_request])
+def test_a_request_from_a_template_is_the_request_itself(make):
+    for ifindex, ip in ((1, b"abcd"), (1, b"efgh"), (2, b"abcd"), (2, bytes(range(16)))):
+        assert rtnetlink.encoded(make, ifindex, ip) == make(ifindex, ip).encode()

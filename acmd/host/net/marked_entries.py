@@ -18,12 +18,20 @@ import errno
 from collections.abc import Iterable, Sequence
 
 from acmd.base.containers import batches
-from acmd.host.interfaces import DUMMY_ADDRESS
+from acmd.host.interfaces import DUMMY_IP
+from acmd.host.net.neighbours import Key, read_entries
 from acmd.host.net.rtnetlink import Rtnetlink
-from acmd.wire import rtnetlink
-from acmd.wire.address import Address
-from acmd.wire.netlink import Message
-from acmd.wire.rtnetlink import NeighbourChange, NeighbourState
+from acmd.wire.rtnetlink import (
+    DUMP_NEIGHBOURS,
+    GONE,
+    NeighbourEntry,
+    NeighbourState,
+    decode_neighbour,
+    delete_request,
+    encoded,
+    marked_request,
+    unmark_request,
+)
 
 # Linux cannot delete on a condition, and to delete an entry that is being sought fails the packets that wait for it.
 # So each state is read again just before the deletion, this many at a time.
@@ -31,37 +39,30 @@ _WITHDRAWN_AT_ONCE = 16
 _TAKEN_OVER = (NeighbourState.REACHABLE, NeighbourState.INCOMPLETE)
 
 
-def add_empty(kernel: Rtnetlink, ifindex: int, addresses: Sequence[Address]) -> int:
+def add_empty(kernel: Rtnetlink, ifindex: int, ips: Sequence[bytes]) -> int:
     """Returns how many entries were added. The other addresses had one already."""
-    refusals = kernel.ask_each([rtnetlink.marked_request(ifindex, each) for each in addresses], [errno.EEXIST])
-    return len(addresses) - len(refusals)
+    return len(ips) - len(kernel.ask_each([encoded(marked_request, ifindex, ip) for ip in ips], [errno.EEXIST]))
 
 
 def announce(kernel: Rtnetlink, ifindex: int) -> None:
     """Have the kernel ask for the dummy address. It broadcasts three requests, a second apart, that name this host."""
-    # Linux before 5.0 refuses this first request. It would also drop our mark, and so must get no entry.
-    kernel.ask_each([rtnetlink.neighbour_request(ifindex, DUMMY_ADDRESS)], [errno.ENOENT])
-    kernel.ask_each([rtnetlink.marked_request(ifindex, DUMMY_ADDRESS, solicit=True)], [errno.EEXIST, errno.ENOBUFS])
+    read_entries(kernel, [(ifindex, DUMMY_IP)])  # Linux before 5.0 refuses this. It would also drop our mark.
+    kernel.ask_each([marked_request(ifindex, DUMMY_IP, solicit=True).encode()], [errno.EEXIST, errno.ENOBUFS])
 
 
-def _ours(replies: Iterable[Message]) -> list[NeighbourChange]:
-    entries = (rtnetlink.decode_neighbour(each) for each in replies if each.kind == rtnetlink.NEW_NEIGHBOUR)
-    return [entry for entry in entries if entry and entry.marked and not (entry.static or entry.managed)]
+def _withdrawal(entry: NeighbourEntry) -> bytes:
+    is_taken_over = entry.state in _TAKEN_OVER and entry.ip != DUMMY_IP
+    return encoded(unmark_request if is_taken_over else delete_request, entry.ifindex, entry.ip)
 
 
-def _withdrawal(entry: NeighbourChange) -> Message:
-    if entry.state in _TAKEN_OVER and entry.address != DUMMY_ADDRESS:
-        return rtnetlink.unmark_request(entry.ifindex, entry.address)
-    return rtnetlink.delete_request(entry.ifindex, entry.address)
-
-
-def withdraw(kernel: Rtnetlink, entries: Iterable[tuple[int, Address]]) -> None:
-    """Withdraw those of these entries that are ours. Each is given by its interface's index and its address."""
-    for batch in batches(entries, _WITHDRAWN_AT_ONCE):
-        replies = kernel.ask_each([rtnetlink.neighbour_request(*each) for each in batch], rtnetlink.GONE)
-        kernel.ask_each([_withdrawal(entry) for entry in _ours(replies)], rtnetlink.GONE)
+def withdraw(kernel: Rtnetlink, keys: Iterable[Key]) -> None:
+    """Withdraw those of these entries that are ours."""
+    for batch in batches(keys, _WITHDRAWN_AT_ONCE):
+        ours = [each for each in read_entries(kernel, batch) if each.marked and not (each.static or each.managed)]
+        kernel.ask_each(map(_withdrawal, ours), GONE)
 
 
 def withdraw_all(kernel: Rtnetlink) -> None:
     """Withdraw every entry that has our mark, whichever process added it."""
-    withdraw(kernel, [(entry.ifindex, entry.address) for entry in _ours(kernel.ask(rtnetlink.DUMP_NEIGHBOURS))])
+    entries = (decode_neighbour(reply.encode()) for reply in kernel.ask(DUMP_NEIGHBOURS))
+    withdraw(kernel, [(entry.ifindex, entry.ip) for entry in entries if entry and entry.marked])

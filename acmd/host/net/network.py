@@ -1,4 +1,12 @@
-"""The kernel's IPoIB addresses, routes and neighbours, kept current over rtnetlink."""
+"""The kernel's IPoIB addresses, routes and neighbours, kept current over rtnetlink.
+
+The tables are dumped once, and then followed by their events. If events are lost, they are dumped again.
+
+A neighbour's event gives its age as of when the event was queued, and does not say when that was. It was after we last
+found the queue empty, so the age is counted from then, which can only make a neighbour seem too old. After an idle
+spell that would be far too old, and the entries that seem fresh are read again instead. That is too costly for a
+backlog of events, unless a lookup of ours is waiting to see a neighbour confirmed.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +14,7 @@ import errno
 import logging
 import math
 import socket
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,12 +24,12 @@ import trio
 from acmd.base.containers import Bounded
 from acmd.host.interfaces import Interface, Neighbour, NeighbourCallback
 from acmd.host.net import marked_entries
-from acmd.host.net.neighbours import CHANGES_PER_TURN, Key, NeighbourMirror
+from acmd.host.net.neighbours import ENTRIES_PER_TURN, NeighbourMirror, read_entries
 from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV6, Address
 from acmd.wire.netlink import Message, messages
-from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourChange, NeighbourState, NeighbourTable
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourEntry, NeighbourState, NeighbourTable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +41,7 @@ _DISCARD_PORT = 9
 _RESYNC_PAUSE_S = 0.1
 _PROMPT_S = 0.25  # an event that may have been queued for longer does not tell the neighbour's age
 _UNCONFIRMED_S = 10.0  # a neighbour of this age is confirmed before use, however much older it may be
-_NEIGHBOUR_EVENTS = (rtnetlink.NEW_NEIGHBOUR, rtnetlink.DEL_NEIGHBOUR)
+_SOLICITING_S = 5.0  # no lookup waits longer for the answer to its ARP or ND
 _MOST_ROUTES = 65536  # one for each port of a full subnet
 # The kernel doubles this, and charges about 1 KiB for each event that waits. So it holds a whole table's events.
 _EVENT_BUFFER_BYTES = 32 << 20
@@ -60,19 +68,13 @@ def _ipoib_interface(ifindex: int) -> Interface | None:
     return None
 
 
-def _neighbour_changes(received: Iterable[Message]) -> Iterator[NeighbourChange]:
-    for message in received:
-        if message.kind in _NEIGHBOUR_EVENTS and (change := rtnetlink.decode_neighbour(message)):
-            if change.gid and change.state is NeighbourState.NOARP:
-                # On an interface with ARP off, the kernel gives every unknown neighbour the interface's own address.
-                interface = _ipoib_interface(change.ifindex)
-                if interface and interface.gid == change.gid:
-                    change = change._replace(gid=None)
-            yield change
-
-
-def _seems_fresh(change: NeighbourChange) -> bool:
-    return change.gid is not None and not change.static and change.age_s < _UNCONFIRMED_S
+def _checked(entry: NeighbourEntry) -> NeighbourEntry:
+    """On an interface with ARP off, the kernel gives every unknown neighbour the interface's own address."""
+    if entry.static and entry.gid and entry.state is NeighbourState.NOARP:
+        interface = _ipoib_interface(entry.ifindex)
+        if interface and interface.gid == entry.gid:
+            return entry._replace(gid=None)
+    return entry
 
 
 def _ipv6_source(dest: Address) -> Address | None:
@@ -100,6 +102,7 @@ class KernelNetwork:
             self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
         self._events.bind((0, rtnetlink.GROUPS))
         self._events_empty_at = -math.inf
+        self._solicited_at = -math.inf
         self._addresses: dict[InterfaceAddress, None] = {}
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
         self._neighbours = NeighbourMirror(self._kernel)
@@ -138,25 +141,28 @@ class KernelNetwork:
         return None
 
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
-        return self._neighbours.get((ifindex, address))
+        return self._neighbours.get((ifindex, address.value))
 
-    def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
+    def neighbours(self, ifindex: int) -> Iterable[tuple[Address, Neighbour]]:
         return self._neighbours.on_interface(ifindex)
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         return await self._neighbours.table(kind)
 
     async def solicit(self, ifindex: int, address: Address) -> None:
-        await self._neighbours.solicit((ifindex, address))
+        self._solicited_at = trio.current_time()
+        await self._neighbours.solicit((ifindex, address.value))
 
-    async def add_empty_entries(self, ifindex: int, addresses: Sequence[Address]) -> int:
-        return await self._kernel.run(lambda kernel: marked_entries.add_empty(kernel, ifindex, addresses))
+    async def add_empty_entries(self, ifindex: int, ips: Sequence[bytes]) -> int:
+        return await self._kernel.run(lambda kernel: marked_entries.add_empty(kernel, ifindex, ips))
 
     async def announce(self, ifindex: int) -> None:
         await self._kernel.run(lambda kernel: marked_entries.announce(kernel, ifindex))
 
-    async def withdraw_entries(self, ifindex: int, addresses: Sequence[Address]) -> None:
-        await self._kernel.run(lambda kernel: marked_entries.withdraw(kernel, [(ifindex, each) for each in addresses]))
+    async def withdraw_entries(self, ifindex: int, ips: Sequence[bytes]) -> None:
+        keys = [(ifindex, ip) for ip in ips]
+        self._neighbours.drop_overheard(keys)
+        await self._kernel.run(lambda kernel: marked_entries.withdraw(kernel, keys))
 
     async def withdraw_all_entries(self) -> None:
         await self._kernel.run(marked_entries.withdraw_all)
@@ -177,9 +183,8 @@ class KernelNetwork:
                 await trio.sleep(_RESYNC_PAUSE_S)
 
     async def _resynchronise(self) -> None:
-        with suppress(BlockingIOError):  # what is queued is older than the dumps below
-            while True:
-                self._events.recv(DATAGRAM_SIZE)
+        while len(self._receive_events(trio.current_time())) == ENTRIES_PER_TURN:  # These are older than the dumps.
+            await trio.lowlevel.checkpoint()
         addresses = await self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
         dumped_at = trio.current_time()
         neighbours = await self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
@@ -188,54 +193,59 @@ class KernelNetwork:
         self._ipoib_addresses = None
         for message in addresses:
             self._apply(message)
-        await self._neighbours.replace(_neighbour_changes(neighbours), dumped_at)
+        entries = (rtnetlink.decode_neighbour(message.encode(), dumped_at) for message in neighbours)
+        await self._neighbours.replace(_checked(entry) for entry in entries if entry)
 
     async def _follow_events(self, on_addresses: Callable[[], None]) -> None:
+        now = trio.current_time()
         queued_since = self._events_empty_at
-        events = self._receive_events()
-        if others := [event for event in events if event.kind not in _NEIGHBOUR_EVENTS]:
+        datagrams = self._receive_events(now)
+        is_backlog = len(datagrams) == ENTRIES_PER_TURN
+        is_awaited = now - self._solicited_at < _SOLICITING_S
+        reads_again = now - queued_since > _PROMPT_S and (is_awaited or not is_backlog)
+        as_of = now if reads_again else queued_since
+        entries = []
+        others: list[Message] = []
+        for datagram in datagrams:
+            if entry := rtnetlink.decode_neighbour(datagram, as_of):  # Such an event has a datagram to itself.
+                entries.append(entry)
+            else:
+                others += [event for event in messages(datagram) if event.kind not in rtnetlink.NEIGHBOUR_KINDS]
+        if len(others) >= ENTRIES_PER_TURN:  # `on_addresses` is too costly to call for each turn of such a backlog.
+            await self._resynchronise()
+            on_addresses()
+            return
+        if others:
             for event in others:
                 self._apply(event)
             on_addresses()
-        await self._apply_neighbours(list(_neighbour_changes(events)), queued_since)
+        for entry in await self._with_true_ages(entries, now) if reads_again else entries:
+            self._neighbours.apply(_checked(entry))
 
-    def _receive_events(self) -> list[Message]:
-        events: list[Message] = []
-        now = trio.current_time()
-        for _ in range(CHANGES_PER_TURN):
-            try:
-                datagram, (sender, _) = self._events.recvfrom(DATAGRAM_SIZE)
-            except BlockingIOError:
-                self._events_empty_at = now
-                break
-            if sender == 0:
-                events += messages(datagram)
-        return events
+    def _receive_events(self, now: float) -> list[bytes]:
+        datagrams = []
+        try:
+            for _ in range(ENTRIES_PER_TURN):
+                datagrams.append(self._events.recv(DATAGRAM_SIZE))
+        except BlockingIOError:
+            self._events_empty_at = now
+        return datagrams
 
-    async def _apply_neighbours(self, changes: list[NeighbourChange], queued_since: float) -> None:
-        """An event gives a neighbour's age as of when it was queued, which was at some time after `queued_since`.
-
-        If that is long ago, we may have been stalled. So the entries that seem freshly confirmed are read again.
-        """
-        as_of = trio.current_time()
-        if as_of - queued_since <= _PROMPT_S:
-            as_of = queued_since
-        elif fresh := [each for each in changes if _seems_fresh(each)]:
-            with suppress(OSError):  # Linux is older than 5.0
-                current = await self._read_again(fresh)
-                changes = [current.get((each.ifindex, each.address), each) for each in changes]
-        for change in changes:
-            self._neighbours.apply(change, as_of)
-
-    async def _read_again(self, changes: list[NeighbourChange]) -> dict[Key, NeighbourChange]:
-        """What the kernel has now in place of each. One that has gone is made old, until its deletion is read."""
-        requests = [rtnetlink.neighbour_request(each.ifindex, each.address) for each in changes]
-        replies = await self._kernel.run(lambda kernel: kernel.ask_each(requests, rtnetlink.GONE))
-        found = {(each.ifindex, each.address): each for each in _neighbour_changes(replies)}
-        for each in changes:
-            if (each.ifindex, each.address) not in found:
-                found[each.ifindex, each.address] = each._replace(age_s=_UNCONFIRMED_S)
-        return found
+    async def _with_true_ages(self, entries: list[NeighbourEntry], now: float) -> list[NeighbourEntry]:
+        """Read those again that seem freshly confirmed. One that has gone is made old, until its deletion is read."""
+        long_ago = now - _UNCONFIRMED_S
+        fresh = {(each.ifindex, each.ip): each for each in entries if each.gid and each.confirmed_at > long_ago}
+        if not fresh:
+            return entries
+        try:
+            found = await self._kernel.run(lambda kernel: read_entries(kernel, fresh, now))
+        except OSError:  # Linux is older than 5.0
+            return entries
+        current = {(each.ifindex, each.ip): each for each in found}
+        for key in fresh.keys() - current.keys():
+            current[key] = fresh[key]._replace(confirmed_at=long_ago)
+        # An event that takes the GID away must stand, since it may be the deletion.
+        return [current.get((each.ifindex, each.ip), each) if each.gid else each for each in entries]
 
     def _apply(self, message: Message) -> None:
         """Take in any event other than a neighbour's. Each of them may alter a route."""

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from acmd.base.containers import batches
 from acmd.host.os.threads import Worker
-from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, ERROR_CODE, Message, message_at, messages
+from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, HEADER, Message, error_number, messages
 
 DATAGRAM_SIZE = 1 << 16
 _ACKNOWLEDGE = 0x04
@@ -26,8 +26,8 @@ _REQUESTS_PER_SEND = 64  # Their replies must fit the socket's buffer.
 T = TypeVar("T")
 
 
-def _raise_error(reply: Message, expected: Collection[int] = ()) -> None:
-    if reply.kind == ERROR and (code := -ERROR_CODE.parse(reply.payload).code) and code not in expected:
+def _check(code: int, expected: Collection[int] = ()) -> None:
+    if code and code not in expected:
         raise OSError(code, os.strerror(code))
 
 
@@ -46,7 +46,8 @@ class Rtnetlink:
             for reply in messages(self._socket.recv(DATAGRAM_SIZE)):
                 if reply.sequence != self._sequence:
                     continue
-                _raise_error(reply)
+                if reply.kind == ERROR:
+                    _check(error_number(reply.payload))
                 if reply.kind in (ERROR, DONE):
                     return
                 yield reply
@@ -59,18 +60,21 @@ class Rtnetlink:
                 return replies
         raise OSError(errno.EINTR, "the table kept changing")
 
-    def ask_each(self, requests: Iterable[Message], expected: Collection[int]) -> list[Message]:
-        """Make many requests with few system calls. Return the replies, and the ERROR of each expected failure."""
-        replies = []
+    def ask_each(self, requests: Iterable[bytes], expected: Collection[int]) -> list[bytes]:
+        """Make many encoded requests with few system calls. Return the replies, and each expected failure's ERROR."""
+        received = []
         for batch in batches(requests, _REQUESTS_PER_SEND):
-            self._socket.send(b"".join([request.encode() for request in batch]))
+            self._socket.send(b"".join(batch))
             with suppress(BlockingIOError):
                 while True:
-                    replies.append(message_at(self._socket.recv(DATAGRAM_SIZE)))
-        # These requests have sequence number 0. Any other is what remains of an exchange that failed.
-        replies = [reply for reply in replies if not reply.sequence]
-        for reply in replies:
-            _raise_error(reply, expected)
+                    received.append(self._socket.recv(DATAGRAM_SIZE))
+        replies = []
+        for reply in received:
+            _, kind, _, sequence, _ = HEADER.unpack_from(reply)
+            if not sequence:  # Any other is what remains of an exchange that failed.
+                replies.append(reply)
+                if kind == ERROR:
+                    _check(error_number(reply[HEADER.size :]), expected)
         return replies
 
 
