@@ -1,4 +1,10 @@
-"""Address Translation Service (ATS): publishes our IP addresses as ServiceRecords at the SA, and finds others'."""
+"""Address Translation Service (ATS): publishes our IP addresses as ServiceRecords at the SA, and finds others'.
+
+It is used only with `addr_prot sa`, in place of the multicast group. Each address is one record, which names the port's
+GID and takes one of the service IDs that are reserved for ATS. A record has a lease, which is renewed after a third of
+its time. A node that takes over an address first deletes its former owner's record, since an address that two ports
+claim has no answer.
+"""
 
 from __future__ import annotations
 

@@ -1,10 +1,19 @@
-"""Finds the GID that belongs to a peer's address, for one endpoint.
+"""Finds the GID that belongs to a peer's address, for one endpoint. It sends nothing unless a client has asked.
 
-It looks in the kernel's neighbour table, in the hosts file and in what peers have said. It then has the kernel send an
-ARP or ND, and last asks the multicast group or the SA. It sends nothing unless a client has asked.
+The port that has an address is its owner. What is known of an owner comes from the first of these that has it: the
+kernel's neighbour table, the hosts file, or what a peer or the SA has said. A request then goes one of three ways:
 
-An answer was confirmed within the last 10 s, with two exceptions: what an administrator has set, and a neighbour that
-is given to librdmacm, whose kernel would use it just the same.
+    The owner was confirmed within 10 s, or an administrator set it.   It is the answer.
+    The owner is known, but is older.   It is asked by unicast, which wakes no other node. If it no longer answers,
+                                        the address counts as unknown.
+    The address is unknown.             The kernel is made to send ARP or ND, which any host answers. If nothing comes
+                                        at once, the multicast group or the SA is asked too, and the first answer wins.
+
+A lookup leaves its result in the kernel's table or in `learned`, and the requests that waited look there again.
+
+librdmacm is a special case, since it blocks its program while it waits, and asks the kernel when it is refused. Where
+acmd serves the kernel, librdmacm gets a neighbour of any age, as the kernel would use it, and never waits. Elsewhere it
+waits only briefly for an address that the kernel could find.
 """
 
 from __future__ import annotations
@@ -16,9 +25,9 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.addresses.allowance import UNANSWERED_ARPS_PER_S, UNANSWERED_BURST, Allowance
+from acmd.addresses.budgets import UNANSWERED_ARPS_PER_S, UNANSWERED_BURST, BroadcastBudgets
 from acmd.addresses.neighbours import Neighbours, Outlet
-from acmd.addresses.owners import AddressCache, Flooding, Owner, Owners
+from acmd.addresses.owners import AddressCache, BudgetExhausted, Owner, Owners
 from acmd.base.tasks import Lifetime
 from acmd.config.options import Options
 from acmd.host.interfaces import Neighbour, Network
@@ -45,10 +54,10 @@ LIBRDMACM_WAIT_S = 0.25
 _MOVED_IN_A_ROW = 3
 
 
-class _Search(NamedTuple):
+class _LookupKey(NamedTuple):
     dest: Address
     links: tuple[int, ...]  # the interfaces on which the kernel looks for it
-    uid: int  # a search spends its asker's budget, so users do not share one
+    uid: int  # a lookup spends its asker's budget, so users do not share one
 
 
 class AddressFinder:
@@ -71,9 +80,9 @@ class AddressFinder:
         self.confirmed_for_s = min(CONFIRMED_FOR_S, life_s(options.addr_timeout_s))
         self._arp_wait_s = min(ARP_WAIT_S, options.sa_patience_s)
         self._neighbours = Neighbours(network, self.confirmed_for_s)
-        self._pending: PendingLookups[_Search, None] = PendingLookups(lifetime, Step.ADDRESS, counters)
-        self._arps = Allowance(UNANSWERED_BURST, UNANSWERED_ARPS_PER_S)
-        self._moved = 0
+        self._pending: PendingLookups[_LookupKey, None] = PendingLookups(lifetime, Step.ADDRESS, counters)
+        self._arp_budgets = BroadcastBudgets(UNANSWERED_BURST, UNANSWERED_ARPS_PER_S)
+        self._moved_in_a_row = 0
 
     def known(self, dest: Address, outlet: Outlet) -> Owner | None:
         """The address's owner as far as it is known, however long ago that was confirmed."""
@@ -100,21 +109,21 @@ class AddressFinder:
 
     def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float) -> Owner | Wait:
         if terms.cached_only:
-            return self._as_the_kernel_has_it(dest, outlet)
+            return self._from_neighbour_table(dest, outlet)
         owner = self.known(dest, outlet)
         if owner and self._is_confirmed(owner, now):
             return owner
-        search = _Search(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
-        wait = self._join(search, outlet, owner, terms)
-        if not (terms.caller is Caller.LIBRDMACM and outlet.is_ipoib and search.links):
+        key = _LookupKey(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
+        wait = self._start_or_join(key, outlet, owner, terms)
+        if not (terms.caller is Caller.LIBRDMACM and outlet.is_ipoib and key.links):
             return wait
-        until = self._pending.running[search].started_at + LIBRDMACM_WAIT_S
+        until = self._pending.running[key].started_at + LIBRDMACM_WAIT_S
         if now >= until:  # The lookup goes on, so a later request may still get its result.
             cause = f"{dest} has not answered ARP or ND yet, and librdmacm is not kept waiting"
             raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, f"try acmctl explain {dest}")
         return wait._replace(until=until)
 
-    def _as_the_kernel_has_it(self, dest: Address, outlet: Outlet) -> Owner:
+    def _from_neighbour_table(self, dest: Address, outlet: Outlet) -> Owner:
         """The kernel would use a neighbour in its table however old it is, so such a one needs no confirmation."""
         found = self._neighbours.find(dest, outlet)
         if found is None:
@@ -144,45 +153,45 @@ class AddressFinder:
         self._pending.failures.clear()
         self._invalidate()
 
-    def neighbour_changed(self, dest: Address, found: Neighbour | None, *, no_longer_holds: bool) -> None:
+    def neighbour_changed(self, dest: Address, found: Neighbour | None, *, lost_old_gid: bool) -> None:
         learned = self.learned.pop(dest, None)  # the kernel's news replaces what a peer once said
-        stand_in = self.hosts.get(dest) or (learned.gid if learned else None)
-        if no_longer_holds or (found and stand_in and found.gid != stand_in):
+        served_gid = self.hosts.get(dest) or (learned.gid if learned else None)
+        if lost_old_gid or (found and served_gid and found.gid != served_gid):
             self._invalidate()
         self._neighbours.changed(dest)
 
-    def _join(self, search: _Search, outlet: Outlet, owner: Owner | None, terms: Terms) -> Wait:
+    def _start_or_join(self, key: _LookupKey, outlet: Outlet, owner: Owner | None, terms: Terms) -> Wait:
         """Start or join the lookup that finds the address, or that confirms its owner."""
-        if isinstance(self._pending.recent_failure(search), Flooding):  # another asker may have some share left
-            del self._pending.failures[search]
+        if isinstance(self._pending.recent_failure(key), BudgetExhausted):  # another asker may have some budget left
+            del self._pending.failures[key]
         if owner is None:
-            work = partial(self._look_up, search, outlet, terms.asker)
-        elif found := self._neighbours.find(search.dest, outlet):
-            work = partial(self._neighbours.probe, found[0], search.dest)
+            work = partial(self._look_up, key, outlet, terms.asker)
+        elif found := self._neighbours.find(key.dest, outlet):
+            work = partial(self._neighbours.probe, found[0], key.dest)
         else:
-            work = partial(self._confirm, search, outlet, owner, terms)
-        return self._pending.miss(search, work, terms)
+            work = partial(self._confirm, key, outlet, owner, terms)
+        return self._pending.miss(key, work, terms)
 
-    async def _look_up(self, search: _Search, outlet: Outlet, asker: Process) -> None:
-        dest, links, _ = search
+    async def _look_up(self, key: _LookupKey, outlet: Outlet, asker: Process) -> None:
+        dest, links, _ = key
         found = partial(self._neighbours.find, dest, outlet)
-        by_arp = bool(links) and not found() and await self._arps.take(asker)
-        with self._neighbours.until(dest, found):
+        by_arp = bool(links) and not found() and await self._arp_budgets.take(asker)
+        with self._neighbours.cancelled_when(dest, found):
             if not found():
-                owner = await (self._ask_after_arp(search, asker) if by_arp else self._owners.find(dest, asker))
+                owner = await (self._arp_then_ask_fabric(key, asker) if by_arp else self._owners.find(dest, asker))
                 self.learned.put(dest, owner)
                 return
         if by_arp:
-            self._arps.repay(asker)
+            self._arp_budgets.refund(asker)
 
-    async def _ask_after_arp(self, search: _Search, asker: Process) -> Owner:
+    async def _arp_then_ask_fabric(self, key: _LookupKey, asker: Process) -> Owner:
         """Have an ARP sent, and then ask the fabric. The caller cancels this once the kernel has the neighbour."""
-        dest, links, _ = search
+        dest, links, _ = key
         try:
             for ifindex in links:
                 await self._neighbours.solicit(ifindex, dest)
         except ResolveError:
-            self._arps.repay(asker)
+            self._arp_budgets.refund(asker)
             with suppress(ResolveError):  # a peer that was never sent an ARP is not to blame
                 return await self._owners.find(dest, asker)
             raise
@@ -196,11 +205,11 @@ class AddressFinder:
                 Status.ETIMEDOUT, Step.ADDRESS, f"no ARP or ND reply, and {error.trouble.cause}", error.trouble.remedy
             ) from None
 
-    async def _confirm(self, search: _Search, outlet: Outlet, old: Owner, terms: Terms) -> None:
+    async def _confirm(self, key: _LookupKey, outlet: Outlet, old: Owner, terms: Terms) -> None:
         """Confirm what was learned or drop it. For a client that waits, go on to look for a dropped one."""
-        dest = search.dest
+        dest = key.dest
         new = None
-        if old.origin is Origin.ATS or not terms.may_wait or self._moved < _MOVED_IN_A_ROW:
+        if old.origin is Origin.ATS or not terms.may_wait or self._moved_in_a_row < _MOVED_IN_A_ROW:
             new = await self._owners.confirm(dest, old, terms.asker)
         if self.learned.get(dest) is not old:  # it was flushed meanwhile, or the kernel has found the neighbour
             return
@@ -210,6 +219,6 @@ class AddressFinder:
         if new:
             self.learned.put(dest, new)
         elif terms.may_wait:
-            await self._look_up(search, outlet, terms.asker)
+            await self._look_up(key, outlet, terms.asker)
         if new := self.learned.get(dest):
-            self._moved = 0 if (new.lid, new.qpn) == (old.lid, old.qpn) else self._moved + 1
+            self._moved_in_a_row = 0 if (new.lid, new.qpn) == (old.lid, old.qpn) else self._moved_in_a_row + 1

@@ -1,6 +1,9 @@
 """Looks an IP address up in the kernel's neighbour table, as rdma_resolve_addr does, and starts ARP or ND for it.
 
-A neighbour counts only on the interface by which the route leaves, and only if that route has no gateway.
+A neighbour counts only on the interface by which the route leaves, and only if that route has no gateway. The kernel
+would use no other entry, so any other could lead to a different port than a program reaches with no daemon.
+
+acmd sends no ARP or ND itself. It asks the kernel to, and then waits for the event that changes the entry.
 """
 
 from __future__ import annotations
@@ -66,13 +69,13 @@ class Neighbours:
     def _is_fresh(self, neighbour: Neighbour) -> bool:
         return neighbour.confirmed_at is None or trio.current_time() - neighbour.confirmed_at < self._confirmed_for_s
 
-    def _counts(self, neighbour: Neighbour) -> bool:
+    def _is_usable(self, neighbour: Neighbour) -> bool:
         """A neighbour that we took out of the table cannot be probed, so it counts only while it is fresh."""
         return neighbour.in_table or self._is_fresh(neighbour)
 
     def get(self, ifindex: int, dest: Address) -> Neighbour | None:
         found = self._network.neighbour(ifindex, dest)
-        return found if found and self._counts(found) else None
+        return found if found and self._is_usable(found) else None
 
     def find(self, dest: Address, outlet: Outlet) -> tuple[int, Neighbour] | None:
         """The neighbour and its interface. The route is checked last, since that costs the most."""
@@ -82,14 +85,14 @@ class Neighbours:
         return None
 
     def on_interface(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
-        return [(address, found) for address, found in self._network.neighbours(ifindex) if self._counts(found)]
+        return [(address, found) for address, found in self._network.neighbours(ifindex) if self._is_usable(found)]
 
     def changed(self, dest: Address) -> None:
         for wake in self._watchers.get(dest, ()):
             wake()
 
     @contextmanager
-    def until(self, dest: Address, settled: Callable[[], object]) -> Iterator[None]:
+    def cancelled_when(self, dest: Address, settled: Callable[[], object]) -> Iterator[None]:
         """Cancel the block as soon as `settled` is true after an event for this neighbour."""
 
         def wake() -> None:
@@ -129,7 +132,7 @@ class Neighbours:
             found = self.get(ifindex, dest)
             return found is None or self._is_fresh(found)
 
-        with self.until(dest, settled):
+        with self.cancelled_when(dest, settled):
             if not settled():
                 await self.solicit(ifindex, dest)
                 await trio.sleep(NEIGHBOUR_PROBE_WAIT_S)

@@ -1,4 +1,9 @@
-"""The owner of an address is the port that has it. Here are our own addresses, and the queries that find others'."""
+"""The owner of an address is the port that has it. Here are our own addresses, and the queries that find others'.
+
+A name is always asked of the multicast group. So is an IP address, unless `addr_prot sa` sends it to the SA. A
+multicast wakes every node, so each is charged to the asking user's budget, and an owner that is already known is
+confirmed by unicast instead. `finder.py` decides when to ask, and keeps the answers.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +11,8 @@ from typing import NamedTuple
 
 import trio
 
-from acmd.addresses.allowance import UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S, Allowance
 from acmd.addresses.ats import find_registration
+from acmd.addresses.budgets import UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S, BroadcastBudgets
 from acmd.addresses.peers import PeerReply, Peers
 from acmd.base.containers import Bounded
 from acmd.fabric.sa import SaClient
@@ -71,7 +76,7 @@ class OwnAddresses:
         return next(alike, next(iter(self.addresses)))
 
 
-class Flooding(ResolveError):
+class BudgetExhausted(ResolveError):
     """The asker's user has no budget left for broadcasts. That says nothing about the address."""
 
 
@@ -87,7 +92,7 @@ class Owners:
         self._sa = sa
         self._counters = context.counters.by_partition[partition(pkey)]
         self._lookups = context.counters.lookups
-        self._multicasts = Allowance(UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S)
+        self._multicast_budgets = BroadcastBudgets(UNANSWERED_BURST, UNANSWERED_MULTICASTS_PER_S)
 
     @property
     def peer_trouble(self) -> Trouble | None:
@@ -113,26 +118,26 @@ class Owners:
         if not self._own.addresses:
             return None
         asked_at = trio.current_time()
-        reply = await self._peers.ask_one(self._own.source_for(dest), dest, old.gid, old.lid, old.qpn)
+        reply = await self._peers.ask_by_unicast(self._own.source_for(dest), dest, old.gid, old.lid, old.qpn)
         return self._owner(reply, asked_at) if reply else None
 
     async def _ask_group(self, dest: Address, asker: Process) -> Owner:
         if (self._peers.off or not self._own.addresses) and (trouble := self.peer_trouble):
             raise ResolveError(Status.ENODATA, Step.ADDRESS, *trouble.of(f"peers cannot be asked for {dest}"))
         source = self._own.source_for(dest)
-        if not await self._multicasts.take(asker):
+        if not await self._multicast_budgets.take(asker):
             self._lookups.shed += 1
             cause = "this user asks for too many unknown addresses"
-            raise Flooding(Status.ENODATA, Step.ADDRESS, cause, "see who asks with acmctl top")
+            raise BudgetExhausted(Status.ENODATA, Step.ADDRESS, cause, "see who asks with acmctl top")
         self._counters.address_queries += 1
         asked_at = trio.current_time()
         try:
-            reply = await self._peers.ask_all(source, dest)
+            reply = await self._peers.ask_by_multicast(source, dest)
         except trio.Cancelled:  # ARP or ND has found the address first
-            self._multicasts.repay(asker)
+            self._multicast_budgets.refund(asker)
             raise
         if reply:
-            self._multicasts.repay(asker)
+            self._multicast_budgets.refund(asker)
             return self._owner(reply, asked_at)
         cause = f"no peer claims {dest}"
         if trouble := self.peer_trouble:

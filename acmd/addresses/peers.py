@@ -1,6 +1,13 @@
-"""One endpoint's part in the ACM multicast protocol.
+"""One endpoint's part in ibacm's multicast protocol, by which nodes find the owner of a name or an IP address.
 
-Peers are answered without an SA query, and nothing is learned from what is merely overheard.
+Every daemon in a partition joins one multicast group. A node sends WhoHas to the group, and the address's owner sends
+IHave back by unicast. That reply's source gives the owner's GID, LID and queue pair, so answering needs no SA query,
+and the owner can later be asked directly whether it still has the address.
+
+Only a reply with the random ID of one of our own queries is believed. ibacm also learns from the queries that it
+overhears, which lets any member of the partition plant a wrong address in it.
+
+Any datagram may be lost, so queries are repeated, and one that cannot even be sent counts as lost.
 """
 
 from __future__ import annotations
@@ -127,7 +134,7 @@ class Peers:
             elif message.group in self._groups and (waiter := self._waiters.pop(message.tid, None)):
                 waiter.send_nowait(PeerReply(sender, self._groups[message.group]))
 
-    async def ask_all(self, source: Address, dest: Address) -> PeerReply | None:
+    async def ask_by_multicast(self, source: Address, dest: Address) -> PeerReply | None:
         """Ask the whole group by multicast, which wakes every node."""
         timeout_s = self._options.timeout_s
         attempts = max(_FEWEST_ATTEMPTS, self._options.retries + 1)
@@ -135,20 +142,20 @@ class Peers:
             await self._sa.known()
             await self.joined.wait()
         waits_s = [min(timeout_s, _FIRST_RESEND_S * 3**attempt) for attempt in range(attempts - 1)]
-        everyone = self._everyone()
-        return await self._ask(source, dest, everyone, [*waits_s, timeout_s]) if everyone else None
+        group = self._multicast_address()
+        return await self._ask(source, dest, group, [*waits_s, timeout_s]) if group else None
 
-    async def ask_one(self, source: Address, dest: Address, gid: Gid, lid: int, qpn: int) -> PeerReply | None:
+    async def ask_by_unicast(self, source: Address, dest: Address, gid: Gid, lid: int, qpn: int) -> PeerReply | None:
         """Ask the last known owner, which wakes no other node."""
         base = self._groups[self._base]
         return await self._ask(source, dest, Remote(lid, qpn, base.sl if base else 0, gid), _UNICAST_WAITS_S)
 
     def announce(self, address: Address) -> None:
         """Ask for our own address. ibacm overhears that from a new queue pair, and replaces what it has cached."""
-        if everyone := self._everyone():
-            self._send(WhoHas(0, address, address, tuple(self._groups)), everyone)
+        if group := self._multicast_address():
+            self._send(WhoHas(0, address, address, tuple(self._groups)), group)
 
-    def _everyone(self) -> Remote | None:
+    def _multicast_address(self) -> Remote | None:
         group = self._groups[self._base]
         return group and group_address(group)
 

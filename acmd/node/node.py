@@ -147,7 +147,7 @@ class Node:
     def _neighbour_changed(self, ifindex: int, address: Address, old_gid: Gid | None, new: Neighbour | None) -> None:
         same_gid = new is not None and new.gid == old_gid
         if endpoint := self.directory.by_ifindex.get(ifindex):
-            endpoint.finder.neighbour_changed(address, new, no_longer_holds=old_gid is not None and not same_gid)
+            endpoint.finder.neighbour_changed(address, new, lost_old_gid=old_gid is not None and not same_gid)
         if new and not same_gid:
             self.overhearing.neighbour_found(ifindex, address, new)
 

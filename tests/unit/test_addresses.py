@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.addresses.allowance import UNANSWERED_BURST
+from acmd.addresses.budgets import UNANSWERED_BURST
 from acmd.addresses.finder import ARP_HEAD_START_S
 from acmd.host.interfaces import DeviceError, Neighbour, Packet, Remote
 from acmd.host.os.askers import Process

@@ -23,7 +23,7 @@ _ANSWER_WAIT_S = 0.5
 _MOST_USERS = 4096
 
 
-class _Budget(TokenBucket):
+class _UserBudget(TokenBucket):
     """One user's bucket, and the queue of that user's lookups that wait for a token."""
 
     def __init__(self, burst: int, per_s: float) -> None:
@@ -43,29 +43,29 @@ class _Budget(TokenBucket):
                 self._wait_until = now + _ANSWER_WAIT_S
             return True
 
-    def give_back(self) -> None:
+    def refund(self) -> None:
         self._tokens += 1
         self._wait_until = trio.current_time() + _ANSWER_WAIT_S
         self._answered.notify()
 
 
-class Allowance:
+class BroadcastBudgets:
     """The users' budgets for one kind of broadcast on one endpoint."""
 
     def __init__(self, burst: int, per_s: float) -> None:
         self._burst = burst
         self._per_s = per_s
-        self._by_uid: Bounded[int, _Budget] = Bounded(_MOST_USERS)
+        self._by_uid: Bounded[int, _UserBudget] = Bounded(_MOST_USERS)
 
-    def _budget(self, asker: Process) -> _Budget:
+    def _budget(self, asker: Process) -> _UserBudget:
         if asker.uid not in self._by_uid:
-            self._by_uid.put(asker.uid, _Budget(self._burst, self._per_s))
+            self._by_uid.put(asker.uid, _UserBudget(self._burst, self._per_s))
         return self._by_uid[asker.uid]
 
     async def take(self, asker: Process) -> bool:
         """Return whether the asker may send one broadcast."""
         return await self._budget(asker).take_or_wait()
 
-    def repay(self, asker: Process) -> None:
+    def refund(self, asker: Process) -> None:
         """Give back the token of a broadcast that was answered, or was never sent."""
-        self._budget(asker).give_back()
+        self._budget(asker).refund()
