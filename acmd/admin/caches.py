@@ -1,10 +1,10 @@
-"""What an operator can do with the caches of all ports: list, flush, warm and verify them."""
+"""What an operator can do with the caches of all ports: flush, warm and verify them."""
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
@@ -19,8 +19,6 @@ from acmd.node.active import ActivePort, Endpoint
 from acmd.node.node import Node
 from acmd.paths.keys import CachedPath, PathKey
 from acmd.wire.control.entries import (
-    AddressEntry,
-    CacheEntry,
     Difference,
     Flushed,
     PathEntry,
@@ -31,7 +29,7 @@ from acmd.wire.control.entries import (
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.ib import NO_GID, Gid, gid_text
 from acmd.wire.path import PathRecord, dlid_of, pkey_of
-from acmd.wire.question import Origin, Target, port_text
+from acmd.wire.question import Target, port_text
 
 Progress: TypeAlias = Callable[[int, int], Awaitable[None]]  # is told how many are done, and of how many
 OnDifference: TypeAlias = Callable[[Difference], Awaitable[None]]
@@ -54,26 +52,6 @@ class Caches:
         endpoints = [endpoint for port in self._node.directory.active for endpoint in port.endpoints.values()]
         owners = [endpoint.finder.known(target.address, Outlet(endpoint.own.ifindexes)) for endpoint in endpoints]
         return {owner.gid for owner in owners if owner}
-
-    def entries(self) -> Iterator[CacheEntry]:
-        """All addresses and paths. The caller may let the caches change between one entry and the next."""
-        for port in self._node.directory.active:
-            for endpoint in port.endpoints.values():
-                for address, owner in endpoint.finder.entries(endpoint.own.ifindexes):
-                    yield AddressEntry(
-                        kind="address",
-                        device=port.info.device,
-                        port=port.info.number,
-                        pkey=endpoint.pkey,
-                        dest=str(address),
-                        gid=gid_text(owner.gid),
-                        origin=owner.origin,
-                        age_s=age_s(owner.confirmed_at),
-                    )
-            for key, entry in port.paths.cache.entries():
-                yield path_entry(port, key, entry)
-        for pkey, address, gid in self._node.settings.hosts.entries():
-            yield AddressEntry("address", None, None, pkey, str(address), gid_text(gid), Origin.HOSTS_FILE, None)
 
     def flush(self, target: Target | None) -> Flushed:
         """Forget one destination, or everything."""

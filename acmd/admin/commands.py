@@ -15,6 +15,7 @@ from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
 from acmd.admin.explain import Tracer
 from acmd.admin.history import as_seen_by
+from acmd.admin.listing import Peers, Selection, listing
 from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
 from acmd.admin.rates import slow_peers
@@ -50,7 +51,7 @@ from acmd.wire.control.diagnosis import (
     SetLogLevel,
 )
 from acmd.wire.control.entries import (
-    AddressEntry,
+    AlikePaths,
     CacheEntry,
     Compared,
     Difference,
@@ -72,7 +73,7 @@ from acmd.wire.control.entries import (
 from acmd.wire.control.history import GetHistory, HistoryEntry, HistoryExtent, PastEvent
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetMetrics, GetStatus, Probe, Probed, StatusReport
-from acmd.wire.ib import parse_gid, partition
+from acmd.wire.ib import GUID, parse_gid
 from acmd.wire.question import TCP_SERVICES, Qos
 
 PROBE_TIMEOUT_S = 1.5  # `acmctl check` must end within 3 s
@@ -225,6 +226,8 @@ class LookupCommands:
         return await self.tracer.ping(question, call.caller)
 
     async def find_names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
+        if command.all_known:
+            return tuple(await self.names.all_known())
         try:
             gids = [parse_gid(text) for text in command.gids]
         except ValueError as error:
@@ -244,27 +247,29 @@ class CacheCommands:
     caches: Caches
     targets: Targets
 
-    async def cache(self, command: ListCache, call: Call[CacheEntry]) -> Listed:
+    async def cache(self, command: ListCache, call: Call[CacheEntry | AlikePaths]) -> Listed:
         place = self.targets.place(command.device) if command.device else None
-        ports = {(port.device, port.number) for port in place.ports} if place else None
-        pkey = below(1 << 16, "pkey", command.pkey) or (place.pkey if place else 0)
-        names = await self.targets.names_of(command.dest)
-
-        def matches(entry: CacheEntry) -> bool:
-            return (
-                command.kind in (None, entry.kind)
-                and (ports is None or (entry.device, entry.port) in ports)
-                and command.origin in (None, entry.origin)
-                and (not pkey or partition(entry.pkey or pkey) == partition(pkey))
-                and (names is None or not names.isdisjoint(_names_in(entry)))
-            )
-
+        selection = Selection(
+            kind=command.kind,
+            ports={(port.device, port.number) for port in place.ports} if place else None,
+            pkey=below(1 << 16, "pkey", command.pkey) or (place.pkey if place else 0),
+            origin=command.origin,
+            peers=None if command.dest is None else await self._peers(command.dest),
+        )
         count = 0
-        for batch in batches(self.caches.entries(), ENTRIES_PER_TURN):
-            found = list(filter(matches, batch))
-            await call.send_items(found)
-            count += len(found)
+        for entries in listing(self.targets.node, selection, compact=command.compact):
+            await (call.send_items(entries) if entries else trio.lowlevel.checkpoint())
+            count += sum(len(each) if isinstance(each, AlikePaths) else 1 for each in entries)
         return Listed(count, self.targets.recognises(command.dest))
+
+    async def _peers(self, dest: str | tuple[str, ...]) -> Peers:
+        peers = Peers(set(), set(), set())
+        for target in self.targets.parse_all(dest):
+            peers.addresses.update(filter(None, [target.address]))
+            peers.guids.update(gid[GUID] for gid in self.caches.gids_of(target))
+            peers.lids.add(target.lid)
+            await trio.lowlevel.checkpoint()
+        return peers
 
     async def slow(self, command: ListSlow, call: Call[SlowPeer]) -> Compared:
         peers, compared = await slow_peers(self.targets.node.directory.active)
@@ -293,12 +298,6 @@ class CacheCommands:
 
     async def warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
         return await self.caches.warm(call.send_progress, call.caller)
-
-
-def _names_in(entry: CacheEntry) -> tuple[str, ...]:
-    if isinstance(entry, AddressEntry):
-        return entry.dest, entry.gid
-    return entry.dest, entry.path.dgid, f"lid:{entry.path.dlid}"
 
 
 @dataclass(frozen=True)

@@ -108,26 +108,25 @@ class _PortDoctor:
         self.sa_answers = not any(finding.outcome is Outcome.BROKEN for finding in findings)
         if not self.sa_answers:
             return [*findings, self._finding("the rest", Outcome.SKIPPED, "they need the SA")]
-        checks: list[tuple[str, Callable[[], Awaitable[Finding]]]] = [
-            ("switch", self._switch),
-            ("QoS", self._qos),
-            ("speed", self._speed),
-        ]
+        findings += [await self._outcome("switch", self._switch), await self._outcome("QoS", self._qos)]
+        findings.append(await self._outcome("speed", self._speed))
         if with_echo:
-            checks.append(("echo", self._echo))
+            findings.append(await self._outcome("echo", self._echo))
         members = [endpoint for endpoint in self._port.endpoints.values() if endpoint.own.addresses]
-        checks += [("multicast", partial(self._multicast, endpoint)) for endpoint in members]
         in_use = dict.fromkeys([self._port.default_endpoint, *members])
-        checks += [("sharing", partial(self._sharing, endpoint.pkey)) for endpoint in in_use]
+        of_groups = [partial(self._outcome, "multicast", partial(self._multicast, each)) for each in members]
+        of_groups += [partial(self._outcome, "sharing", partial(self._sharing, each.pkey)) for each in in_use]
+        findings += await gather(of_groups)
         if with_table:
-            checks.append(("table", self._table))
-        for name, check in checks:
-            try:
-                findings.append(await check())
-            except ResolveError as error:
-                cause, remedy = error.trouble
-                findings.append(self._finding(name, Outcome.BROKEN, cause, remedy or "try again"))
+            findings.append(await self._outcome("table", self._table))
         return findings
+
+    async def _outcome(self, name: str, test: Callable[[], Awaitable[Finding]]) -> Finding:
+        try:
+            return await test()
+        except ResolveError as error:
+            cause, remedy = error.trouble
+            return self._finding(name, Outcome.BROKEN, cause, remedy or "try again")
 
     # ---- The SA ----
 

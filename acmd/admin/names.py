@@ -54,13 +54,21 @@ class Names:
                 names.append(PeerName(gid_text(gid), record.description, record.is_switch))
         return names
 
-    async def _addresses_of(self, wanted: set[Gid]) -> dict[Gid, Address]:
+    async def all_known(self) -> list[PeerName]:
+        """Every name that this node has, at the cost of one search. That is for a listing of the whole subnet."""
+        names = []
+        for batch in batches((await self._addresses_of(None)).items(), _ADDRESSES_PER_TURN // 8):
+            names += [PeerName(gid_text(gid), str(address)) for gid, address in batch]
+            await trio.lowlevel.checkpoint()
+        return names
+
+    async def _addresses_of(self, wanted: set[Gid] | None) -> dict[Gid, Address]:
         """For each port, its first name or else its first IP address. A link-local address only repeats the GID."""
         found: dict[Gid, Address] = {}
         listed = ((address, gid) for _, address, gid in self._node.settings.hosts.entries())
         for batch in batches(chain(listed, self._of_endpoints()), _ADDRESSES_PER_TURN):
             for address, gid in batch:
-                is_wanted = gid in wanted and not address.is_link_local
+                is_wanted = (wanted is None or gid in wanted) and not address.is_link_local
                 if is_wanted and (gid not in found or (found[gid].is_ip and not address.is_ip)):
                     found[gid] = address
             await trio.lowlevel.checkpoint()

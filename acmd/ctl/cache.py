@@ -1,109 +1,37 @@
-"""The commands about the caches: cache, slow, verify, flush and warm."""
+"""The commands that act on the caches or compare their paths: slow, verify, flush and warm."""
 
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from acmd.ctl import units
 from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, in_batches
+from acmd.ctl.listing import check_recognised, where
 from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, complain, progress, show, show_either, show_json
 from acmd.ctl.rails import port_list
 from acmd.wire.control.entries import (
-    AddressEntry,
-    CacheEntry,
     Difference,
     Flush,
     Flushed,
-    ListCache,
-    Listed,
     ListSlow,
     PathEntry,
     SlowPeer,
     Verify,
     Warm,
 )
-from acmd.wire.control.protocol import ControlError, Refusal
-from acmd.wire.question import EPHEMERAL_PORTS, Origin
 
 _MOST_SLOW_PEERS_NAMED = 1024  # switches look slow too, and only the SA can tell them from nodes
 
 
-def _service(entry: CacheEntry) -> str:
-    if not (isinstance(entry, PathEntry) and entry.service_id):
-        return ""
-    is_of_table = entry.origin in (Origin.TABLE, Origin.SHARED_TABLE)
-    # A table that serves many TCP ports is kept under the service ID of the first of them.
-    if is_of_table and entry.service_id & 0xFFFF == EPHEMERAL_PORTS.start:
-        return f" service {entry.service_id:#x} and up"
-    return f" service {entry.service_id:#x}"
-
-
-def _where(entry: CacheEntry, name: str | None = None) -> list[object]:
-    return [with_name(entry.dest, name) + _service(entry), units.port(entry), units.pkey(entry.pkey)]
-
-
-def _names_for(daemon: Daemon, entries: Iterable[CacheEntry], arguments: Namespace) -> Names:
-    gids = (entry.path.dgid for entry in entries if isinstance(entry, PathEntry))
+def _names_for(daemon: Daemon, entries: Iterable[PathEntry], arguments: Namespace) -> Names:
+    gids = (entry.path.dgid for entry in entries)
     return Names.for_output(daemon, gids, as_json=arguments.json)
 
 
-def _as_json(entry: CacheEntry, names: Names) -> object:
-    return {**vars(entry), "name": names.of(entry.path.dgid)} if isinstance(entry, PathEntry) else entry
-
-
-def _confirmed(entry: CacheEntry) -> str | None:
-    by = entry.confirmed_by if isinstance(entry, PathEntry) else entry.origin
-    return f"{by.value}, {units.duration(entry.age_s)}" if by and entry.age_s is not None else None
-
-
-def _address_row(entry: AddressEntry) -> list[object]:
-    return [*_where(entry), entry.gid, entry.origin.value, _confirmed(entry)]
-
-
-def _path_row(entry: PathEntry, names: Names) -> list[object]:
-    path = entry.path
-    route = [path.dlid, path.sl, path.mtu_bytes, units.rate(path.rate_gbps)]
-    return [*_where(entry, names.of(path.dgid)), *route, entry.origin.value, entry.uses, _confirmed(entry)]
-
-
-def _identity(entry: CacheEntry) -> tuple[object, ...]:
-    """Two batches of destinations may name the same entry."""
-    found = entry.path if isinstance(entry, PathEntry) else entry.gid
-    return *_where(entry), entry.origin, found
-
-
-def _check_recognised(results: Sequence[Listed | Flushed], dests: list[str]) -> None:
-    """An empty result would hide a misspelt name."""
-    if not any(result.recognised for result in results):
-        cause = f"{dests[0]!r} is neither a host name nor a name that acmd has cached"
-        raise ControlError(Refusal.USAGE, cause, "give an address, a GID or lid:N, or all")
-
-
-def cache(daemon: Daemon, arguments: Namespace) -> int:
-    received: list[CacheEntry] = []
-    origin = Origin(arguments.origin.replace("-", " ")) if arguments.origin else None
-    filters = arguments.kind, arguments.device, arguments.pkey, origin
-    results = [daemon.call(ListCache(dests, *filters), on_item=received.append) for dests in in_batches(arguments.dest)]
-    _check_recognised(results, arguments.dest)
-    entries = list({_identity(entry): entry for entry in received}.values())
-    names = _names_for(daemon, entries, arguments)
-    if arguments.json:
-        show_json([_as_json(entry, names) for entry in entries])
-        return 0
-    addresses = [_address_row(entry) for entry in entries if entry.kind == "address"]
-    paths = [_path_row(entry, names) for entry in entries if entry.kind == "path"]
-    blocks: list[Block] = []
-    if addresses:
-        blocks += [Table(["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"], addresses), ""]
-    if paths:
-        blocks += [
-            Table(["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"], paths),
-            "",
-        ]
-    show(*blocks, f"{len(addresses)} address(es), {len(paths)} path(s)")
-    return 0
+def _as_json(entry: PathEntry, names: Names) -> object:
+    return {**vars(entry), "name": names.of(entry.path.dgid)}
 
 
 def slow(daemon: Daemon, arguments: Namespace) -> int:
@@ -156,13 +84,13 @@ def verify(daemon: Daemon, arguments: Namespace) -> int:
 
 def _difference_row(difference: Difference, names: Names) -> list[object]:
     actual = units.route(difference.sa_path) if difference.sa_path else "no path"
-    where = _where(difference, names.of(difference.path.dgid))
-    return [*where, difference.origin.value, units.route(difference.path), actual]
+    place = where(difference, names.of(difference.path.dgid))
+    return [*place, difference.origin.value, units.route(difference.path), actual]
 
 
 def flush(daemon: Daemon, arguments: Namespace) -> int:
     results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in in_batches(arguments.dest)]
-    _check_recognised(results, arguments.dest)
+    check_recognised(results, arguments.dest)
     flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
     show_either(arguments.json, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
     return 0

@@ -19,7 +19,7 @@ COMMANDS = {
     "explain": "lookup",
     "ping": "lookup",
     "history": "history",
-    "cache": "cache",
+    "cache": "listing",
     "slow": "cache",
     "verify": "cache",
     "check": "check",

@@ -20,19 +20,19 @@ class Names:
         self._found: dict[str | None, PeerName] = {}
         wanted = [gid for gid in dict.fromkeys(gids) if gid]
         with suppress(ControlError):  # What was asked for is still worth showing without names.
-            self._ask(daemon, wanted, _GIDS_PER_REQUEST, ask_sa=False)
-            unnamed = [gid for gid in wanted if gid not in self._found]
-            self._ask(daemon, unnamed[:ask_sa_for], MOST_DESCRIPTIONS, ask_sa=True)
+            if wanted:
+                is_many = len(wanted) > _GIDS_PER_REQUEST
+                command = GetNames((), all_known=True) if is_many else GetNames(tuple(wanted))
+                self._found = {peer.gid: peer for peer in daemon.call(command)}
+            unnamed = [gid for gid in wanted if gid not in self._found][:ask_sa_for]
+            for start in range(0, len(unnamed), MOST_DESCRIPTIONS):
+                command = GetNames(tuple(unnamed[start : start + MOST_DESCRIPTIONS]), ask_sa=True)
+                self._found |= {peer.gid: peer for peer in daemon.call(command)}
 
     @classmethod
     def for_output(cls, daemon: Daemon, gids: Iterable[str | None], *, as_json: bool) -> Names:
         """JSON is for scripts, which may run often and on every node. So it gets only the names that cost no query."""
         return cls(daemon, gids, ask_sa_for=0 if as_json else MOST_DESCRIPTIONS)
-
-    def _ask(self, daemon: Daemon, gids: list[str], at_once: int, *, ask_sa: bool) -> None:
-        for start in range(0, len(gids), at_once):
-            for peer in daemon.call(GetNames(tuple(gids[start : start + at_once]), ask_sa)):
-                self._found[peer.gid] = peer
 
     def of(self, gid: str | None) -> str | None:
         return self._found[gid].name if gid in self._found else None

@@ -13,7 +13,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypeAlias
 
 from acmd.wire.control.protocol import to_json
 from acmd.wire.text import printable
@@ -21,7 +21,7 @@ from acmd.wire.text import printable
 if TYPE_CHECKING:
     from rich.text import Text
 
-_MOST_LINES_IN_COLOUR = 1000  # rich is too slow for a large cache
+_MOST_LINES_IN_COLOUR = 1000  # rich is too slow for a large cache, and so is fitting it to the width
 
 GOOD = "green"
 DOUBTFUL = "yellow"
@@ -72,6 +72,9 @@ def coloured(lines: list[Line]) -> Text:
 
 
 def show(*blocks: Block) -> None:
+    if any(isinstance(block, Table) and len(block.rows) > _MOST_LINES_IN_COLOUR for block in blocks):
+        print("\n".join(line for block in blocks for line in _whole_lines(block)), flush=True)
+        return
     if not (lines := fitted(*blocks)):
         return
     if sys.stdout.isatty() and len(lines) <= _MOST_LINES_IN_COLOUR:
@@ -80,6 +83,21 @@ def show(*blocks: Block) -> None:
         Console().print(coloured(lines), soft_wrap=True)
     else:
         print("\n".join(plain(lines)), flush=True)
+
+
+def _whole_lines(block: Block) -> list[str]:
+    """Lay a block out with no regard to the terminal. This works on whole columns, for speed."""
+    if not isinstance(block, Table) or any(len(row) < len(block.headings) for row in block.rows):
+        return plain(lay_out(block, sys.maxsize))
+    columns = [_texts(column) for column in zip(block.headings, *block.rows, strict=True)]
+    form = "".join(f"%-{max(map(len, column)) + _GAP}s" for column in columns[:-1]) + "%s"
+    return list(map(form.__mod__, zip(*columns, strict=True)))
+
+
+def _texts(cells: Sequence[Any]) -> Sequence[str]:
+    if set(map(type, cells)) == {str} and "".join(cells).isprintable():
+        return cells
+    return [_styled(cell).text for cell in cells]
 
 
 def show_json(value: object, *, indent: int | None = 2) -> None:

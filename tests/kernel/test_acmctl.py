@@ -37,6 +37,10 @@ def test_doctor_finds_a_second_listener_to_the_kernel(guest, running, cleanup):
     assert finding["outcome"] == "broken" and "another program" in finding["text"]
 
 
+def datagram_to(address):
+    return f"bash -c 'echo >/dev/udp/{address}/9'"
+
+
 def problems(service):
     return " ".join(problem["text"] for problem in service.command("status")["problems"])
 
@@ -50,8 +54,10 @@ def test_two_rails_in_one_subnet_are_a_warning_until_its_sysctl_is_run(guest, ru
     assert all(name in problem["remedy"] for name in ("arp_ignore", "arp_announce", "accept_local", "rp_filter"))
     guest.run(problem["remedy"])
     assert problems(running) == ""
-    guest.run(f"{PEER.ip} neighbour flush all; ip netns exec {PEER.namespace} ping -c 1 -W 2 10.0.1.77")
-    assert guest.run(f"{PEER.ip} neighbour show 10.0.1.77").split()[4].endswith(f":{SECOND.lid:02x}")
+    guest.run(f"ip netns exec {PEER.namespace} {datagram_to('10.0.1.77')}")
+    found = f"{PEER.ip} neighbour show 10.0.1.77"
+    guest.wait_until(lambda: "lladdr" in guest.run(found))
+    assert guest.run(found).split()[4].endswith(f":{SECOND.lid:02x}")
 
 
 def test_child_interface_is_pinged_by_itself_and_missed_when_its_partition_goes(guest, subnet, running, cleanup):
@@ -86,7 +92,7 @@ def test_doctor_beside_ibacm_leaves_it_serving_and_names_the_system(guest, subne
     guest.wait_until(lambda: guest.succeeds(f"ib_acme -f g -s {FIRST.gid} -d {SM.gid}"))
     guest.sleep(1)
     state = "systemctl show --value --property MainPID ibacm; ls /run; ip -4 neighbour show nud all | cut -d ' ' -f 1"
-    guest.run(f"ping -c 1 {PEER.ipv4}")
+    guest.run(datagram_to(PEER.ipv4))  # The kernel keeps its entry for a peer that is named.
     before = guest.run(state), {mgid: lids for mgid, lids in subnet.members().items() if lids}
     report = json.loads(guest.run(f"acmd --doctor {PEER.ipv4} --json", timeout_s=60))
     passed = {each["check"] for each in report["findings"] if each["outcome"] == "ok"}

@@ -3,9 +3,13 @@
 import json
 import os
 import re
+import struct
+from ipaddress import IPv6Address
 
 import pytest
 import trio
+from hypothesis import given
+from hypothesis import strategies as st
 
 from acmd.admin.names import DESCRIPTION_LIFE_S
 from acmd.host.os import askers
@@ -416,6 +420,38 @@ async def test_failure_just_before_a_stop_reaches_the_log(rig, caplog, autojump_
     rig.daemon.stop()
     await rig.stopped.wait()
     assert caplog.text.count("failed lookup: ") == 2
+
+
+async def test_compact_listing_is_the_same_as_the_plain_one(start, acmctl, autojump_clock):
+    subnet = Subnet(1500)
+    subnet.ports[7].rate_code = SDR_1X
+    rig = await start(subnet=subnet, host=subnet.host(1, 2))
+    await rig.resolve(by_gid(8))
+    await acmctl(rig, "warm")
+    await trio.sleep(600)
+    await acmctl(rig, "resolve", "198.18.0.[5-9]", "lid:30")
+    await acmctl(rig, "resolve", "198.18.0.6", "--no-cache")
+    await trio.sleep(600)
+
+    def in_order(entries):
+        return sorted(
+            (json.dumps(each | {"age_s": round(each["age_s"]), "name": 0}, sort_keys=True)) for each in entries
+        )
+
+    plain = [line["item"] for line in (await rig.control(command="cache"))[:-1]]
+    listed = json.loads((await acmctl(rig, "cache", "--json"))[1])
+    assert in_order(listed) == in_order(plain) and len(plain) == 2 * 1501 + 5
+    assert {each["name"] for each in listed if each["dest"] == gid_text(node_gid(7))} == {"198.18.0.7"}
+
+    rows = [line.split() for line in (await acmctl(rig, "cache", "--kind", "path"))[1].splitlines()]
+    few = [line.split() for line in (await acmctl(rig, "cache", "--kind", "path", "198.18.0.[5-9]"))[1].splitlines()]
+    assert len(rows) == 2 * 1501 + 3 and len(few) == 2 * 5 + 3 and all(row in rows for row in few[:-1])
+
+
+@given(st.lists(st.sampled_from([0, 0, 0, 1, 0x10, 0xFE80]), min_size=8, max_size=8))
+def test_gid_is_written_as_ipaddress_writes_it(groups):
+    gid = struct.pack(">8H", *groups)
+    assert gid_text(gid) == str(IPv6Address(gid))
 
 
 async def test_history_names_the_local_port_and_finds_a_job_by_its_step(two_rails, acmctl, monkeypatch, autojump_clock):

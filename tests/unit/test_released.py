@@ -17,7 +17,7 @@ import pytest
 from acmd import __version__, arguments
 from acmd.client import AcmError, Client
 from acmd.ctl import arguments as ctl_arguments
-from acmd.wire.control.entries import Difference, PathEntry
+from acmd.wire.control.entries import Difference, PathEntry, SlowPeer
 from acmd.wire.control.status import KernelCounts
 from tests.demo import simulated_daemon
 from tests.unit.test_commands import run
@@ -33,6 +33,7 @@ COMMANDS = [
     "status",
     "history",
     "cache",
+    "slow",
     "verify",
     "check",
     "top -d 0.1",
@@ -108,6 +109,7 @@ def test_no_flag_key_or_metric_is_lost(today, version):
 def test_no_key_that_the_simulation_leaves_empty_is_lost():
     assert {each.name for each in fields(KernelCounts)} >= {"answered", "refused", "overflows"}
     assert issubclass(Difference, PathEntry) and "sa_path" in {each.name for each in fields(Difference)}
+    assert issubclass(SlowPeer, PathEntry) and "usual_gbps" in {each.name for each in fields(SlowPeer)}
 
 
 def record():

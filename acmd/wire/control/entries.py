@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from struct import Struct
 from typing import Literal, TypeAlias
 
 from acmd.wire.control.protocol import Command, Destinations
@@ -114,6 +116,23 @@ class PathEntry:
 
 CacheEntry: TypeAlias = AddressEntry | PathEntry
 
+PEER_ROW = Struct(">8sHQd")
+
+
+@dataclass(frozen=True)
+class AlikePaths:
+    """Paths of one table that differ from the first only in the peer's GUID and LID, and in their uses and age."""
+
+    kind: Literal["alike"]
+    first: PathEntry
+    rows: str  # those four values for each path, the first included, as PEER_ROWs in hexadecimal
+
+    def __len__(self) -> int:
+        return len(self.rows) // 2 // PEER_ROW.size
+
+    def peers(self) -> Iterator[tuple[bytes, int, int, float]]:
+        return PEER_ROW.iter_unpack(bytes.fromhex(self.rows))
+
 
 @dataclass(frozen=True)
 class Difference(PathEntry):
@@ -179,6 +198,7 @@ class GetNames(Command[tuple[PeerName, ...], None]):
     name = "names"
     gids: tuple[str, ...]
     ask_sa: bool = False
+    all_known: bool = False  # instead of those of `gids`, every name that needs no query
 
 
 @dataclass(frozen=True)
@@ -193,13 +213,14 @@ class Resolve(Command[LookupReport, None]):
 
 
 @dataclass(frozen=True)
-class ListCache(Command[Listed, CacheEntry]):
+class ListCache(Command[Listed, CacheEntry | AlikePaths]):
     name = "cache"
     dest: Destinations = None
     kind: Literal["address", "path"] | None = None
     device: str | None = None  # or a port, or an interface
     pkey: int | None = None
     origin: Origin | None = None
+    compact: bool = False  # Tables come as `AlikePaths`.
 
 
 class ListSlow(Command[Compared, SlowPeer]):

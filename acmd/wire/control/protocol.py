@@ -13,12 +13,24 @@ from __future__ import annotations
 import dataclasses
 import json
 import reprlib
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NoReturn,
+    TypeAlias,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from acmd.wire.text import Trouble
 
@@ -41,41 +53,58 @@ def to_json(value: object) -> object:
     return {name: getattr(value, name) for name in _field_types(kind)}
 
 
-def from_json(kind: Any, value: object, name: str = "the message") -> Any:
-    container = get_origin(kind)
-    if container in (Union, UnionType):
-        return _first_that_fits(get_args(kind), value, name)
-    if container is Literal:
-        if value in get_args(kind):
-            return value
-    elif container is tuple:
-        if isinstance(value, list):
-            return tuple(from_json(get_args(kind)[0], each, name) for each in value)
-    elif type(value) is kind or (kind is float and type(value) is int):
-        return value
-    elif issubclass(kind, Enum) and isinstance(value, str):
-        with suppress(ValueError):
-            return kind(value)
-    elif dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _record(kind, value)
+def from_json(kind: Any, value: object) -> Any:
+    return _reader(kind)(value, "the message")
+
+
+_Reader: TypeAlias = Callable[[Any, str], Any]  # It is given a JSON value, and the name of its field.
+
+
+def _wrong(value: object, name: str) -> NoReturn:
     raise WrongShape(f"{name} cannot be {reprlib.repr(value)}")
 
 
-def _first_that_fits(kinds: tuple[Any, ...], value: object, name: str) -> Any:
-    if value is None and NoneType in kinds:
+@cache
+def _reader(kind: Any) -> _Reader:
+    """A type is examined only once, since a reply may have many thousand values of it."""
+    container, inner = get_origin(kind), get_args(kind)
+    if container in (Union, UnionType):
+        return partial(_first_that_fits, [_reader(each) for each in inner if each is not NoneType], NoneType in inner)
+    if container is Literal:
+        return lambda value, name: value if value in inner else _wrong(value, name)
+    if container is tuple:
+        read = _reader(inner[0])
+        return lambda value, name: (
+            tuple(read(each, name) for each in value) if type(value) is list else _wrong(value, name)
+        )
+    if issubclass(kind, Enum):
+        members = {member.value: member for member in kind}
+        return lambda value, name: members[value] if type(value) is str and value in members else _wrong(value, name)
+    if hasattr(kind, "__dataclass_fields__"):
+        readers = {name: _reader(each) for name, each in _field_types(kind).items()}
+        required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+        return partial(_record, kind, readers, required)
+    types = (float, int) if kind is float else (kind,)
+    return lambda value, name: value if type(value) in types else _wrong(value, name)
+
+
+def _first_that_fits(readers: list[_Reader], may_be_none: bool, value: object, name: str) -> Any:
+    if value is None and may_be_none:
         return None
-    *earlier, last = (kind for kind in kinds if kind is not NoneType)
-    for kind in earlier:
-        with suppress(WrongShape):
-            return from_json(kind, value, name)
-    return from_json(last, value, name)
+    for read in readers[:-1]:
+        try:
+            return read(value, name)
+        except WrongShape:
+            continue
+    return readers[-1](value, name)
 
 
-def _record(kind: Any, value: dict[str, object]) -> Any:
-    fields = {name: from_json(each, value[name], name) for name, each in _field_types(kind).items() if name in value}
-    for field in dataclasses.fields(kind):
-        if field.name not in fields and field.default is dataclasses.MISSING:
-            raise WrongShape(f"{field.name} is missing")
+def _record(kind: Any, readers: dict[str, _Reader], required: list[str], value: object, name: str) -> Any:
+    if not isinstance(value, dict):
+        _wrong(value, name)
+    fields = {key: read(value[key], key) for key, read in readers.items() if key in value}
+    if len(fields) < len(readers) and (missing := [key for key in required if key not in fields]):
+        raise WrongShape(f"{missing[0]} is missing")
     return kind(**fields)
 
 
@@ -117,5 +146,8 @@ class ControlError(Exception):
         self.kind = kind
 
 
+as_json = json.JSONEncoder(default=to_json).encode
+
+
 def encode_line(**fields: object) -> bytes:
-    return json.dumps(fields, default=to_json).encode() + b"\n"
+    return as_json(fields).encode() + b"\n"
