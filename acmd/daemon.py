@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _STATUS_SETTLE_S = 1.0
 _UNCLEAN_STOP = "the previous acmd did not stop cleanly"
+_NO_KEEPER = Trouble("there is no keeper, so connected programs die when acmd ends", "see acmd-keeper.socket")
 
 
 @dataclass
@@ -81,12 +82,11 @@ class Daemon:
         if resources.netlink:
             self._kernel = KernelClients(self.resolver, self._memo, resources.netlink)
         addresses = [address_text(listener) for listener in resources.listeners.clients]
-        notes = resources.notes + resources.listeners.failures
-        for note in notes:
+        for note in resources.notes + resources.listeners.failures:
             log.warning("%s", note)
         serving = ServingStatistics(self._clients, self._kernel)
         statistics = Statistics(self.node, self.counters)
-        health = Health(self.node, host.network, self.counters, notes, resources.netlink)
+        health = Health(self.node, host.network, self.counters, self._notes, resources.netlink)
         self.reporter = Reporter(statistics, health, serving, self.recorder, addresses, resources.simulated)
         self._names = Names(self.node)
         handlers = all_handlers(host.network, self.node, self.resolver, self._names, self.reporter, self.reloads.reload)
@@ -138,11 +138,15 @@ class Daemon:
         log.log(logs.NOTICE, "the configuration was read again")
         return self.node.settings.problems
 
+    def _notes(self) -> list[Trouble]:
+        resources = self._resources
+        return (
+            resources.notes + resources.listeners.failures + ([_NO_KEEPER] if resources.handover.lacks_keeper else [])
+        )
+
     def _status_line(self) -> str:
         problems = self.reporter.problems()
         summary = f"{len(self.node.directory.active)} active port(s), {len(self._clients.connections)} client(s)"
-        if self._resources.handover.lacks_keeper:
-            summary += ", no keeper"
         return "STATUS=" + summary + (f"; {printable(problems[0].text)}" if problems else "")
 
     async def _keep_systemd_informed(self) -> None:

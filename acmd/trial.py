@@ -58,7 +58,7 @@ async def diagnose(host: Host, settings: Settings, command: Diagnose, *, simulat
     recorder = Recorder()
     node = Node(host, replace(settings, options=options), counters, recorder, lambda: None)
     resolver = Resolver(node, counters, recorder)
-    health = Health(node, host.network, counters, [], None)
+    health = Health(node, host.network, counters, list, None)
     reporter = Reporter(Statistics(node, counters), health, _NoServers(), recorder, [], simulated)
     tracer = Tracer(node, host.network, resolver, Targets(node, host.network, Caches(node)))
     doctor = Doctor(node, host.network, tracer, Names(node), reporter)

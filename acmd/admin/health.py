@@ -13,7 +13,7 @@ import math
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 from itertools import combinations
@@ -69,10 +69,15 @@ def _broken(subject: str, check: str, trouble: Trouble) -> Finding:
 
 
 class Health:
-    """Reads the node and the kernel, and changes nothing. `notes` say what the daemon as a whole goes without."""
+    """Reads the node and the kernel, and changes nothing. `notes` says what the daemon as a whole goes without."""
 
     def __init__(
-        self, node: Node, network: Network, counters: Counters, notes: list[Trouble], netlink: socket.socket | None
+        self,
+        node: Node,
+        network: Network,
+        counters: Counters,
+        notes: Callable[[], list[Trouble]],
+        netlink: socket.socket | None,
     ) -> None:
         self._node = node
         self._network = network
@@ -95,7 +100,7 @@ class Health:
         found += [*self._slow_links(), *self._stranded_addresses(), *self._rails_in_one_subnet()]
         found += [_warning(NODE, "neighbours", trouble) for table in self._tables if (trouble := table.trouble)]
         found += [_warning(NODE, "settings", Trouble(text)) for text in self._node.settings.problems]
-        found += [_warning(NODE, "start-up", note) for note in self._notes]
+        found += [_warning(NODE, "start-up", note) for note in self._notes()]
         if trio.current_time() - self._counters.last_fault_at < RECENT_S:
             cause = f"acmd has met {self._counters.faults} internal error(s)"
             found.append(_warning(NODE, "daemon", Trouble(cause, "report the trace in its log")))

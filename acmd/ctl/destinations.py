@@ -26,7 +26,7 @@ _GUID = re.compile(
 _PLAIN_GID = re.compile(r"(?:0x)?([0-9a-f]{32})|(?:[0-9a-f]{2}:){4}((?:[0-9a-f]{2}:){15}[0-9a-f]{2})")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]{1,8}")
 _IN_BRACKETS = re.compile(r"\[([^\[\]]*:[^\[\]]*)\](?::([0-9]+))?")
-_WITH_PORT = re.compile(r"(?!(?:lid|name):[0-9]+$)((?:(?:lid|ip|name):)?[^:]+):([0-9]+)", re.IGNORECASE)
+_WITH_PORT = re.compile(r"(?!(?:lid|name|guid):[0-9]+$)((?:(?:lid|ip|name|guid):)?[^:]+):([0-9]+)", re.IGNORECASE)
 
 
 def destinations(text: str) -> list[str]:
@@ -34,7 +34,7 @@ def destinations(text: str) -> list[str]:
     names = []
     for word in text.split() or [""]:
         names += [word] if _IN_BRACKETS.fullmatch(word) else expand(word)
-    return [_checked(as_gid(name) or name) for name in names]
+    return list(map(_checked, names))
 
 
 def as_gid(text: str) -> str | None:
@@ -48,7 +48,9 @@ def as_gid(text: str) -> str | None:
 
 
 def _checked(dest: str) -> str:
-    host, _ = split_port(dest)
+    host, port = split_port(dest)
+    if gid := as_gid(host):
+        return f"[{gid}]:{port}" if port else gid
     if host.lower().startswith("name:") or host_of_nid(host):
         return dest
     if _NUMBER.fullmatch(host.lower()):

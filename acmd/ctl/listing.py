@@ -140,7 +140,7 @@ def _entries(daemon: Daemon, arguments: Namespace) -> list[CacheEntry | AlikePat
 
 
 def cache(daemon: Daemon, arguments: Namespace) -> int:
-    gc.disable()  # The rows make no cycles, and to look for any would take a third of the time.
+    gc.disable()  # The rows make no cycles, and to look for any would take a sixth of the time.
     try:
         return _show(daemon, arguments)
     finally:

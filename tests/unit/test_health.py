@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -10,6 +11,7 @@ from acmd.addresses.launch import LAUNCH_NEIGHBOURS
 from acmd.admin import control, health
 from acmd.host.interfaces import Neighbour
 from acmd.host.os.sockets import Credentials
+from acmd.serve.handover import Handover
 from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire.address import IPV4
@@ -150,6 +152,15 @@ async def test_rails_in_their_own_subnets_need_no_arp_settings(start, autojump_c
     assert "ib0, ib1 are in one IP subnet" in rig.problems
     host.network.prefix_bits = {node_ip(1): 24, node_ip(257): 24}
     assert rig.problems == ""
+
+
+async def test_daemon_without_its_keeper_is_a_warning(start, acmctl, autojump_clock):
+    handover = Mock(wraps=Handover(), lacks_keeper=True)
+    rig = await start(handover=handover)
+    code, shown = await acmctl(rig, "check")
+    assert code == 1 and "there is no keeper" in shown
+    handover.lacks_keeper = False
+    assert (await acmctl(rig, "check"))[0] == 0
 
 
 async def test_static_neighbours_do_not_fill_the_table(rig, acmctl, autojump_clock):
@@ -428,6 +439,7 @@ async def test_port_is_found_by_its_guid_as_any_tool_prints_it(rig, acmctl, guid
         ("198.18.0.[9]:987 --service-id 987", 3),
         ("storage:987", 3),
         ("lid:10:987", 3),
+        ("0x0002c90300000013:987", 3),
         ("[fe80::2:c903:0:13]:987", 3),
         ("storage:988", 0),
         ("lid:10", 0),

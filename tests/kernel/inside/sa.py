@@ -108,6 +108,8 @@ def answer_membership(method, record, slid):
         group["members"] = sorted({*group["members"], slid})
     elif method == DELETE:
         group["members"] = sorted({*group["members"]} - {slid})
+    elif any(record[16:32]) and slid not in group["members"]:  # A Get that names a port asks whether it is a member.
+        return NO_RECORDS, b""
     qkey = int.from_bytes(record[32:36], "big") or 0xB1B
     pkey = int.from_bytes(record[40:42], "big") or 0xFFFF
     mtu, rate, lifetime = MTU_RATE_LIFETIME
