@@ -5,10 +5,10 @@ resend only makes it longer. But a port cannot tell whether the queue is somebod
 tolerate, or that of thousands of ports like itself, which must all hold back.
 
 So a port tolerates the queue that it finds, and adds little to it. It begins with one query in flight, and takes that
-query's latency as the queue that was there before it. Its aim is that latency plus a quarter of a second. At each
-answer the window, which is the number of queries in flight, is scaled by aim / latency, and at most doubles. Behind a
-steady queue the window thus doubles in each round trip. In a crowd it stops growing once the crowd has added its
-quarter of a second.
+query's latency as the queue that was there before it. Its aim is twice that latency plus 50 ms, but at most a quarter
+of a second more than it. At each answer the window, which is the number of queries in flight, is scaled by
+aim / latency, and at most doubles. Behind a steady queue of up to a quarter of a second the window thus doubles in each
+round trip. In a crowd it stops growing once the crowd has brought the latency up to the aim.
 
 From outside, a long queue also looks just like a dead SA. So each wait here grows with the queue that a launch on this
 subnet could make.
@@ -27,7 +27,9 @@ _QUERY_S = 38e-6
 CROWDED_S = 0.02
 
 LARGEST_WINDOW = 128
-_ADDED_LATENCY_S = 0.25
+# A short queue keeps the SA as busy as a long one, and wastes fewer queries that are in flight when a table comes.
+_LEAST_ADDED_S = 0.05
+_MOST_ADDED_S = 0.25
 # A node with no daemon gives the SA 2 s for a route, so the queue must stay shorter than that.
 _HIGHEST_AIM_S = 1.8
 _FASTEST_GROWTH = 2
@@ -76,7 +78,8 @@ class Pace:
         self._window = 1.0
         # Each port rounds its window up at another point, or the windows of a crowd would all pass 2 together.
         self._rounding = random.random()
-        self._first_s: float | None = None
+        self._first_s = 0.0
+        self._was_idle = True
         self._latest_s = 0.0
         self.heard_at = -math.inf  # when the SA last gave a reply that was neither BUSY nor a redirect
         self.smoothed_s: float | None = None
@@ -93,8 +96,8 @@ class Pace:
         return int(self._window + self._rounding) if self._is_recent(now) else 1
 
     def was_idle(self) -> None:
-        """No query of this port was waiting, so the queue that the next one meets is somebody else's."""
-        self._first_s = None
+        """No query of this port was waiting, so the queue that the next one meets may be somebody else's."""
+        self._was_idle = True
 
     def window_in_use(self, queries: int, now: float) -> float:
         """The part of the window that so many waiting queries fill. Only that part can grow."""
@@ -102,9 +105,12 @@ class Pace:
 
     def answered(self, latency_s: float, window_in_use: float, now: float) -> None:
         """`window_in_use` is that of the moment when the query was sent."""
-        if self._first_s is None:
+        # A queue that this port helped to make takes a round trip to drain. If it counted as somebody else's, each
+        # short pause would raise the aim of every port in a crowd.
+        if self._was_idle and now - latency_s >= self.heard_at + self._latest_s:
             self._first_s = latency_s
-        aim_s = min(_HIGHEST_AIM_S, self._first_s + _ADDED_LATENCY_S)
+        self._was_idle = False
+        aim_s = min(_HIGHEST_AIM_S, self._first_s + min(_MOST_ADDED_S, self._first_s + _LEAST_ADDED_S))
         growth = aim_s / max(latency_s, aim_s / _FASTEST_GROWTH)
         self._window = max(1, min(self._largest_window, window_in_use * growth))
         self._latest_s = latency_s

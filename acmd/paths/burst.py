@@ -4,8 +4,9 @@ A burst is a port's run of misses for one table, which a pause of 3 s ends. A ta
 queries, where N is the number of ports in the subnet. So a table must pay for itself, and a burst cannot know how many
 more peers will be asked for. It decides as follows.
 
-1. Its first N / 32 answers do not count, so a small job costs the SA what it would with no daemon. Once a reply has
-   been slow, only the first 4 do not count: many ports are then asking, and a table is likely to serve several of them.
+1. Its first N / 32 answers do not count, so a small job costs the SA what it would with no daemon. While most of
+   its answers are slow, only the first 4 do not count: many ports are then asking, and a table is likely to serve
+   several of them. A few slow answers show no crowd, since another job's table delays them too.
 2. It draws a number from 0 to N / 32 at random, and fetches after so many answers that count. The ports of one switch
    share a table, so the one with the lowest number fetches for all. Between them they have then spent about one
    table's worth of queries, however many they are, and nobody had to be elected.
@@ -57,7 +58,7 @@ class Burst:
         self._misses = 0
         self._active_at = now
         self._answers = 0
-        self._is_crowded = False
+        self._slow_answers = 0
         self._has_had_table = False
         self._fraction_drawn = random.random()
         self._deferred_until = -math.inf
@@ -85,7 +86,7 @@ class Burst:
     def answered(self, latency_s: float) -> None:
         """The SA has given the path to one more peer."""
         self._answers += 1
-        self._is_crowded |= latency_s > CROWDED_S
+        self._slow_answers += latency_s > CROWDED_S
 
     @property
     def _table_cost(self) -> float:
@@ -94,14 +95,14 @@ class Burst:
 
     @property
     def _uncounted(self) -> float:
-        if self._is_crowded and not self._has_had_table:
+        if self._slow_answers > self._answers / 2 and not self._has_had_table:
             return _UNCOUNTED_IN_A_CROWD
         return max(_UNCOUNTED_IN_A_CROWD, self._table_cost)
 
     @property
     def should_listen(self) -> bool:
         """Whether a table may soon be due. Listening for other ports' tables needs a queue pair, so it begins late."""
-        return self._answers >= self._uncounted / 2
+        return self._answers >= self._uncounted / 2 or self._slow_answers >= _UNCOUNTED_IN_A_CROWD / 2
 
     def is_table_due(self, now: float) -> bool:
         """Whether the next miss should fetch the table instead of sending a query."""
@@ -134,4 +135,5 @@ class Burst:
         """The port has had a table, from the SA or from another port."""
         self._has_had_table = True
         self._answers = 0
+        self._slow_answers = 0
         self._fraction_drawn = random.random()
