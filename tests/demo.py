@@ -5,12 +5,16 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from acmd.client import Client
-from acmd.sim.sa import QUERY_S, TABLE_PATH_S
+from acmd.sim.model import PORTS_PER_SWITCH
+from tests.bench.model_daemons import on_virtual_clock, simulate
+from tests.bench.model_workload import Job, Workload
 
 NODES, PEER = 64, "198.18.0.7"
+LAUNCH = Workload(512, (Job(64, 128),), ipoib_peers=0, crowd=32)
 BIN = Path(sys.executable).parent
 
 
@@ -45,19 +49,17 @@ def show_miss_and_hit():
 
 
 def show_launch():
-    from tests.bench.model_daemons import on_virtual_clock, simulate
-    from tests.bench.model_launch import Launch
-
-    launch = Launch(ports=128, job=24, crowd=64, ephemeral_qos=True)
-    print(f"\nA job starts on {launch.job} simulated nodes, each with {launch.ranks} ranks and {launch.ports} peers.")
-    print(f"The SA is as busy as with {launch.job * launch.crowd:,} nodes, and the times are the simulator's.\n")
+    (job,) = LAUNCH.jobs
+    switches = job.nodes // PORTS_PER_SWITCH
+    print(f"\nA job starts on {job.nodes} simulated nodes on {switches} switches. Each has {job.ranks} ranks", end=" ")
+    print(f"and {job.peers} peers.\nThe SA is as busy as with {job.nodes * LAUNCH.crowd:,} nodes.", end=" ")
+    print("The times are the simulator's, and every answer is checked.\n")
     print(f"{'':10}{'Launch':>9}{'Queries':>9}{'Tables':>8}{'Time of the SA':>16}{'Failed routes':>15}", flush=True)
-    for name, daemons in (("no daemon", False), ("acmd", True)):
-        figures = on_virtual_clock(simulate, launch, daemons)
-        queries = round(figures.queries * launch.job)
-        sa_s = launch.crowd * (queries * QUERY_S + figures.tables * (QUERY_S + launch.ports * TABLE_PATH_S))
-        costs = f"{queries:9,}{figures.tables:8}{sa_s:14.2f} s{figures.failed_routes:15}"
-        print(f"{name:10}{figures.seconds:7.2f} s{costs}", flush=True)
+    for name, daemon_share in (("no daemon", 0), ("acmd", 1)):
+        got = on_virtual_clock(simulate, replace(LAUNCH, daemon_share=daemon_share))
+        costs = f"{got.requests - got.tables:9,}{got.tables:8}{got.sa_s:14.2f} s{got.failed_routes:15}"
+        print(f"{name:10}{got.seconds:7.2f} s{costs}", flush=True)
+    print("\nWith acmd, a node that fetches its table shares it with the other nodes of its switch.")
 
 
 def main():

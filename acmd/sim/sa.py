@@ -101,10 +101,12 @@ class SmHost:
 
     OpenSM serves one queue in order. One worker in the kernel sends and receives every packet, and it serves sends
     first, as mlx5 does. So the receive ring overflows while many tables stream, and tables take turns by the window.
+    A reply arrives `delay_s` after it has been sent.
     """
 
-    def __init__(self, timeline: Timeline, packet_s: float = PACKET_S, threads: int = 1) -> None:
+    def __init__(self, timeline: Timeline, packet_s: float = PACKET_S, threads: int = 1, delay_s: float = 0) -> None:
         self._timeline = timeline
+        self._delay_s = delay_s
         self.packet_s = packet_s
         self.query_s = QUERY_S if threads == 1 else THREADED_QUERY_S
         self.table_path_s = TABLE_PATH_S / threads
@@ -119,13 +121,17 @@ class SmHost:
         self._ring: deque[tuple[float, Callable[..., None], tuple[object, ...]]] = deque()
         self._worker_free_at = 0.0
 
-    def ask(self, on_reply: Callable[[], object], paths: int = 0, weight: float = 1) -> None:
-        """Take a request, and call `on_reply` when all of the reply has been sent. A lost request gets no call.
+    def cost_s(self, paths: int = 0) -> float:
+        """OpenSM's time for a table of so many paths, or for any other request."""
+        return self.query_s + paths * self.table_path_s
+
+    def ask(self, on_reply: Callable[[], object], paths: int = 0, weight: float = 1) -> bool:
+        """Take a request, and call `on_reply` when all of the reply has arrived. A lost request gets no call.
 
         `paths` is the size of the table, or 0 for any other request. The request takes the time and memory of
-        `weight` requests, but only one receive buffer.
+        `weight` requests, but only one receive buffer. Returns whether there was one for it.
         """
-        self._receive(weight, self._queue, on_reply, paths, weight)
+        return self._receive(weight, self._queue, on_reply, paths, weight)
 
     def _receive(self, weight: float, handle: Callable[..., None], *args: object) -> bool:
         if len(self._ring) >= RECEIVE_BUFFERS:
@@ -154,7 +160,7 @@ class SmHost:
         if self.free_at - now > LONGEST_QUEUE_S:
             self.dropped += 1
             return
-        cost_s = (self.query_s + paths * self.table_path_s) * weight
+        cost_s = self.cost_s(paths) * weight
         self.busy_s += cost_s
         self.free_at = max(now, self.free_at) + cost_s
         self.longest_queue_s = max(self.longest_queue_s, self.free_at - now)
@@ -162,7 +168,7 @@ class SmHost:
 
     def _reply(self, on_reply: Callable[[], object], paths: int, weight: float) -> None:
         if not paths:
-            self._timeline.at(self._work(weight), on_reply)
+            self._timeline.at(self._work(weight) + self._delay_s, on_reply)
             return
         segments = math.ceil(paths * RECORD.size / SEGMENT_BYTES)
         transfer = _Transfer(segments, segments * SEGMENT_MEMORY_BYTES * weight, weight, self._timeline.now, on_reply)
@@ -181,7 +187,7 @@ class SmHost:
             self.memory_bytes -= transfer.memory_bytes
         elif transfer.unsent <= WINDOW_SEGMENTS:
             self.memory_bytes -= transfer.memory_bytes
-            transfer.on_reply()
+            self._timeline.at(now + self._delay_s, transfer.on_reply)
         elif not self._receive(transfer.weight, self._acknowledged, transfer):
             transfer.resends += 1
             self._timeline.at(now + STALL_S, self._send_window, transfer)

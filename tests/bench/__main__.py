@@ -33,7 +33,6 @@ SCENARIOS = {
         machine,
         model.launches,
         model_daemons.agreement,
-        model_daemons.node_cpu,
         kernel.netlink,
         comparison.launch,
         comparison.relaunch,

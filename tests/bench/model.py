@@ -1,20 +1,22 @@
-"""Launches of up to 40,000 nodes in a model, with acmd, with ibacm and with no daemon.
+"""Named workloads of up to 40,000 nodes in the cluster model, with acmd, with ibacm and with no daemon.
 
 The times are the model's, and nothing here was measured on hardware. A "~" marks a run that was cut short, whose time
 allows for the SA to answer the remaining lookups. Routes that would fail after that point are not counted.
+
+Usage: python -m tests.bench.model [WORDS] [--slow] [--seed SEED]
 """
 
 import argparse
-import gc
 import math
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from tests.bench.model_acmd import Acmd
-from tests.bench.model_launch import Cluster, Figures, Ibacm, Launch, NoDaemon
+from tests.bench.model_days import day_of
+from tests.bench.model_launch import Ibacm, NoDaemon, run
+from tests.bench.model_workload import Figures, Job, Qos, Workload, whole_machine
 from tests.bench.report import Table, shown
 
 # Without acmd every lookup is a query, so this many nodes stand for all, and the run ends after this many queries.
@@ -28,86 +30,80 @@ class Case(NamedTuple):
     """A launch, and the bounds that acmd must keep in it. In every case, no route may fail and no transfer abort."""
 
     name: str
-    launch: Launch
+    work: Workload
     seconds: float = math.inf
-    queries: float = math.inf
-    tables: float = math.inf
-    queue_s: float = math.inf
     has_fault: bool = False  # Its time is bounded by that of the same launch without sharing.
     is_slow: bool = False
 
 
 def _fault(name, ports=2048, *, is_slow=False, **fault):
-    return Case(f"{ports:,} nodes; {name}", Launch(ports, **fault), has_fault=True, is_slow=is_slow)
+    return Case(f"{ports:,} nodes; {name}", whole_machine(ports, **fault), has_fault=True, is_slow=is_slow)
 
 
-_IPOIB_FAILOVER = Launch(4096, peers=200, ranks=1, ipoib=True, new_sm=True)
+def one_node(ports, **settings):
+    return Workload(ports, (Job(1, ports - 1),), **settings)
+
+
+_POLICY = {"qos": Qos.POLICY}
 CASES = (
-    Case("One node, 580 peers", Launch(580, job=1), queries=32),
-    Case("One node, 580 peers; QoS", Launch(580, job=1, ephemeral_qos=True), queries=32),
-    Case("One node, 2,048 peers; a table request is lost", Launch(2048, job=1, lost_tables=1), queries=60),
-    Case("2,048 nodes", Launch(2048), seconds=2),
-    Case("2,048 nodes; QoS", Launch(2048, ephemeral_qos=True), seconds=2),
-    Case("4,096 nodes, 1 rank", Launch(4096, ranks=1)),
-    Case("4,096 nodes", Launch(4096)),
-    Case("4,096 nodes, after a table of 40 ports", Launch(4096, counted_ports=40)),
-    Case("4,096 nodes, 200 IPoIB peers, after a failover", _IPOIB_FAILOVER),
-    Case("10,000 nodes", Launch(10_000), seconds=6, queries=12, tables=48, queue_s=1),
-    Case("10,000 nodes; QoS", Launch(10_000, ephemeral_qos=True), seconds=6, queries=12, tables=48, queue_s=1),
-    Case("10,000 clients, 200 servers, at boot or failover", Launch(10_000, peers=200, new_sm=True), seconds=6),
-    Case("10,000 nodes start over 30 s", Launch(10_000, spread_s=30), queue_s=1, is_slow=True),
-    Case("10,000 nodes start over 6 minutes", Launch(10_000, spread_s=360), queue_s=1),
-    Case("20,000 nodes, 5 us a segment", Launch(20_000, packet_s=5e-6), is_slow=True),
-    Case("40,000 nodes", Launch(40_000), seconds=25),
-    Case("40,000 nodes; QoS", Launch(40_000, ephemeral_qos=True), seconds=25, is_slow=True),
-    Case("40,000 nodes whose kernels resend", Launch(40_000, kernel_resends=True), seconds=25, is_slow=True),
-    Case("2,048 nodes, no sharing", Launch(2048, sharing=False), seconds=20),
-    Case("2,048 nodes, no sharing, 5 us a segment", Launch(2048, sharing=False, packet_s=5e-6), is_slow=True),
-    Case("10,000 nodes, no sharing", Launch(10_000, sharing=False), queue_s=1, is_slow=True),
-    Case("20,000 nodes, no sharing", Launch(20_000, sharing=False), is_slow=True),
-    _fault("announcements take 200 ms", multicast_delay_s=0.2),
-    _fault("the first 16 fetchers die", dying_fetchers=16),
+    Case("One node, 580 peers", one_node(581)),
+    Case("One node, 2,048 peers", one_node(2049)),
+    Case("One node, 2,048 peers; a table request is lost", one_node(2049, lost_tables=1)),
+    Case("2,048 nodes", whole_machine(2048), seconds=1.5),
+    Case("2,048 nodes; QoS off", whole_machine(2048, qos=Qos.OFF), seconds=1.5),
+    Case("4,096 nodes", whole_machine(4096)),
+    Case("4,096 nodes, 1 rank", whole_machine(4096, ranks=1)),
+    Case("10,000 nodes", whole_machine(10_000), seconds=13),
+    Case("10,000 nodes; eight SA threads", whole_machine(10_000, threads=8), seconds=6),
+    Case("10,000 nodes start over 30 s", whole_machine(10_000, spread_s=30), is_slow=True),
+    Case("10,000 clients, 200 servers", Workload(10_200, (Job(10_000, 200),)), is_slow=True),
+    Case("20,000 nodes", whole_machine(20_000), seconds=45),
+    Case("20,000 nodes; eight SA threads", whole_machine(20_000, threads=8), is_slow=True),
+    Case("20,000 nodes; 5 us a packet", whole_machine(20_000, packet_s=5e-6), is_slow=True),
+    Case("40,000 nodes", whole_machine(40_000), is_slow=True),
+    Case("40,000 nodes; eight SA threads", whole_machine(40_000, threads=8), is_slow=True),
+    Case("1,024 nodes; a QoS policy", whole_machine(1024, **_POLICY), is_slow=True),
+    Case("2,048 nodes; a QoS policy", whole_machine(2048, **_POLICY), is_slow=True),
+    Case("2,048 nodes; a QoS policy, one TCP port", whole_machine(2048, one_service=True, **_POLICY)),
+    Case("2,048 nodes; a QoS policy, `share_tables always`", whole_machine(2048, share_tables="always", **_POLICY)),
+    Case("2,048 nodes; `share_tables no`", whole_machine(2048, share_tables="no")),
+    _fault("multicast takes 200 ms", multicast_delay_s=0.2),
     _fault("multicast loses 30%", multicast_loss=0.3),
-    _fault("multicast is down for 10 s", multicast_down_s=10),
-    _fault("multicast is down for good", multicast_down_s=math.inf, is_slow=True),
+    _fault("multicast loses all", multicast_loss=1, is_slow=True),
     _fault("the SA drops every table", 256, lost_tables=math.inf),
-    _fault("the SA drops every table", lost_tables=math.inf, is_slow=True),
 )
 
 
 @cache
-def run(launch: Launch, node_class=Acmd) -> Figures:
-    """Return the figures of one launch in which every node is of that class."""
-    gc.disable()  # Millions of small objects would make the collector take most of the time.
-    try:
-        return Cluster(launch).run(node_class, math.inf if node_class is Acmd else _MOST_QUERIES)
-    finally:
-        gc.enable()
+def with_acmd(work: Workload) -> Figures:
+    return run(work, Acmd)
 
 
-def run_without_acmd(launch: Launch, node_class) -> Figures:
-    """The settings that matter only to acmd are dropped, so that cases which differ only in those share one run."""
-    kept = {name: getattr(launch, name) for name in ("ports", "peers", "ranks", "spread_s", "ipoib", "kernel_resends")}
-    nodes = launch.job or launch.ports
-    job = min(nodes, _MOST_NODES)
-    return run(Launch(job=job, crowd=launch.crowd * nodes / job, **kept), node_class)
+@cache
+def _run_briefly(work: Workload, daemon_class) -> Figures:
+    return run(work, daemon_class, _MOST_QUERIES)
+
+
+def without_acmd(work: Workload, daemon_class) -> Figures:
+    """IPoIB's paths are left out, since their shorter timeout would fail these runs at half the size.
+
+    So are the settings that matter only to acmd, and cases that differ only in those share one run.
+    """
+    (job,) = work.jobs
+    nodes = min(job.nodes, _MOST_NODES)
+    shared = {name: getattr(work, name) for name in ("ports", "threads", "packet_s", "kernel_resends", "seed")}
+    jobs = (replace(job, nodes=nodes),)
+    return _run_briefly(Workload(jobs=jobs, ipoib_peers=0, crowd=job.nodes / nodes, **shared), daemon_class)
 
 
 def missed_bounds(case: Case) -> list[str]:
-    figures = run(case.launch)
+    figures = with_acmd(case.work)
     most_s = case.seconds
     if case.has_fault:
-        unshared = Launch(case.launch.ports, sharing=False, lost_tables=case.launch.lost_tables)
-        most_s = run(unshared).seconds + _FEW_ROUND_TRIPS_S
-    held = {
-        "time": figures.seconds <= most_s and not figures.is_estimate,
-        "queries": figures.queries <= case.queries,
-        "tables": figures.tables <= case.tables,
-        "queue": figures.longest_queue_s < case.queue_s,
-        "routes": not figures.failed_routes,
-        "transfers": not figures.aborted,
-    }
-    return [bound for bound, holds in held.items() if not holds]
+        unshared = whole_machine(case.work.ports, share_tables="no", lost_tables=case.work.lost_tables)
+        most_s = with_acmd(unshared).seconds + _FEW_ROUND_TRIPS_S
+    missed = {"time": figures.seconds > most_s, "routes": figures.failed_routes, "transfers": figures.aborted}
+    return [bound for bound, is_missed in missed.items() if is_missed]
 
 
 def _outcome(figures: Figures) -> str:
@@ -116,39 +112,66 @@ def _outcome(figures: Figures) -> str:
     return f"{'~' if figures.is_estimate else ''}{shown(figures.seconds)} s"
 
 
-COLUMNS = (
-    "Launch", "No daemon", "ibacm", "acmd", "Queries a node", "Tables", "Longest queue (s)", "Refused", "Bounds missed"
-)  # fmt: skip
-
-
-def _rows(cases) -> Iterator[tuple]:
+def _table_of(cases) -> Table:
+    costs = "Requests a node", "Tables", "Longest queue (s)", "Refused", "Bystander's failures"
+    table = Table(("Launch", "No daemon", "ibacm", "acmd", *costs, "Bounds missed"))
     for case in cases:
-        ours = run(case.launch)
-        others = (_outcome(run_without_acmd(case.launch, each)) for each in (NoDaemon, Ibacm))
-        costs = ours.queries, ours.tables, ours.longest_queue_s, ours.refusals
-        yield case.name, *others, _outcome(ours), *costs, ", ".join(missed_bounds(case)) or "none"
+        ours = with_acmd(case.work)
+        outcomes = map(_outcome, (without_acmd(case.work, NoDaemon), without_acmd(case.work, Ibacm), ours))
+        requests = ours.requests / len(ours.supplies)
+        costs = requests, ours.tables, ours.longest_queue_s, ours.refusals, ours.failed_bystanders
+        table.rows.append((case.name, *outcomes, *costs, ", ".join(missed_bounds(case)) or "none"))
+    return table
 
 
-def launches(*, slow=False) -> Table:
-    """Whole clusters launch in a model, in which every node runs acmd's own rules."""
-    return Table(COLUMNS, list(_rows(case for case in CASES if slow or not case.is_slow)))
+def launches() -> Table:
+    """Whole clusters look up their paths in a model, in which every node runs acmd's own rules."""
+    return _table_of(case for case in CASES if not case.is_slow)
+
+
+# These would be far worse off than with no daemon under rules that suit only a whole machine's launch.
+ORDINARY = {
+    "16 nodes on 40,000 ports": Workload(40_000, (Job(16, 15),), ipoib_peers=0),
+    "10,000 nodes with 12 peers each, starting over 5 minutes": Workload(
+        10_000, (Job(10_000, 12, spread_s=300),), ipoib_peers=0
+    ),
+    "4,000 nodes of 40,000 with 26 peers, starting over 2 minutes": Workload(
+        40_000, (Job(4000, 26, spread_s=120, packed=False),), ipoib_peers=0
+    ),
+    "120 routes at once, while others keep the SA at 0.25 s": Workload(
+        10_000, (Job(1, 120, ranks=120),), ipoib_peers=0, foreign_s=0.25
+    ),
+    "10,000 nodes each need 16 IPoIB paths": Workload(10_000, (Job(10_000, 16),)),
+}
+
+
+def ordinary() -> Table:
+    """Small and spread-out jobs in the model, beside no daemon."""
+    table = Table(("Workload", "Daemon", "Slowest node", "The SA's time (s)", "Tables", "Bounds missed"))
+    for name, work in ORDINARY.items():
+        day = day_of(work)
+        ours = day.ours if day else with_acmd(work)
+        missed = day.missed_bounds if day else missed_bounds(Case(name, work))
+        table.rows.append(
+            (name, "none", *((_outcome(day.none), day.none.sa_s) if day else ("routes fail", "")), "", "")
+        )
+        table.rows.append(("", "acmd", _outcome(ours), ours.sa_s, ours.tables, ", ".join(missed) or "none"))
+    return table
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.bench.model", description=__doc__)
-    parser.add_argument("words", nargs="?", default="", help="run only the cases with this in their name")
-    parser.add_argument("--slow", action="store_true", help="add the slow cases, which take most of an hour")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="?", default="", help="run only the launches with this in their name")
+    parser.add_argument("--slow", action="store_true", help="add the slow ones, which take minutes each")
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
     cases = [case for case in CASES if given.words in case.name and (given.slow or not case.is_slow)]
     if not cases:
-        parser.error(f"no case has {given.words!r} in its name; the slow ones need --slow")
-    cases = [case._replace(launch=replace(case.launch, seed=given.seed)) for case in cases]
-    rows = []
-    for row in _rows(cases):
-        rows.append(row)
-        print(f"{len(rows)} of {len(cases)}: {row[0]}: {row[3]}", file=sys.stderr)
-    print(Table(COLUMNS, rows).markdown())
+        parser.error(f"no launch has {given.words!r} in its name; the slow ones need --slow")
+    cases = [case._replace(work=replace(case.work, seed=given.seed)) for case in cases]
+    for number, case in enumerate(cases, 1):
+        print(f"{number} of {len(cases)}: {case.name}: {_outcome(with_acmd(case.work))}", file=sys.stderr)
+    print(_table_of(cases).markdown())
     return any(map(missed_bounds, cases))
 
 

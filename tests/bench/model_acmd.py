@@ -1,71 +1,101 @@
-"""A node of the model that runs acmd.
+"""A port of the model that runs acmd.
 
-Every choice is made by the daemon's own `Burst`, `Checks`, `Pace` and `SubnetSize`. The code around them stands in for
+Every choice is made by the daemon's own `Burst`, `Pace` and `SubnetSize`. The code around them stands in for
 `acmd.fabric.sa` and `acmd.paths`, and must follow when those change. A test holds it against whole daemons.
+
+The daemon has been idle for over 15 minutes. So it knows its switch and the highest LID, and has joined its group, but
+it must find out again whether there is a QoS policy.
 """
 
 import math
 import random
-from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from acmd.config.options import Options
 from acmd.fabric.pace import Pace, SubnetSize
-from acmd.paths.burst import CHECKS, CHECKS_LAST_S, QUICK_S, Action, Burst, Checks
+from acmd.node.resolver import LONGEST_HOLD_S
+from acmd.paths.burst import Burst, State
+from acmd.paths.sharing import SECOND_OFFER_AFTER_S
+from acmd.sim.model import PORTS_PER_SWITCH
 from acmd.sim.subnet import HOP_S
 from tests.bench.model_launch import Cluster, NoDaemon
+from tests.bench.model_workload import Place, Qos
 
 _OPTIONS = Options()
-_HOLD_S = 60.0
-_IPOIB_HOLD_S = 1.0
+_TIMEOUT_S = _OPTIONS.timeout_s
+_PATIENCE_S = _OPTIONS.sa_patience_s
+_ECHO_S = 2 * HOP_S
+# These are as in the code that this file stands in for.
 _TABLE_TRIES = 3
+_RESEND_TIMES_WAITED = 2.5
 _FIRST_BACK_OFF_S = 30.0
 _SILENT_PROBE_GAP_S = 3.0, 6.0
-_LAST_PARTS = 3  # A table is heard unless so many packets are lost.
-_PAIRS_DRAWN = 2
-_ECHO_S = 2 * HOP_S
 
 
-@dataclass(slots=True, eq=False)
 class _Transaction:
-    kind: str
-    tries: float
-    wait_s: float
-    begun_at: float
-    deadline: float
-    on_end: Callable | None
-    sends: int = 0
+    """One request and its resends, as in `SaClient._transact`. `on_end` is told the latency, or None."""
+
+    __slots__ = ("_cluster", "_deadline", "_on_end", "_on_loss", "_send", "_tries", "_wait_s")
+
+    def __init__(self, cluster, send, wait_s, patience_s, tries, on_loss, on_end) -> None:
+        self._cluster = cluster
+        self._send = send
+        self._wait_s = wait_s
+        self._deadline = cluster.timeline.now + patience_s
+        self._tries = tries
+        self._on_loss = on_loss
+        self._on_end = on_end
+        self._try()
+
+    def _try(self):
+        timeline = self._cluster.timeline
+        self._tries -= 1
+        self._send(partial(self._end, timeline.now))
+        timeline.at(min(self._deadline, timeline.now + self._wait_s * (1 + random.random() / 2)), self._time_out)
+
+    def _time_out(self):
+        if not self._on_end:
+            return
+        if self._on_loss:
+            self._on_loss()
+        self._wait_s = max(self._wait_s, min(2 * self._wait_s, _TIMEOUT_S))
+        if self._tries and self._cluster.timeline.now < self._deadline:
+            self._try()
+        else:
+            self._cluster.timeline.at(self._deadline, self._end, None)
+
+    def _end(self, sent_at):
+        on_end = self._on_end
+        if on_end:
+            self._on_end = None
+            on_end(None if sent_at is None else self._cluster.timeline.now - sent_at)
 
 
 class SaClient:
     """The window, the resends and the notice of a silent SA, as in `acmd.fabric.sa`."""
 
-    def __init__(self, cluster: Cluster, size: SubnetSize, on_wait: Callable[[], None]) -> None:
+    def __init__(self, cluster: Cluster, size: SubnetSize) -> None:
         self._cluster = cluster
         self._timeline = cluster.timeline
-        self._on_wait = on_wait
-        self._urgent = deque()
-        self._others = deque()
+        self._turns = deque()
         self._in_flight = 0
         self._is_admitting = False
-        self._singles = []
-        self.pace = Pace(size, _OPTIONS.sa_depth)
+        self._waiting_since = []  # for each query and probe, oldest first
+        self.pace = Pace(size)
         self.is_silent = False
-        self.resends = 0
 
-    def overdue_at(self):
+    def overdue_at(self, now):
         if self.is_silent:
             return -math.inf
-        now = self._timeline.now
-        since = max(self._singles[0].begun_at, self.pace.heard_at) if self._singles else now
+        since = max(self._waiting_since[0], self.pace.heard_at) if self._waiting_since else now
         return since + self.pace.patience_s(since)
 
-    def turn(self, function, *, urgent=False):
+    def turn(self, function, *args):
         """Call the function when the window has room. It must lead to one call of `release`."""
-        (self._urgent if urgent else self._others).append(function)
+        if not (self._in_flight or self._turns):
+            self.pace.was_idle()
+        self._turns.append((function, args))
         self._admit()
 
     def release(self):
@@ -73,142 +103,109 @@ class SaClient:
         self._admit()
 
     def _admit(self):
-        if self._is_admitting:
+        if self._is_admitting or not self._turns:
             return
         self._is_admitting = True
-        while (queue := self._urgent or self._others) and self._in_flight < self.pace.window(self._timeline.now):
+        size = self.pace.window(self._timeline.now)
+        while self._turns and self._in_flight < size:
             self._in_flight += 1
-            queue.popleft()()
+            function, args = self._turns.popleft()
+            function(*args)
         self._is_admitting = False
 
-    def ask(self, kind, on_end):
-        """`on_end` is told whether the SA has answered."""
+    def ask(self, on_end, *args):
+        """Send a query or a probe. `on_end` is told whether the SA has answered."""
         now = self._timeline.now
-        wait_s = max(min(_OPTIONS.timeout_s, self.pace.resend_after_s(now)), 3 * self.pace.latency_s(now))
-        tries = 3 if self.is_silent else math.inf
-        self._singles.append(_Transaction(kind, tries, wait_s, now, now + max(_OPTIONS.sa_patience_s, wait_s), on_end))
-        self._send(self._singles[-1])
-        self._on_wait()
+        pace = self.pace
+        wait_s = pace.resend_after_s(now, _TIMEOUT_S)
+        window_in_use = pace.window_in_use(self._in_flight + len(self._turns), now)
+        self._waiting_since.append(now)
+        ended = partial(self._ended, now, window_in_use, on_end, args)
+        cluster = self._cluster
+        _Transaction(cluster, cluster.ask_sa, wait_s, max(_PATIENCE_S, wait_s), math.inf, pace.congested, ended)
 
-    def ask_table(self, on_end):
-        now = self._timeline.now
-        wait_s = self.pace.resend_table_after_s(now)
-        self._send(_Transaction("table", _TABLE_TRIES, wait_s, now, now + _OPTIONS.sa_patience_s + 8 * wait_s, on_end))
-
-    def _send(self, transaction):
-        now = self._timeline.now
-        self.resends += transaction.sends > 0
-        transaction.sends += 1
-        self._cluster.ask_sa(transaction.kind, self._end, transaction, now)
-        until = min(transaction.deadline, now + transaction.wait_s * random.uniform(1, 1.5))
-        self._timeline.at(until, self._time_out, transaction)
-
-    def _time_out(self, transaction):
-        if not transaction.on_end:
-            return
-        self.pace.congested()
-        transaction.wait_s = max(transaction.wait_s, min(2 * transaction.wait_s, _OPTIONS.timeout_s))
-        if transaction.sends < transaction.tries and self._timeline.now < transaction.deadline:
-            self._send(transaction)
-        else:
-            self._timeline.at(transaction.deadline, self._end, transaction, None)
-
-    def _end(self, transaction, sent_at):
-        on_end = transaction.on_end
-        if not on_end:
-            return
-        transaction.on_end = None
-        now = self._timeline.now
-        if transaction.kind != "table":
-            self._singles.remove(transaction)
-            if sent_at is not None:
-                self.pace.answered(now - sent_at, self._in_flight, now)
-            elif self.pace.heard_at <= transaction.begun_at and not self.is_silent:
-                self.is_silent = True
-                self._probe_silent_sa()
-        on_end(sent_at is not None)
+    def _ended(self, begun_at, window_in_use, on_end, args, latency_s):
+        self._waiting_since.remove(begun_at)
+        if latency_s is not None:
+            self.pace.answered(latency_s, window_in_use, self._timeline.now)
+        elif self.pace.heard_at <= begun_at and not self.is_silent:
+            self.is_silent = True
+            self._probe_silent_sa()
+        on_end(latency_s is not None, *args)
 
     def _probe_silent_sa(self):
-        next_at = self._timeline.now + random.uniform(*_SILENT_PROBE_GAP_S)
+        self.ask(self._probed, self._timeline.now + random.uniform(*_SILENT_PROBE_GAP_S))
 
-        def probed(answered):
-            self.is_silent = not answered
-            if self.is_silent:
-                self._timeline.at(max(next_at, self._timeline.now), self._probe_silent_sa)
+    def _probed(self, is_answered, next_at):
+        self.is_silent = not is_answered
+        if self.is_silent:
+            self._timeline.at(max(next_at, self._timeline.now), self._probe_silent_sa)
 
-        self.ask("probe", probed)
+    def ask_table(self, send, on_end):
+        wait_s = self.pace.resend_table_after_s(self._timeline.now)
+        _Transaction(self._cluster, send, wait_s, _PATIENCE_S + 8 * wait_s, _TABLE_TRIES, None, on_end)
+
+
+class _OpenBurst:
+    """As in `acmd.paths.tables`, with the state of its `Exchange`."""
+
+    __slots__ = ("is_listening", "name", "rule", "waiting", "wants_offer")
+
+    def __init__(self, name, rule: Burst) -> None:
+        self.name = name
+        self.rule = rule
+        self.waiting = []  # the misses that wait for the table
+        self.is_listening = False
+        self.wants_offer = True
 
 
 class Acmd(NoDaemon):
-    """One port with one burst, as in `acmd.paths.finder` and `acmd.paths.tables`."""
+    """One port's lookups, as in `acmd.paths`."""
 
-    def __init__(self, cluster: Cluster, number: int) -> None:
-        super().__init__(cluster, number)
-        launch = self._launch = cluster.launch
+    def __init__(self, cluster: Cluster, place: Place) -> None:
+        super().__init__(cluster, place)
+        work = self._work = cluster.work
+        self._switch = place.number // PORTS_PER_SWITCH
         self._size = SubnetSize()
-        if launch.counted_ports and number <= launch.counted_ports:
-            self._size.note_count(launch.counted_ports, launch.counted_ports + 1)
-        self._size.note_own_lid(number + 1, 0)
-        self._sa = SaClient(cluster, self._size, self._set_alarm)
-        self._rule = Burst()
-        self._checks = Checks()
+        self._size.note_highest_lid(round(work.ports * work.lids_per_port), 0)
+        self._sa = SaClient(cluster, self._size)
         self._held = {}  # the kernel's requests, oldest first
         self._alarm_at = math.inf
-        self._waiting = []  # the misses that wait for `_work`
-        self._work = "probe"  # After a long pause, the port first asks whether QoS is on.
-        self._answers = deque(maxlen=CHECKS)
-        self._is_member = not launch.new_sm
-        self._listens_until = -math.inf
-        self._next_multicast = 0
-        self._listens_from = math.inf
-        self._is_fetching = False
+        self._has_verdict = work.cached or work.qos is Qos.POLICY  # That verdict lasts.
+        self._is_finding_out = False
+        self._may_share = work.share_tables == "always" or (work.share_tables == "yes" and work.qos is not Qos.POLICY)
+        # The names of the tables for a rank and for IPoIB. A service with one peer never earns a table, and has none.
+        self._names = "all", "all"
+        if work.qos is Qos.POLICY:
+            self._names = "ranks" if work.one_service or work.share_tables == "always" else None, "IPoIB"
+        self._bursts = {}
+        self._hit_s = dict.fromkeys(filter(None, self._names), _ECHO_S) if work.cached else {}  # by table
+        self._uncovered = 0  # So many of the next lookups go to the SA although there is a table.
         self._may_fetch_at = -math.inf
         self._back_off_s = _FIRST_BACK_OFF_S
-        self._table = None  # or "own", "shared"
-        self._is_ready = False
-        self._is_dead = False
-
-    def start(self):
-        self._sa.ask("probe", self._probed)
-        super().start()
-
-    def _probed(self, _answered):
-        if self._launch.new_sm:
-            self._join(for_sharing=False)
-            if self._launch.sharing:
-                self._join(for_sharing=True)
-        self._end_work("probe")
-
-    def _join(self, *, for_sharing):
-        def joined(answered):
-            if not answered:
-                self.cluster.later(random.uniform(0.25, 0.5), partial(self._join, for_sharing=for_sharing))
-            elif for_sharing:
-                self._is_member = True
-                self._listens_from = self.timeline.now
-            self._sa.release()
-
-        self._sa.turn(partial(self._sa.ask, "join", joined))
 
     # ---- The kernel's requests ----
 
     def go_on(self, rank):
-        """Once a table is ready, the rank's other peers are hits. Those from a shared table cost an echo each."""
-        if self._is_ready:
-            self.finish_rank(after_s=rank.left * _ECHO_S if self._table == "shared" else 0)
-        elif not self._is_dead:
+        """With a table, all of the rank's other peers are hits."""
+        hit_s = self._hit_s.get(self._names[rank.is_ipoib])
+        if hit_s is None or (self._uncovered and not rank.is_ipoib):
+            self._uncovered -= hit_s is not None
             super().go_on(rank)
+        else:
+            self.finish(rank, after_s=rank.left * (hit_s + self.job.think_s) - self.job.think_s)
 
     def look_up(self, lookup):
-        if self.timeline.now >= self._sa.overdue_at():
+        now = lookup.begun_at
+        if now >= self._sa.overdue_at(now):
             self.refuse(lookup)
             return
         self._held[lookup] = None
-        self._set_alarm()
-        if self._work == "probe":
-            self._waiting.append(lookup)
-        else:
+        if self._has_verdict:
             self._miss(lookup)
+        elif not self._is_finding_out:
+            self._find_out(lookup)
+        self._set_alarm()
 
     def answer(self, lookup):
         self._held.pop(lookup, None)
@@ -220,8 +217,9 @@ class Acmd(NoDaemon):
 
     def _refusal_at(self):
         """When the oldest request will be refused, unless the SA is heard before then."""
-        hold_s = _IPOIB_HOLD_S if self._launch.ipoib else _HOLD_S
-        return min(next(iter(self._held)).begun_at + hold_s, self._sa.overdue_at()) if self._held else math.inf
+        if not self._held:
+            return math.inf
+        return min(next(iter(self._held)).begun_at + LONGEST_HOLD_S, self._sa.overdue_at(self.timeline.now))
 
     def _set_alarm(self):
         if (at := self._refusal_at()) < self._alarm_at:
@@ -235,145 +233,140 @@ class Acmd(NoDaemon):
                 self.refuse(next(iter(self._held)))
             self._set_alarm()
 
+    # ---- The QoS verdict: a probe if QoS is off, and otherwise the first lookup's query and then the test ----
+
+    def _find_out(self, first):
+        self._is_finding_out = True
+        if self._work.qos is Qos.OFF:
+            self._sa.ask(self._found_out, None)
+        else:
+            self._sa.turn(self._sa.ask, self._test, first)
+
+    def _test(self, is_answered, first):
+        if is_answered:
+            self._sa.ask(self._tested, first)
+        else:
+            self._tested(False, first)
+
+    def _tested(self, is_answered, first):
+        self._sa.release()
+        self._found_out(is_answered, first)
+
+    def _found_out(self, is_answered, first):
+        self._is_finding_out = False
+        self._has_verdict = is_answered
+        for lookup in list(self._held):
+            if not is_answered:
+                self.refuse(lookup)
+            elif lookup is not first:
+                self._miss(lookup)
+        if first:
+            self.answer(first)
+
     # ---- Misses ----
 
     def _miss(self, lookup):
-        if self._is_ready:
-            self.answer(lookup)
-        else:
-            self._sa.turn(partial(self._take_turn, lookup), urgent=self._launch.ipoib)
+        now = self.timeline.now
+        name = self._names[lookup.rank.is_ipoib]
+        burst = self._bursts.get(name)
+        if burst is None or name is None or now >= burst.rule.ends_at(now):
+            burst = self._bursts[name] = _OpenBurst(name, Burst(self._size, now))
+        burst.rule.miss_began()
+        self._sa.turn(self._take_turn, lookup, burst)
 
-    def _take_turn(self, lookup):
-        if self._is_ready:
-            self.answer(lookup)
-        elif self._sa.is_silent:
+    def _take_turn(self, lookup, burst):
+        now = self.timeline.now
+        rule = burst.rule
+        if self._sa.is_silent:
             self.refuse(lookup)
-        elif lookup.is_held and not self._is_dead:
-            if not self._work:
-                self._before_query()
-            if not self._work:
-                self._sa.ask("query", partial(self._answered, lookup, self._sa.resends))
+        if lookup.is_held:
+            if rule.is_table_due(now) and now >= self._may_fetch_at:
+                self._fetch(burst)
+            if rule.state is not State.FETCHING:
+                self._sa.ask(self._answered, lookup, burst)
                 return
-            self._waiting.append(lookup)
-        self._sa.release()
-
-    def _answered(self, lookup, resends, answered):
-        if answered:
-            self._note_answer(lookup.peer, resent=self._sa.resends > resends)
-        self._sa.release()
-        (self.answer if answered else self.refuse)(lookup)
-
-    def _note_answer(self, peer, *, resent):
-        now = self.timeline.now
-        latency_s = self._sa.pace.latency_s(now)
-        self._size.note_lid(peer + 1, 0)
-        if resent:
-            self._rule.lost()
-        self._rule.answered(latency_s)
-        self._answers.append((peer, now))
-        if self._launch.sharing and now >= self._listens_until and latency_s > QUICK_S and len(self._answers) > 1:
-            self._listens_from = now
-            self._listens_until = now + CHECKS_LAST_S
-            self._rule.listen()
-        if self._table:
-            self._check(peer, now)
-
-    def _before_query(self):
-        now = self.timeline.now
-        if self._table:
-            if self._checks.lack_only_the_drawn_one(now):
-                self._work = "check"
-                self._sa.turn(partial(self._sa.ask, "query", self._checked_at_random), urgent=True)
-        elif not self._is_fetching:
-            self._hear()
-            action = self._rule.next_action(self._size.ports, self._sa.pace.latency_s(now), now)
-            if action is Action.USE_SHARED:
-                self._rule.stop_listening()
-                self._install("shared")
-                self._before_query()
-            elif action is Action.FETCH and now >= self._may_fetch_at:
-                self._fetch()
-
-    def _end_work(self, work):
-        if self._work == work:
-            self._work = None
-            waiting = self._waiting
-            self._waiting = []
-            for lookup in waiting:
-                self._miss(lookup)
-
-    # ---- Tables ----
-
-    def _hear(self):
-        """Tell the rule of the multicasts that have arrived since it was last asked, each with its own time."""
-        now = self.timeline.now
-        if now >= self._listens_until:
-            self._rule.stop_listening()
-        if not (self._rule.is_listening and self._is_member):
-            return
-        multicasts = self.cluster.multicasts
-        first = max(self._next_multicast, bisect_left(multicasts, (self._listens_from,)))
-        self._next_multicast = bisect_left(multicasts, (now,))
-        loss = self._launch.multicast_loss
-        for at, sender, table in multicasts[first : self._next_multicast]:
-            if sender != self.number and not (loss and random.random() < (loss**_LAST_PARTS if table else loss)):
-                self._rule.heard(sender, at, table=table)
-
-    def _multicast(self, *, table):
-        if self._rule.is_listening and self._is_member and not self._is_dead:
-            self.cluster.multicast(self.number, table=table)
-
-    def _fetch(self):
-        self._multicast(table=False)
-        if self.cluster.counts["dead"] < self._launch.dying_fetchers:
-            self.cluster.counts["dead"] += 1
-            self.cluster.running.discard(self)
-            self._held.clear()
-            self._is_dead = True
-        self._is_fetching = True
-        self._work = "fetch"
-        self.cluster.later(2.5 * self._sa.pace.resend_table_after_s(self.timeline.now), self._end_work, "fetch")
-        self._sa.ask_table(self._fetched)
-
-    def _fetched(self, answered):
-        if self._is_dead:
-            return
-        self._is_fetching = False
-        self._rule.draw_again()
-        if answered:
-            self._size.note_count(self._launch.ports, self._launch.ports + 1)
-            self._multicast(table=True)
-            if self._rule.is_listening:
-                self._draw_pairs(_PAIRS_DRAWN)
-            self._rule.stop_listening()
-            self._install("own")
+            burst.waiting.append(lookup)
         else:
+            rule.miss_ended(now)
+        self._sa.release()
+
+    def _answered(self, is_answered, lookup, burst):
+        now = self.timeline.now
+        rule = burst.rule
+        if is_answered:
+            rule.answered(self._sa.pace.latency_s(now))
+            if not burst.is_listening and self._may_share and rule.should_listen:
+                burst.is_listening = True
+                self.cluster.listeners[self._switch, burst.name].append((self, burst))
+        self._sa.release()
+        rule.miss_ended(now)
+        (self.answer if is_answered else self.refuse)(lookup)
+        self._set_alarm()
+
+    # ---- The port's own table ----
+
+    def _fetch(self, burst):
+        burst.rule.fetch()
+        self._multicast(burst, is_offer=False)
+        waiting = burst.waiting = []
+        wait_s = _RESEND_TIMES_WAITED * self._sa.pace.resend_table_after_s(self.timeline.now)
+        self.cluster.later(wait_s, self._fetch_is_late, burst, waiting)
+        self._sa.ask_table(self._send_table_request, partial(self._fetched, burst))
+
+    def _send_table_request(self, on_reply):
+        self.figures.tables += 1
+        if self.cluster.figures.tables > self._work.lost_tables:
+            self.cluster.ask_sa(on_reply, self._work.ports)
+
+    def _fetch_is_late(self, burst, waiting):
+        if burst.waiting is waiting and burst.rule.state is State.FETCHING:
+            burst.rule.fetch_is_late()
+            self._end_wait(burst)
+
+    def _fetched(self, burst, latency_s):
+        burst.rule.fetch_ended()
+        if latency_s is None:
             self._may_fetch_at = self.timeline.now + self._back_off_s * random.uniform(1, 1.5)
             self._back_off_s *= 2
-        self._end_work("fetch")
+        else:
+            self._multicast(burst, is_offer=True)
+            self.cluster.later(SECOND_OFFER_AFTER_S, partial(self._multicast, burst, is_offer=True))
+            self._install(burst, hit_s=0, uncovered=0)
+        self._end_wait(burst)
 
-    def _draw_pairs(self, left):
-        """A fetcher that has shared its table asks for paths between other ports."""
+    def _end_wait(self, burst):
+        waiting, burst.waiting = burst.waiting, []
+        for lookup in waiting:
+            self._sa.turn(self._take_turn, lookup, burst)
+        self._set_alarm()
 
-        def answered(_answered):
-            self._sa.release()
-            self._draw_pairs(left - 1)
+    def _install(self, burst, hit_s, uncovered):
+        burst.wants_offer = False
+        self._size.note_count(self._work.ports)
+        self._hit_s[burst.name] = hit_s
+        if burst.name == self._names[False]:
+            self._uncovered = uncovered
+            self.note_complete()
+        for lookup in [each for each in self._held if self._names[each.rank.is_ipoib] == burst.name]:
+            self.answer(lookup)
 
-        if left:
-            self._sa.turn(partial(self._sa.ask, "query", answered), urgent=True)
+    # ---- Other ports' tables ----
 
-    def _install(self, table):
-        self._table = table
-        self._is_ready = table == "own" and not self._launch.ephemeral_qos
-        for peer, at in self._answers:
-            self._check(peer, at)
+    def _multicast(self, burst, *, is_offer):
+        if burst.is_listening:
+            self.cluster.later(self._work.multicast_delay_s, self._deliver, burst.name, is_offer)
 
-    def _check(self, peer, at, *, drawn=False):
-        self._checks.agreed(peer, at, drawn=drawn)
-        self._is_ready |= self.timeline.now < self._checks.valid_until
+    def _deliver(self, name, is_offer):
+        now = self.timeline.now
+        for port, burst in self.cluster.listeners[self._switch, name]:
+            is_wanted = port is not self and burst.wants_offer and now < burst.rule.ends_at(now)
+            if is_wanted and random.random() >= self._work.multicast_loss:
+                port.hear(burst, is_offer)
 
-    def _checked_at_random(self, answered):
-        if answered:
-            self._check(0, self.timeline.now, drawn=True)
-        self._sa.release()
-        self._end_work("check")
+    def hear(self, burst, is_offer):
+        """With another port's table, the paths to that port and to each class not yet seen still need a query."""
+        now = self.timeline.now
+        burst.rule.defer(self._sa.pace.latency_s(now), now)
+        if is_offer:
+            burst.rule.count_again()
+            self._install(burst, _ECHO_S, uncovered=1 + self._work.rare_classes)

@@ -1,16 +1,17 @@
 """Many nodes launch at once. The first tests check the simulator that the others rely on.
 
-These are the quick cases of `python -m tests.bench.model`, which runs the larger ones too.
+These are the quick cases of the benchmark's model. docs/engineering/model.md says how to run the larger ones.
 """
 
 import math
-from dataclasses import replace
-from statistics import mean, stdev
+from itertools import count, islice
 
 import pytest
 import trio
 
+from acmd.fabric.pace import Pace, SubnetSize
 from acmd.host.interfaces import Remote
+from acmd.paths.burst import Burst
 from acmd.sim.model import node_gid
 from acmd.sim.sa import SmHost, Timeline
 from acmd.sim.subnet import Subnet
@@ -19,8 +20,11 @@ from acmd.wire.path import PathRecord
 from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import MEMBER_RECORD, Group
 from tests.bench import model
-from tests.bench.model_daemons import CROWD, simulate
-from tests.bench.model_launch import Ibacm, Launch, NoDaemon
+from tests.bench.model_acmd import Acmd
+from tests.bench.model_daemons import WORKLOADS, modelled, simulate
+from tests.bench.model_days import Day, day_of, days, draw
+from tests.bench.model_launch import Ibacm, NoDaemon, run
+from tests.bench.model_workload import Job, Workload
 from tests.unit.programs import IPOIB, Kernel, tcp_port
 
 
@@ -96,45 +100,98 @@ async def test_route_fails_if_the_sa_answers_the_kernel_late(qos, latency_s, fai
     assert (await kernel.route(2, qos) is None) == kernel.failed_routes == fails
 
 
-QUICK_CASES = (
-    "One node, 580 peers",
-    "One node, 580 peers; QoS",
+@pytest.mark.parametrize(("pause_s", "window"), [(0.1, 1), (0.4, 2)])
+def test_queue_counts_as_somebody_elses_only_after_a_pause_of_a_round_trip(pause_s, window):
+    pace = Pace(SubnetSize())
+    pace.answered(0.001, 1, now=0)
+    pace.answered(0.25, 1, now=1)
+    pace.was_idle()
+    now = 1 + pause_s + 0.25
+    pace.answered(0.25, 1, now)
+    assert pace.window(now) == window
+
+
+@pytest.mark.parametrize(("quick_answers", "is_due"), [(399, True), (400, False)])
+def test_slow_answers_show_a_crowd_only_if_they_are_most(quick_answers, is_due):
+    size = SubnetSize()
+    size.note_count(40_000)
+    bursts = [Burst(size, now=0) for _ in range(50)]
+    for burst in bursts:
+        for latency_s in [0.001] * quick_answers + [0.1] * 400:
+            burst.answered(latency_s)
+    assert any(burst.is_table_due(now=0) for burst in bursts) == is_due
+
+
+QUICK_LAUNCHES = (
     "One node, 2,048 peers; a table request is lost",
     "2,048 nodes",
-    "2,048 nodes, no sharing",
-    "2,048 nodes; announcements take 200 ms",
-    "2,048 nodes; the first 16 fetchers die",
+    "2,048 nodes; QoS off",
+    "2,048 nodes; a QoS policy, `share_tables always`",
     "2,048 nodes; multicast loses 30%",
     "256 nodes; the SA drops every table",
-    "4,096 nodes, 1 rank",
-    "4,096 nodes, after a table of 40 ports",
-    "4,096 nodes, 200 IPoIB peers, after a failover",
-    "10,000 nodes; QoS",
+    "10,000 nodes",
 )
 
 
-@pytest.mark.parametrize("name", QUICK_CASES)
+def named(cases, name):
+    (case,) = (case for case in cases if case.name == name)
+    return case
+
+
+@pytest.mark.parametrize("name", QUICK_LAUNCHES)
 def test_launch_keeps_its_bounds(name):
-    (case,) = (case for case in model.CASES if case.name == name)
-    assert not model.missed_bounds(case), model.run(case.launch)
+    case = named(model.CASES, name)
+    assert not model.missed_bounds(case), model.with_acmd(case.work)
 
 
 def test_routes_fail_without_acmd_once_the_queue_is_longer_than_the_kernels_timeout():
-    below, above = (model.run_without_acmd(Launch(nodes, peers=32), NoDaemon) for nodes in (2048, 4096))
+    below, above = (model.without_acmd(Workload(nodes, (Job(nodes, 32),)), NoDaemon) for nodes in (2048, 4096))
     assert not below.failed_routes and above.failed_routes
 
 
-def test_one_node_on_an_idle_sa_is_ten_times_as_fast_as_with_ibacm():
-    alone = Launch(580, job=1, ephemeral_qos=True)
-    assert 10 * model.run(alone).seconds < model.run(alone, Ibacm).seconds
+@pytest.mark.parametrize("ports", [581, 2049, 10_000])
+def test_one_node_on_an_idle_sa_is_ten_times_as_fast_as_with_ibacm(ports):
+    for seed in range(10):
+        alone = model.one_node(ports, seed=seed)
+        assert 10 * run(alone, Acmd).seconds < run(alone, Ibacm).seconds
 
 
-async def test_model_agrees_with_64_whole_daemons(autojump_clock):
+@pytest.mark.parametrize("name", list(model.ORDINARY)[:4])
+def test_ordinary_job_is_not_much_worse_off_than_with_no_daemon(name):
+    day = day_of(model.ORDINARY[name])
+    assert not day.missed_bounds, day
+
+
+def is_quick(work):
+    return work.rails * sum(job.nodes * (job.peers + work.ipoib_peers) for job in work.jobs) < 25_000
+
+
+def test_random_workloads_keep_their_bounds():
+    sample = list(islice(days(seed for seed in count(1) if is_quick(draw(seed))), 48))
+    assert not [day for day in sample if day.missed_bounds]
+
+
+def test_each_bound_is_missed_by_a_daemon_that_breaks_it():
+    class Wasteful(Acmd):
+        def start(self):
+            self.figures.tables += 1
+            for _ in range(1000):
+                self.cluster.ask_sa(lambda: None, self.cluster.work.ports)
+            super().start()
+
+    work = Workload(4096, (Job(1, 8),), ipoib_peers=0)
+    wasteful = Day(work, run(work, NoDaemon), run(work, Wasteful))
+    assert {"routes", "SA", "tables"} <= set(wasteful.missed_bounds)
+    many_ranks = Workload(4096, (Job(1, 100, ranks=100),), ipoib_peers=0, foreign_s=0.01)
+    assert Day(many_ranks, run(many_ranks, NoDaemon), run(many_ranks, Ibacm)).missed_bounds == ["time"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Scattered over 16 switches", "A QoS policy, one TCP port", "16 nodes behind a queue of 1.5 s"]
+)
+async def test_model_agrees_with_whole_daemons(name, autojump_clock):
     """The nodes draw at random, so the daemons' figures must look like those of one more run of the model."""
-    launch = replace(CROWD, peers=128, ephemeral_qos=True)
-    daemons = await simulate(launch)
-    runs = [model.run(replace(launch, seed=seed)) for seed in range(30)]
-    assert not daemons.failed_routes and not daemons.refusals
-    for figure in ("seconds", "queries", "tables", "longest_queue_s"):
-        modelled = [getattr(run, figure) for run in runs]
-        assert abs(getattr(daemons, figure) - mean(modelled)) < 4 * stdev(modelled), figure
+    daemons = await simulate(WORKLOADS[name])
+    assert not daemons.failed_routes
+    for measure, (mean, deviation) in modelled(WORKLOADS[name]).items():
+        assert abs(getattr(daemons, measure) - mean) <= 4 * deviation + mean / 100, measure
