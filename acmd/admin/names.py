@@ -6,13 +6,15 @@ The SA is asked only on request, and a slow or silent SA costs only the names.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import trio
 
 from acmd.base.containers import Bounded, batches
+from acmd.base.tasks import gather
 from acmd.fabric.sa import SaState
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
@@ -23,7 +25,10 @@ from acmd.wire.control.entries import MOST_DESCRIPTIONS, PeerName
 from acmd.wire.ib import Gid, gid_text
 from acmd.wire.node_record import NodeRecord, node_query
 
-SA_WAIT_S = 1.0  # for all the descriptions of one request
+SA_WAIT_S = 0.5  # for all the descriptions of one request
+_ASKED_AT_ONCE = 8
+# Some SAs drop every request for a description. After one that gave none in time, commands do not wait for this long.
+_IGNORED_FOR_S = 60.0
 # A node sets its description when it boots, so one that was given is kept for this long.
 DESCRIPTION_LIFE_S = 600.0
 _DESCRIPTIONS_KEPT = 4096
@@ -34,6 +39,7 @@ class Names:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._records: Bounded[Gid, tuple[float, NodeRecord | None]] = Bounded(_DESCRIPTIONS_KEPT)  # with their expiry
+        self._ignored_until = -math.inf
 
     async def find(self, gids: list[Gid], asker: Process, *, ask_sa: bool) -> list[PeerName]:
         """The names of those of the ports for which one is found."""
@@ -43,10 +49,8 @@ class Names:
         for gid in unnamed:
             if gid in self._records and self._records[gid][0] < now:
                 del self._records[gid]
-        if ask_sa:
-            with trio.move_on_after(SA_WAIT_S), suppress(ResolveError):
-                for gid in [gid for gid in unnamed if gid not in self._records][:MOST_DESCRIPTIONS]:
-                    await self._ask_sa(gid, asker)
+        if ask_sa and now >= self._ignored_until:
+            await self._describe([gid for gid in unnamed if gid not in self._records][:MOST_DESCRIPTIONS], asker)
         names = [PeerName(gid_text(gid), str(address)) for gid, address in addresses.items()]
         for gid in unnamed:
             _, record = self._records.get(gid, (0, None))
@@ -80,11 +84,21 @@ class Names:
                 yield from [(address, own.gid) for address, own in endpoint.own.addresses.items()]
                 yield from [(address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes)]
 
+    async def _describe(self, gids: list[Gid], asker: Process) -> None:
+        with trio.move_on_after(SA_WAIT_S) as wait:
+            for batch in batches(gids, _ASKED_AT_ONCE):
+                await gather(partial(self._ask_sa, gid, asker) for gid in batch)
+        if wait.cancelled_caught and not any(gid in self._records for gid in gids):
+            self._ignored_until = trio.current_time() + _IGNORED_FOR_S
+
     async def _ask_sa(self, gid: Gid, asker: Process) -> None:
         """A GID's prefix does not tell which fabric has it, so each port's SA is asked in turn."""
         for port in self._node.directory.active:
             if port.sa.state is SaState.UP:
-                reply = await port.paths.ask(node_query(gid), Terms(asker=asker))
+                try:
+                    reply = await port.paths.ask(node_query(gid), Terms(asker=asker))
+                except ResolveError:
+                    return
                 record = None if reply.status else NodeRecord.decode(reply.data)
                 self._records.put(gid, (trio.current_time() + DESCRIPTION_LIFE_S, record))
                 if record:

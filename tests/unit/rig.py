@@ -6,9 +6,12 @@ from functools import partial
 
 import trio
 
+from acmd.admin.caches import Caches
+from acmd.admin.explain import Tracer
+from acmd.admin.targets import Targets
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
-from acmd.host.os.askers import KERNEL
+from acmd.host.os.askers import DAEMON, KERNEL
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Caller, Terms
 from acmd.node.inquiry import Inquiry
@@ -131,6 +134,11 @@ class Rig:
     async def as_kernel(self, question, *, ipoib=False):
         """The path, or the error on which the kernel would ask the SA itself."""
         return await self.attempt(question, asker=KERNEL, caller=Caller.IPOIB if ipoib else Caller.CONNECTION)
+
+    async def explain(self, question):
+        node, network = self.daemon.node, self.host.network
+        tracer = Tracer(node, network, self.daemon.resolver, Targets(node, network, Caches(node)))
+        return await tracer.explain(question, DAEMON, no_cache=False, try_arp=False)
 
     @property
     def port_report(self):

@@ -365,6 +365,19 @@ async def test_names_cost_the_sa_little(described, acmctl, autojump_clock):
     assert (code, "box" in shown, "1 path(s)" in shown) == (0, False, True) and watch.seconds < 2
 
 
+async def test_sa_that_drops_descriptions_delays_one_command_briefly(start, acmctl, autojump_clock):
+    subnet = Subnet(1000)
+    for port in subnet.ports[700:]:
+        port.rate_code = SDR_1X
+    subnet.sa.ignored = {Attribute.NODE_RECORD}
+    rig = await start(subnet=subnet)
+    await acmctl(rig, "warm")
+    for most_s in (0.6, 0.01):
+        watch = Stopwatch()
+        assert "301 of 1000 " in (await acmctl(rig, "slow"))[1] and watch.seconds < most_s
+    assert (await acmctl(rig, "check"))[0] == 0
+
+
 async def test_slow_lists_slower_peers(described, acmctl, autojump_clock):
     rig = described
     rig.subnet.ports[7].rate_code = SDR_1X

@@ -6,7 +6,6 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 import trio
 
-from acmd.admin.explain import explain
 from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Packet
 from acmd.host.os.askers import Process
@@ -269,10 +268,10 @@ async def test_verify_reports_an_sl_that_has_changed(rig, autojump_clock):
 async def test_explain_says_who_confirmed_and_when(rig, autojump_clock):
     await launch(rig, [5])
     await trio.sleep(2)
-    path = (await explain(rig.daemon.resolver, by_gid(5))).path
+    path = (await rig.explain(by_gid(5))).path
     assert (path.confirmed_by, path.age_s) == (Origin.SA, pytest.approx(2, abs=0.01))
     await trio.sleep(60)
-    path = (await explain(rig.daemon.resolver, by_gid(5))).path
+    path = (await rig.explain(by_gid(5))).path
     assert (path.origin, path.confirmed_by, path.age_s) == (Origin.SA, Origin.ECHO, pytest.approx(0, abs=0.001))
 
 

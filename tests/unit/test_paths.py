@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import trio
 
-from acmd.admin.explain import explain
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import PassedOn, ResolveError
 from acmd.lookup.pending import MAX_UNAWAITED
@@ -449,6 +448,6 @@ async def test_port_that_requires_a_grh_never_gets_hop_limit_0(start, autojump_c
     rig = await start_preloaded(start, subnet, "route_prot acm")
     await trio.sleep(1)
     names = [Question(node_name(1), node_name(number)) for number in (1, 5)]
-    reports = [await explain(rig.daemon.resolver, question) for question in (*names, by_gid(1), by_gid(6))]
+    reports = [await rig.explain(question) for question in (*names, by_gid(1), by_gid(6))]
     assert [each.path.origin.value for each in reports] == ["loopback", "multicast group", "sa", "preload"]
     assert [each.path.hop_limit for each in reports] == [1] * 4

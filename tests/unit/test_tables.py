@@ -11,7 +11,7 @@ from acmd.host.os.askers import DAEMON
 from acmd.paths.burst import PAUSE_S, Burst, State
 from acmd.paths.cache import MAX_TABLE_PATHS
 from acmd.paths.fetcher import records_in
-from acmd.paths.keys import SA_AGE_S, TableKey
+from acmd.paths.keys import TableKey
 from acmd.paths.table import Table
 from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
@@ -274,10 +274,10 @@ async def test_subnet_that_has_grown_since_its_table_is_noticed(start, autojump_
     assert rig.tables == 2 and rig.path_queries <= 8 + most_queries(4096)
 
 
-async def test_warm_fetches_nothing_that_is_fresh(rig, autojump_clock):
-    for pause_s, tables in ((0, 1), (SA_AGE_S - 10, 1), (20, 2)):
-        await trio.sleep(pause_s)
-        assert (await rig.control(command="warm"))[-1]["result"][0]["paths"] == 65
+async def test_each_warm_fetches_a_table_but_two_at_once_share_one(rig, autojump_clock):
+    for tables in (1, 2):
+        for reply in await gather(*[partial(rig.control, command="warm")] * 2):
+            assert reply[-1]["result"][0]["paths"] == 65
         assert rig.tables == tables
 
 
