@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import trio
 
 from acmd.base.containers import FairQueue
 from acmd.fabric.pace import Pace
-from acmd.host.interfaces import Channel, Remote
+from acmd.host.interfaces import Channel, DeviceError, Remote
 from acmd.wire.format import Malformed
 from acmd.wire.sa import Method, SaMad
 
@@ -165,7 +165,8 @@ class Transactions:
                 continue
             sent = self._sent.get(mad.tid % (1 << _TID_BITS))
             if mad.method == Method.REPORT and sender.lid == self._sm_lid:
-                channel.send(mad._replace(method=Method.REPORT.response).encode(), sender)
+                with suppress(DeviceError):  # The SM sends a report again if the response is lost.
+                    channel.send(mad._replace(method=Method.REPORT.response).encode(), sender)
                 self._on_report(mad)
             elif sent and sender.lid == sent.lid and _answers(mad, sent.transaction.request):
                 sent.transaction.settle(Reply(mad, channel, trio.current_time() - sent.at))

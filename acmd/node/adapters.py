@@ -1,4 +1,8 @@
-"""The node's adapters as they come and go. One that fails or hangs leaves the others serving."""
+"""The node's adapters as they come and go. One that fails or hangs leaves the others serving.
+
+Each adapter is opened and served in a task of its own, which runs its ports and reads its events. The list of adapters
+is read again whenever the kernel announces a change, and every few seconds while one has failed or there is none.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""One port of an adapter, through all its events. No path from before an event is served after it."""
+"""One port of an adapter, through all its events. No path from before an event is served after it.
+
+An event may mean a new LID, new partitions or a new SM with another policy, and events can come in any order. So the
+port does not try to tell what has changed. Any event calls `restart`, which at once ends the active port with all its
+paths, tasks and channels, so that a late reply has nowhere to land. The adapter is then read again:
+
+    starting --(the port is usable)----> active      `active` is set
+        |    --(it is down)------------> down        nothing runs until the next event
+        |    --(any task fails)--------> failed      `fault` is set, and it starts again after a pause
+        ^
+        +-- `restart`, from any of these
+
+Drivers do not announce every change. So the adapter is also read again while the SA is silent, and the port restarts if
+anything differs. An error in any of the port's tasks, ours included, fails this port alone.
+"""
 
 from __future__ import annotations
 

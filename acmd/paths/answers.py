@@ -1,4 +1,9 @@
-"""The SA's answers about one port's paths. Every answer and every table enters the cache here, and nowhere else."""
+"""The SA's answers about one port's paths. Every answer and every table enters the cache here, and nowhere else.
+
+Each new answer is compared with what the cache has. If it names another LID, MTU or rate, the peer has changed, so the
+change is reported and all else that leads to that peer or to either LID is dropped. An inferred table that it
+contradicts is dropped whole. Another SL alone may be no change, since under dfsssp the SA draws one for each answer.
+"""
 
 from __future__ import annotations
 

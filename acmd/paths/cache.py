@@ -1,4 +1,10 @@
-"""One port's cached paths: the answers to single queries, and tables. Nothing here awaits or reads a clock."""
+"""One port's cached paths: the answers to single queries, and tables. Nothing here awaits or reads a clock.
+
+The cache does not judge how old a path may be; `finder.py` does. Its own rule is that nothing forgotten comes back. An
+answer can be on its way while a peer is forgotten, because a trap has come or another answer has shown that its LID has
+changed. So the cache numbers each act of forgetting. Whoever asks the SA takes the present number, `mark`, first, and
+shows it to `overtaken` or `prune` with the answer.
+"""
 
 from __future__ import annotations
 
@@ -61,11 +67,7 @@ _REMEMBERED_ENDS = 4096
 
 
 class PathCache:
-    """Where both a single answer and a table have a path, the newer of the two counts.
-
-    The cache knows what it has forgotten, so that an answer that a change has overtaken is not stored. Whoever asks
-    the SA takes `mark` first, and shows it to `overtaken` with the answer.
-    """
+    """Where both a single answer and a table have a path, the newer of the two counts."""
 
     def __init__(self, *, ephemeral_ports_are_alike: bool) -> None:
         self._ephemeral_ports_are_alike = ephemeral_ports_are_alike

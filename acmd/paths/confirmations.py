@@ -1,6 +1,16 @@
 """When each peer of a port was last confirmed, and the echoes that confirm it again.
 
-Nothing is sent to a peer that nobody asked for: every echo begins with a lookup.
+A peer can leave or get another LID with no event on this port. So a path is served only if its peer has been confirmed
+within 10 s, by an answer of the SA or by an echo. An echo costs the SA nothing, so it is tried first. Nothing is sent
+to a peer that nobody asked for: every echo begins with a lookup.
+
+An unanswered echo proves nothing, and the SA is asked next. What it says decides how later lookups go:
+
+- It has no path. Peers often leave together, so for a moment no lookup waits for an echo.
+- It gives the very same path. That peer is *mute*, as a switch is. Its lookups go straight to the SA from then on, and
+  it gets one echo each time for which nobody waits, in case it begins to answer.
+- Several peers in a row turn out to be mute. Then echoes do not work on this port, as with mlx4 under SR-IOV, and the
+  SA confirms everything. One echo is tried after a minute, and then ever more rarely.
 """
 
 from __future__ import annotations

@@ -68,6 +68,10 @@ UNKNOWN_SWITCH = Trouble(
     "the SA does not name this port's switch, so no table is shared",
     "with NVIDIA's SM, check sa_enhanced_trust_model; the port must also be a full member of some partition",
 )
+UNKNOWN_SIZE = Trouble(
+    "the SA does not give the subnet's size, so a table is fetched only after several hundred queries",
+    "make the switches full members of a partition that this port is in, as with ALL_SWITCHES=full",
+)
 
 
 @dataclass(slots=True)
@@ -100,6 +104,7 @@ class PathFinder:
         self._context = context
         self._life_s = life_s(context.options.route_timeout_s)
         self._sa = sa
+        self._size = size
         self._switch = switch
         self.confirmations = confirmations
         self.sharing = sharing
@@ -256,6 +261,8 @@ class PathFinder:
             yield POLICY
         if sharing != "no" and self._switch.lid is None and self._switch.first_try.is_set:
             yield UNKNOWN_SWITCH
+        elif self._switch.first_try.is_set and not (self._size.counted or self._size.highest_lid):
+            yield UNKNOWN_SIZE
 
     def put_to_sa(self, request: SaMad, terms: Terms) -> PendingLookup[SaMad]:
         """Put any request to the SA, without reading or updating the cache."""

@@ -38,8 +38,8 @@ from acmd.lookup.pending import PendingLookup, PendingLookups
 from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.paths.answers import Answers
 from acmd.paths.keys import SA_AGE_S, PathKey
-from acmd.wire.ib import NO_GID, PREFIX
-from acmd.wire.path import PathRecord, sl_of
+from acmd.wire.ib import NO_GID
+from acmd.wire.path import is_routed, sl_of
 from acmd.wire.question import Step
 from acmd.wire.sa import demanding_sl
 
@@ -86,11 +86,15 @@ class QosPolicy:
         """Renew the verdict, unless it is current. `key` is a path that a client wants, so its query is not wasted."""
         return self._tests.join(None, partial(self._find_out, asker, key))
 
+    @property
+    def _is_due(self) -> bool:
+        return self._sa.state is SaState.UP and not self.is_current(trio.current_time())
+
     async def _find_out(self, asker: Process, key: PathKey | None) -> None:
         await self._sa.known()
-        if not (self._sa.qos or self.is_current(trio.current_time())):
+        if self._is_due and not self._sa.qos:
             await self._sa.probe(asker)
-        if self._sa.state is SaState.UP and not self.is_current(trio.current_time()):
+        if self._is_due and self._sa.qos:
             with suppress(SaUnavailable):
                 async with self._sa.turn(Turn(URGENT)):
                     await self._test(asker, key)
@@ -103,8 +107,8 @@ class QosPolicy:
             if port.gid_with_guid(key.dgid) or port.owns_lid(key.dlid):
                 continue
             answer = await self._answer(key, asker, is_wanted=key is wanted)
-            if answer and answer.dgid[PREFIX] == answer.sgid[PREFIX]:
-                sl = answer.sl ^ _OTHER_SL
+            if answer and not is_routed(answer):
+                sl = sl_of(answer) ^ _OTHER_SL
                 reply = await self._sa.ask_now(demanding_sl(key.query, answer, sl), asker)
                 if not reply.status and sl_of(reply.data) == sl:
                     self._conclude(Verdict.NO_POLICY, begun + _LIFE_S)
@@ -113,7 +117,7 @@ class QosPolicy:
                 return
         self._conclude(Verdict.UNTESTED, trio.current_time() + _NEXT_TRY_S)
 
-    async def _answer(self, key: PathKey, asker: Process, *, is_wanted: bool) -> PathRecord | None:
+    async def _answer(self, key: PathKey, asker: Process, *, is_wanted: bool) -> bytes | None:
         try:
             path = await (self._answers.refresh if is_wanted else self._answers.ask_now)(key, asker)
         except SaUnavailable:
@@ -121,7 +125,7 @@ class QosPolicy:
         except ResolveError:
             return None
         self._tests.running[None].has_uncounted_query |= is_wanted
-        return PathRecord.decode(path) if path else None
+        return path
 
     def _conclude(self, result: Verdict, until: float) -> None:
         last = self._result

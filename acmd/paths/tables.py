@@ -29,7 +29,7 @@ from acmd.paths.qos import QosPolicy
 from acmd.paths.sharing import Exchange, Sharing
 from acmd.paths.table import Table
 from acmd.wire.ib import LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
-from acmd.wire.path import DGID, SGID, dlid_of
+from acmd.wire.path import DGID, dlid_of, is_routed
 from acmd.wire.question import Step
 from acmd.wire.sa import PROBE
 from acmd.wire.text import Trouble
@@ -131,8 +131,8 @@ class Tables:
         return burst.wait_over if burst.rule.state is State.FETCHING else None
 
     def note_answer(self, burst: OpenBurst | None, path: bytes, now: float) -> None:
-        if self._prefix == LINK_LOCAL_PREFIX:
-            self._prefix = path[SGID][PREFIX]
+        if self._prefix == LINK_LOCAL_PREFIX and not is_routed(path):
+            self._prefix = path[DGID][PREFIX]
         if burst is None or dlid_of(path) == self._port.lid:
             return
         if path[DGID] not in burst.answers:

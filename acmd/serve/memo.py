@@ -1,6 +1,10 @@
 """Encoded replies to recent requests, so that a repeated request costs one dictionary lookup.
 
-The memo is derived state only. Any invalidation empties it, and a reply leaves it when its confirmation runs out.
+Decoding a request and attempting it takes Python many times as long as ibacm needs for a whole hit. So a server first
+looks the request's bytes up here. The memo is derived state only, and can be emptied at any time. Two rules keep it
+right: any invalidation anywhere empties all of it, and each reply leaves it when its answer's `repeat_until` comes.
+
+A hit must not even read the clock or touch a counter. So replies leave in groups, and are counted in batches.
 """
 
 from __future__ import annotations

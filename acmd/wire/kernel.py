@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from struct import Struct
 from typing import NamedTuple
 
 from construct import Bytes, Int8un, Int16un, Int32un
@@ -34,10 +33,8 @@ _SIZES = {_SERVICE_ID: 8, _DGID: 16, _SGID: 16, _TCLASS: 1, _PKEY: 2, _QOS_CLASS
 _FLAGS_BY_USE = {0: FOR_CONNECTION, 1: FOR_DATAGRAMS, 2: FOR_CONNECTION}
 _PADDING = RESOLVE_HEADER.span("padding")  # which the kernel does not clear
 _BEFORE_PADDING = slice(HEADER.size, HEADER.size + _PADDING.start)
-# rdma_cm's requests begin with these two attributes, and all else in them takes few values.
+# rdma_cm's requests begin with the service ID.
 _SERVICE_HEAD = attribute(_SERVICE_ID | _MANDATORY, bytes(8))[:4]
-_DGID_HEAD = attribute(_DGID | _MANDATORY, NO_GID)[:4]
-_USUAL_START = Struct(f"={SEQUENCE.start}s8x{_PADDING.start}s2x4sQ4s16s")
 _SERVICE_AT = HEADER.size + RESOLVE_HEADER.size
 _AFTER_SERVICE = _SERVICE_AT + len(_SERVICE_HEAD) + 8
 
@@ -88,26 +85,8 @@ def _decode_resolve(payload: bytes) -> PathWanted:
     return PathWanted(question, _FLAGS_BY_USE[header.path_use])
 
 
-@lru_cache(maxsize=64)
-def _decode_shared_part(head: bytes, header: bytes, last_attributes: bytes) -> PathWanted | GidWanted | None:
-    blanks = _USUAL_START.pack(head, header, _SERVICE_HEAD, 0, _DGID_HEAD, NO_GID)
-    return _decode(blanks + last_attributes)
-
-
 def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
     """The kernel sends each request in a datagram of its own. Any other message gives None."""
-    if len(datagram) >= _USUAL_START.size:
-        head, header, service_head, service_id, dgid_head, dgid = _USUAL_START.unpack_from(datagram)
-        if service_head == _SERVICE_HEAD and dgid_head == _DGID_HEAD:
-            shared = _decode_shared_part(head, header, datagram[_USUAL_START.size :])
-            if isinstance(shared, PathWanted):
-                _, _, sgid, _, _, _, pkey, (_, qos_class, traffic_class), port = shared.question
-                qos = Qos(service_id, qos_class, traffic_class)
-                return PathWanted(Question(None, None, sgid, dgid, 0, 0, pkey, qos, port), shared.flags)
-    return _decode(datagram)
-
-
-def _decode(datagram: bytes) -> PathWanted | GidWanted | None:
     try:
         message = message_at(datagram)
     except Malformed:

@@ -142,6 +142,11 @@ def pkey_of(path: bytes) -> int:
     return int.from_bytes(path[PKEY], "big")
 
 
+def is_routed(path: bytes) -> bool:
+    """Whether the path leaves the subnet. The SA gives such a path the highest hop limit there is."""
+    return path[HOP_LIMIT] == 0xFF
+
+
 def pkeys_in(records: bytes) -> set[int]:
     """The P_Keys that occur in a whole table."""
     pairs = set(zip(records[PKEY.start :: RECORD.size], records[PKEY.start + 1 :: RECORD.size], strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
 
 from acmd.wire.format import Format, Malformed
-from acmd.wire.path import COUNT_BIT, MASK_BITS, PathRecord
+from acmd.wire.path import COUNT_BIT, MASK_BITS, PathRecord, dlid_of, slid_of
 from acmd.wire.question import NO_QOS, Qos
 
 MAD_SIZE = 256
@@ -147,9 +147,9 @@ def path_query(ends: PathRecord, qos: Qos = NO_QOS, method: Method = Method.GET)
     return SaMad(method, Attribute.PATH_RECORD, record.encode(), mask)
 
 
-def demanding_sl(query: SaMad, answer: PathRecord, sl: int) -> SaMad:
+def demanding_sl(query: SaMad, answer: bytes, sl: int) -> SaMad:
     """The path query again, but for this SL only. It names both LIDs, or under LMC the SA would try each pair."""
-    record = PathRecord.decode(query.data)._replace(dlid=answer.dlid, slid=answer.slid, sl=sl)
+    record = PathRecord.decode(query.data)._replace(dlid=dlid_of(answer), slid=slid_of(answer), sl=sl)
     return query._replace(data=record.encode(), mask=query.mask | record.mask | MASK_BITS["sl"])
 
 

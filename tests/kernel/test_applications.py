@@ -25,30 +25,29 @@ def service_id(query: PathQuery) -> int:
     return int(query.record[:16], 16)
 
 
-@pytest.fixture(params=[False, True], ids=["qos-off", "qos-on"])
-def qos(request, subnet, running) -> bool:
-    if request.param:
-        subnet.set_sa(qos=True)
-        running.forget()
-        subnet.take_path_queries()
+@pytest.fixture(params=[False, True], ids=["no-policy", "policy"])
+def policy(request, subnet, running) -> bool:
+    subnet.set_sa(qos=True, policy=request.param)
+    running.forget()
+    subnet.take_path_queries()
     return request.param
 
 
 @pytest.fixture
-def run_twice(subnet, qos) -> Callable[..., None]:
+def run_twice(subnet, policy) -> Callable[..., None]:
     def run_twice(run: Callable[[], object], server: Port = PEER) -> None:
         run()
         first = subnet.take_path_queries()
         assert {query.asker for query in first} == {"acmd"}
         # See inside/sa.py. These SLs show that the node's connections were made with acmd's paths.
-        given = {8 + service_id(query) % 8 if qos else SL_FROM_ACMD for query in first}
+        given = {8 + service_id(query) % 8 if policy else SL_FROM_ACMD for query in first}
         sent = [each for each in subnet.take_packets("rc") if (each.slid, each.dlid) == (FIRST.lid, server.lid)]
         assert given & {each.sl for each in sent if each.taken}
 
         run()
-        # Under QoS, a server that listens on a new ephemeral port is a new service, whose path may differ.
+        # Under a policy, a server that listens on a new ephemeral port is a new service, whose path may differ.
         for query in subnet.take_path_queries():
-            assert qos and query.asker == "acmd"
+            assert policy and query.asker == "acmd"
             assert service_id(query) & 0xFFFF >= FIRST_EPHEMERAL_PORT
             assert service_id(query) not in map(service_id, first)
 

@@ -3,10 +3,12 @@
 import errno
 import json
 import re
+from contextlib import closing
 
 import pytest
 
 from tests.kernel.clients import path_request
+from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND, SL_FROM_KERNEL_QUERY, Event, PathQuery, Port
 from tests.kernel.timing import RouteTimer
 
@@ -66,8 +68,8 @@ def test_the_port_and_the_partition_are_honoured(running, kernel):
             assert route.leads(source, PEER) and route.pkey == pkey
 
 
-def test_under_qos_librdmacm_is_sent_to_the_kernel_and_each_service_gets_its_sl(subnet, running, program):
-    subnet.set_sa(qos=True)
+def test_under_a_policy_librdmacm_is_sent_to_the_kernel_and_each_service_gets_its_sl(subnet, running, program):
+    subnet.set_sa(qos=True, policy=True)
     running.forget()
     assert program.getaddrinfo(PEER.ipv4).errno == errno.ENODATA
     for port in (1, 2, 3, 1):
@@ -76,7 +78,18 @@ def test_under_qos_librdmacm_is_sent_to_the_kernel_and_each_service_gets_its_sl(
     assert "kernel" not in askers(subnet, PEER)
 
 
-def test_under_qos_the_sa_gets_the_question_that_the_kernel_would_have_put(subnet, service, kernel):
+def test_with_qos_on_and_no_policy_one_path_serves_librdmacm_ipoib_and_every_service(guest, subnet, running, program):
+    subnet.set_sa(qos=True)
+    running.forget()
+    for port in (1, 2, 3):
+        assert program.route(PEER.ipv4, port).leads(FIRST, PEER)
+    assert askers(subnet, PEER) == ["acmd"]
+    before = running.command("status")["kernel"]
+    assert program.route(PEER.ipv4, 4).leads(FIRST, PEER)
+    assert running.command("status")["kernel"] == before, "librdmacm must be served on its socket"
+
+
+def test_under_a_policy_the_sa_gets_the_question_that_the_kernel_would_have_put(subnet, service, kernel):
     def ask_each_way(asker: str) -> list[tuple[int, int, bytes]]:
         routes = [kernel.route(PEER.ipv4), kernel.route(PEER.ipv6), kernel.route_ib(PEER, service=7472)]
         # IPoIB asks too, with no service ID.
@@ -85,7 +98,7 @@ def test_under_qos_the_sa_gets_the_question_that_the_kernel_would_have_put(subne
         return [(route.sl, *without_source_lid(query)) for route, query in zip(routes, queries, strict=True)]
 
     # Only with IPv4 does the kernel name a QoS class, which is 0.
-    subnet.set_sa(qos=True, class_sl=3)
+    subnet.set_sa(qos=True, policy=True, class_sl=3)
     without_acmd = ask_each_way("kernel")
     assert [sl for sl, _, _ in without_acmd] == [3, 8 + 7471 % 8, 8 + 7472 % 8]
     service.start()
@@ -135,6 +148,62 @@ def test_the_kernels_timeout_is_put_back_after_a_stop_or_a_crash(guest, subnet, 
     assert timer.result().found == 1
     running.wait_for_successor(pid)
     assert time_that_the_kernel_waits(guest, running, kernel) == pytest.approx(KERNEL_TIMEOUT_S, abs=0.3)
+
+
+def hold_a_route(guest, subnet, kernel, held_s: float) -> RouteTimer:
+    """Returns once acmd has held the route for that long. The SA answers any later query at once."""
+    timer = RouteTimer(guest, Port(10).gid, 1, kernel_only=True, timeout_ms=5000)
+    subnet.set_sa(delay_s=0.1)
+    assert kernel.route_ib(PEER).leads(FIRST, PEER)
+    subnet.set_sa(delay_s=0, ignore=["acmd"])
+    timer.go()
+    guest.sleep(held_s)
+    return timer
+
+
+HELD_S = 4
+LEASE_S = 3  # After acmd's end, nothing waits longer than the longest hold and this.
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_daemon_that_dies_or_hangs_outside_systemd_leaves_no_long_wait(guest, subnet, kernel, cleanup, signal):
+    daemon = cleanup.enter_context(closing(Program(guest, "acmd -P")))
+    cleanup.callback(guest.run, f"kill -KILL {daemon.pid} || true; rm -f /run/acmd.sock; acmd --restore-kernel-timeout")
+    guest.wait_until(lambda: guest.succeeds(f"ib_acme -f g -s {FIRST.gid} -d {OTHER_PEER.gid}"), 30)
+    timer = hold_a_route(guest, subnet, kernel, HELD_S)
+    guest.run(f"kill -{signal} {daemon.pid}")
+    later = kernel.route_ib(Port(11))
+    held = timer.result()
+    assert held.found == 1 and HELD_S < held.seconds < HELD_S + LEASE_S
+    assert later.leads(FIRST, Port(11), SL_FROM_KERNEL_QUERY) and later.seconds < HELD_S + LEASE_S
+
+
+def test_a_crash_after_a_held_program_has_left_leaves_no_long_wait(guest, subnet, running, kernel):
+    """The kernel sets its timer only while a request waits. One that is cancelled must not leave it far ahead."""
+    pid = running.pid
+    guest.run(f"kill -KILL {hold_a_route(guest, subnet, kernel, HELD_S).pid}")
+    guest.sleep(5)
+    subnet.set_sa(ignore=[])
+    guest.run("systemctl kill --signal KILL acmd")
+    route = kernel.route_ib(Port(11))
+    assert (route.errno, route.dlid) == (0, 11) and route.seconds < HELD_S + LEASE_S
+    running.wait_for_successor(pid)
+
+
+def test_120_routes_behind_anothers_queue_take_3_s_and_let_a_mount_through(guest, subnet, running, kernel):
+    """The subnet is so large that no table comes to help."""
+    subnet.set_sa(qos=True, ports=40_000)
+    running.forget()
+    running.shared = False
+    timer = RouteTimer(guest, Port(100).gid, 120, kernel_only=True)
+    subnet.set_sa(delay_s=0.25)
+    timer.go()
+    guest.sleep(0.3)
+    beside = kernel.route_ib(Port(20))
+    routes = timer.result()
+    print(f"120 routes: {routes}\nanother program's route: {beside.seconds} s")
+    assert routes.found == 120 and routes.seconds <= 3
+    assert beside.leads(FIRST, Port(20)) and beside.seconds <= 3
 
 
 def test_a_burst_of_16000_requests_loses_none(guest, subnet, running, kernel):

@@ -4,7 +4,6 @@ import random
 import shlex
 from contextlib import closing
 
-from acmd.paths.burst import PAUSE_S
 from tests.kernel.clients import GroupMember
 from tests.kernel.guest import Program
 from tests.kernel.service import PeerDaemon
@@ -49,36 +48,29 @@ def test_two_daemons_resolve_each_others_names(guest, running, cleanup):
     assert PEER.device in str(peer.command("status"))
 
 
-def test_a_table_goes_from_one_daemon_to_another(guest, subnet, running, cleanup):
-    """A listener needs sixteen tables. Fifteen are copies of the peer's packets, sent on under other LIDs."""
+def test_a_table_goes_from_one_daemon_to_another_by_unicast(guest, subnet, running, cleanup):
     running.shared = False  # It takes the subnet for a larger one from here on.
-    subnet.set_sa(ports=600, mtu_code=5, delay_s=0.1)
+    subnet.set_sa(ports=600, qos=True)
+    running.forget()
     peer = cleanup.enter_context(closing(PeerDaemon(guest, PEER)))
-    copier = cleanup.enter_context(closing(GroupMember(guest, OTHER_PEER)))
-    copier.join(SHARING_GROUP)
+    bystander = cleanup.enter_context(closing(GroupMember(guest, OTHER_PEER)))
+    bystander.join(SHARING_GROUP)
     guest.wait_until(lambda: {FIRST.lid, PEER.lid} <= set(subnet.members()[SHARING_GROUP]))
 
     def look_up(port, lids):
         return f"ib_acme -f l -s {port.lid} -d '[{lids}]'"
 
-    guest.sleep(PAUSE_S)  # The burst of the start-up ends, whose answers had another MTU.
-    # Two answers make the node listen. Misses for absent ports then keep its burst going, and count towards no table.
-    guest.run(look_up(FIRST, "500-501"))
+    # Two slow answers make the node listen. Misses for absent ports then keep its burst going, and bring no table.
+    subnet.set_sa(delay_s=0.1)
+    guest.run(look_up(FIRST, "500-502"))
     misses = f"for lid in $(seq 5000 5060); do ib_acme -f l -s {FIRST.lid} -d $lid; sleep 1; done"
     cleanup.callback(Program(guest, f"sh -c {shlex.quote(misses)} >/dev/null").close)
-    guest.run(peer.beside(look_up(PEER, "10-30")))
-    guest.wait_until(lambda: peer.command("status")["ports"][0]["sa_counters"]["tables_shared"] == 1)
-    announcement, *parts = copier.receive()
-    assert len(announcement) < 256 and [len(part) for part in parts] == [2048] * 3
-    for lid in range(700, 715):
-        subnet.change_port(OTHER_PEER, quietly=True, lid=lid)
-        for part in parts:
-            copier.send(SHARING_GROUP, part)
-        copier.receive()
+    guest.run(peer.beside(look_up(PEER, "10-40")))
+    guest.wait_until(lambda: running.command("status")["ports"][0]["sa_counters"]["shared_tables_used"] == 1)
+    assert peer.command("status")["ports"][0]["sa_counters"]["tables_shared"] == 1
+    announcements = bystander.receive()
+    assert announcements and all(len(packet) < 64 for packet in announcements)
 
-    guest.run(look_up(FIRST, "502-505"))
-    history = guest.call("exchange", "/run/acmd.sock", '{"command": "history"}')
-    assert "using 599 paths from other ports' tables" in history, history
     path = running.command("resolve", dest=SECOND.gid, source=FIRST.gid)["path"]
     assert (path["origin"], path["confirmed_by"], path["dlid"]) == ("shared table", "echo", SECOND.lid)
-    assert all(query.dlid for query in subnet.take_path_queries())  # The node has asked for no table.
+    assert [query.slid for query in subnet.take_path_queries() if not query.dlid] == [PEER.lid]  # the only table

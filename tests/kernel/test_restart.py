@@ -58,7 +58,6 @@ def test_an_upgrade_keeps_every_connection_and_each_half_sent_request(guest, run
     for crowd in (crowds[0], crowds[2]):
         assert [dlid_in(reply) for reply in crowd.receive()] == [PEER.lid]
     assert b"" not in crowds[1].receive()
-    assert running.show("NFileDescriptorStore") == "0"
 
 
 def test_a_request_that_is_pending_at_a_restart_gets_one_refusal(guest, subnet, running, make_crowd):

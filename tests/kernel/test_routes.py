@@ -197,7 +197,8 @@ def neighbour_table_overflows(guest):
 @pytest.mark.usefixtures("getaddrinfo_paths")
 def test_more_live_addresses_than_the_neighbour_table_holds(guest, program, cleanup):
     limit = "/proc/sys/net/ipv4/neigh/default/gc_thresh3"
-    assert guest.run(f"cat {limit}") == "1024"
+    cleanup.callback(guest.run, f"echo {guest.run(f'cat {limit}')} >{limit}")
+    guest.run(f"echo 1024 >{limit}")
     guest.run(f"ip route add 10.40.0.0/16 dev {ONE}; {PEER.ip} route add local 10.40.0.0/16 dev {PEER.interface}")
     overflows = neighbour_table_overflows(guest)
     asking = "for a in $(seq 6); do for b in $(seq 200); do echo info 10.40.$a.$b; done; done | rdma_program"
@@ -212,6 +213,5 @@ def test_more_live_addresses_than_the_neighbour_table_holds(guest, program, clea
     hardware = hardware_address(guest, PEER)
     filling = f"for b in $(seq 30); do echo neighbour add 10.40.9.$b lladdr {hardware} dev {ONE} nud reachable; done"
     guest.run(f"{filling} | ip -batch -; echo 32 >{limit}")
-    cleanup.callback(guest.run, f"echo 1024 >{limit}")
     assert "raise net.ipv4.neigh.default.gc_thresh3" in guest.run("acmctl resolve 10.40.8.1", check=False)
     assert guest.run("ip -4 neighbour show nud reachable | wc -l") == "30"

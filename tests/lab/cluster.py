@@ -9,8 +9,6 @@ from __future__ import annotations
 import random
 import re
 import socket
-import struct
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -27,13 +25,16 @@ from tests.lab.fabric.faults import GET
 from tests.lab.fabric.frames import DATAGRAM_HEADER, GSI_QKEY, MULTICAST_QPN
 from tests.lab.fabric.kernels import FULL_MEMBER
 from tests.lab.fabric.nodes import node_name
-from tests.lab.fabric.port import PORTS_PER_ADAPTER, Event
+from tests.lab.fabric.port import PORTS_PER_ADAPTER
 from tests.lab.fabric.subnet import Fabric
 from tests.lab.waiting import wait_for
 
 SLOWER = 10
-CROWDED_S = 0.006 * SLOWER  # acmd takes an SA that needs over 5 ms for a crowded one.
-ANSWERS_TO_LISTEN = 2
+CROWDED_S = 0.021 * SLOWER  # acmd takes an SA that needs over 20 ms for a crowded one.
+ANSWERS_TO_LISTEN = 3  # The first may go to the QoS verdict.
+# Within so many further answers some port of each switch fetches. They are slowed a little, so that its table comes.
+ANSWERS_TO_FETCH = 14
+SLOWED_S = 0.03
 EPHEMERAL_PORTS = range(32768, 61000)
 BINDINGS = (), WITHOUT_PYVERBS
 MAGIC = b"acmd"
@@ -56,13 +57,14 @@ class Difference(NamedTuple):
 class Cluster:
     """The ports of `nodes`, dealt out to the daemons in turn. Nodes ask as the kernel's rdma_cm does for an MPI job."""
 
-    def __init__(self, fabric: Fabric, nodes: Sequence[int], pkey: int = 0xFFFF, bindings: Sequence = BINDINGS) -> None:
+    def __init__(
+        self, fabric: Fabric, nodes: Sequence[int], pkey: int = 0xFFFF, bindings: Sequence = BINDINGS, options: str = ""
+    ) -> None:
         self.fabric = fabric
         self.nodes = nodes
         self.pkey = pkey
         self.answers: list[Answer] = []
         self.daemons: dict[int, Daemon] = {}  # by node
-        self._begun_at = time.time()
         self._random = random.Random(1)
         self._stack = ExitStack()
         for index, binding in enumerate(bindings):
@@ -70,6 +72,7 @@ class Cluster:
             host = fabric.host(first)
             for adapter, at in enumerate(range(0, len(others), PORTS_PER_ADAPTER), 1):
                 host.plug(adapter, *others[at : at + PORTS_PER_ADAPTER])
+            (host.etc / "ibacm_opts.cfg").write_text(options)
             self.daemons |= dict.fromkeys(own, Daemon(host, (f"LAB_SLOWER={SLOWER}", *binding, *ACMD)))
         for daemon in set(self.daemons.values()):
             daemon.wait_until(listens)
@@ -88,10 +91,10 @@ class Cluster:
 
     # ---- Lookups ----
 
-    def ask(self, nodes: Sequence[int], peers: Iterable[int], tcp_port: int = 0) -> None:
-        """All these nodes ask for one peer after another, in step. A peer's port is ephemeral unless it is given."""
+    def ask(self, nodes: Sequence[int], peers: Iterable[int], ports: Sequence[int] = EPHEMERAL_PORTS) -> None:
+        """All these nodes ask for one peer after another, in step. Each peer listens on one of these TCP ports."""
         for peer in peers:
-            service = TCP_SERVICES + (tcp_port or self._random.choice(EPHEMERAL_PORTS))
+            service = TCP_SERVICES + self._random.choice(ports)
             gid = self.fabric.gid(peer).packed
             questions = {node: from_rdma_cm(self.fabric.gid(node).packed, gid, self.pkey, service) for node in nodes}
             for node, question in questions.items():
@@ -100,37 +103,30 @@ class Cluster:
                 reply = self._clients[node].receive()
                 self.answers.append(Answer(node, peer, question, reply.path and Record.parse(reply.entries[0][2])))
 
-    def begin(self, nodes: Sequence[int], peers: Sequence[int], tcp_port: int = 0) -> None:
-        """The nodes find the SA crowded, but have too few answers to fetch a table. `peers` must be none of them."""
+    def launch(
+        self,
+        nodes: Sequence[int],
+        peers: Sequence[int],
+        ports: Sequence[int] = EPHEMERAL_PORTS,
+        *,
+        listens: bool = True,
+    ) -> None:
+        """The nodes find the SA crowded, as if far more took part. `listens` says whether they should then share."""
+        others = [peer for peer in peers if peer not in nodes][:ANSWERS_TO_LISTEN]
+        rest = [peer for peer in peers if peer not in others]
         self.fabric.set_faults(delay_s=CROWDED_S)
-        self.ask(nodes, peers[:ANSWERS_TO_LISTEN], tcp_port)
-        self.fabric.set_faults()
-
-    def wait_until_listening(self, nodes: Iterable[int]) -> None:
-        for node in nodes:
+        self.ask(nodes, others, ports)
+        for node in nodes if listens else ():
             wait_for(lambda node=node: self.sharing_group(node), f"node {node} to listen for tables", PATIENCE_S)
-
-    def launch(self, early: Sequence[int], late: Sequence[int], peers: Sequence[int], tcp_port: int = 0) -> None:
-        """All begin together. The test then decides who fetches, since the early nodes finish before the late go on."""
-        self.begin([*early, *late], peers, tcp_port)
-        self.wait_until_listening([*early, *late])
-        self.ask(early, peers[ANSWERS_TO_LISTEN:], tcp_port)
-        self.ask(late, peers[ANSWERS_TO_LISTEN:], tcp_port)
+        self.fabric.set_faults(delay_s=SLOWED_S)
+        self.ask(nodes, rest[:ANSWERS_TO_FETCH], ports)
+        self.fabric.set_faults()
+        self.ask(nodes, rest[ANSWERS_TO_FETCH:], ports)
 
     def pause(self, seconds: float) -> None:
         """Let time pass between two jobs."""
         self.fabric.skip_time(seconds)
         wait_for(lambda: not any(map(self.sharing_group, self.nodes)), "the nodes to stop listening", PATIENCE_S)
-
-    def start_afresh(self) -> None:
-        """Have every port start again, as after an SM failover, and forget what has happened so far."""
-        self.answers.clear()
-        self._begun_at = time.time()
-        joins = {node: self.fabric.sent(node, "join") for node in self.nodes}
-        for port in self._ports.values():
-            port.raise_events(Event.CLIENT_REREGISTER)
-        for node in self.nodes:
-            wait_for(lambda node=node: self.fabric.sent(node, "join") > joins[node], f"node {node}", PATIENCE_S)
 
     # ---- What has happened ----
 
@@ -146,12 +142,12 @@ class Cluster:
             node
             for node, port in self._ports.items()
             for event in events[self.daemons[node]]
-            if event.kind == "event" and event.last_time >= self._begun_at
+            if event.kind == "event"
             if re.match(f"{port.device} port {port.number}: .*{pattern}", event.text)
         }
 
     def users(self) -> set[int]:
-        return self.reporting("using .* paths from other ports' tables")
+        return self.reporting("using .* paths from the table of another port")
 
     def differences(self, *, any_drawn_sl: bool = False) -> list[Difference]:
         """Put each question since the last call to the SA. With `any_drawn_sl`, any answer that it gives is right."""
@@ -178,28 +174,13 @@ def _differing(ours: Record | None, theirs: Record | None) -> dict[str, tuple[ob
 
 
 class Stranger:
-    """Sends tables of a test's own making to a listening node's group, from any LID. It shares no code with acmd."""
+    """Sends packets of a test's own making to a listening node's group, from any LID."""
 
-    HEADER = struct.Struct(">4sBBBBHH")  # magic, version, kind, SL, lifetime, part, parts
-    TOPIC = struct.Struct(">HBBBBQHB3x")  # P_Key, MTU, rate, LMC, absent fields, service, QoS class, traffic class
-    TABLE = 2
-    NO_QOS_FIELDS = 0b111
-    LIDS_PER_PART = 252
     NAME = node_name(99999)
 
     def __init__(self, cluster: Cluster, node: int) -> None:
-        model = cluster.answers[-1].path
         self._fabric = cluster.fabric
         self._group = cluster.sharing_group(node)
-        self._lifetime = model.lifetime & 0x3F
-        self._topic = self.TOPIC.pack(cluster.pkey, model.mtu & 0x3F, model.rate & 0x3F, 0, self.NO_QOS_FIELDS, 0, 0, 0)
-
-    def part(self, guids: Sequence[int], number: int = 0, parts: int = 1) -> bytes:
-        header = self.HEADER.pack(MAGIC, 1, self.TABLE, 0, self._lifetime, number, parts) + self._topic
-        return header + struct.pack(f">{len(guids)}Q", *guids)
-
-    def table(self, guid_by_lid: dict[int, int]) -> bytes:
-        return self.part([guid_by_lid.get(lid, 0) for lid in range(self.LIDS_PER_PART)])
 
     def send(self, lid: int, packets: Iterable[bytes]) -> None:
         """Returns once the wire has passed them on."""

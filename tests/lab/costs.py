@@ -1,6 +1,6 @@
 """Counting what acmd asks the SA, in a way that does not depend on the machine's speed.
 
-acmd resends a request after 0.2 s, and fetches its table later where the SA is slow. A busy machine would change every
+acmd resends a request after 0.2 s, and fetches its table sooner where the SA is slow. A busy machine would change every
 count, so a test that counts runs the daemon on a slow clock. `skip_time` moves that clock as it does any other.
 """
 
@@ -8,17 +8,12 @@ from tests.lab.client import QUERY_SA, lookup, path
 from tests.lab.daemons import ACMD, Daemon, start_acmd
 from tests.lab.fabric.host import Host
 
-# A port fetches its table after at least 4 of the SA's answers. If they come within 5 ms, it needs at most 8.
+# A port fetches its table after at least 4 of the SA's answers, and after at most two tables' worth of them.
 FEWEST_ANSWERS = 4
-QUICK_ANSWERS = 8
-LARGEST_WINDOW = 16  # So many further queries may be in flight by then, if several ranks ask.
+PATHS_PER_QUERY = 32
+FOR_THE_VERDICT = 2  # With QoS on, these queries find out whether there is a policy.
 # At this speed the SA always looks quick, and nothing times out until the test skips time.
 ALMOST_STOPPED = 1000
-
-
-def most_answers(ports: int) -> int:
-    """After how many answers a port has fetched its table, however slow they were."""
-    return FEWEST_ANSWERS + ports // 8
 
 
 def has_found_the_sa(host: Host) -> bool:
@@ -53,6 +48,7 @@ class Cost:
     def echoes(self) -> int:
         return self._since("echo")
 
-    def assert_one_table(self, most_queries: int = QUICK_ANSWERS) -> None:
+    def assert_one_table(self, further_queries: int = 0) -> None:
+        table_cost = self._host.fabric.highest_lid / PATHS_PER_QUERY
         assert self.tables == 1
-        assert FEWEST_ANSWERS <= self.queries <= most_queries
+        assert FEWEST_ANSWERS <= self.queries <= max(FEWEST_ANSWERS, table_cost) + table_cost + 1 + further_queries

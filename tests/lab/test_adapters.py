@@ -143,7 +143,7 @@ def test_a_failover_is_one_event_in_the_log_and_the_history(fabric):
 @pytest.fixture(params=["the SM's prefix", "fe80::"])
 def host_under_another_prefix(request, share_fabric):
     """Its port shows that prefix, and the SM's is not fe80::."""
-    host = share_fabric(64, opensm_options="subnet_prefix 0xfec0000000000001").host(1)
+    host = share_fabric(64, opensm_options="qos TRUE\nsubnet_prefix 0xfec0000000000001").host(1)
     if request.param == "fe80::":
         host.ports[0].gid = host.gid = node_gid(1)
         host.ports[0].write_sysfs()

@@ -10,7 +10,7 @@ import ipaddress
 import pytest
 
 from tests.lab.agreement import questions
-from tests.lab.agreement.configurations import CONFIGURATIONS, FIRST_PORT, QOS, TCP_SERVICES
+from tests.lab.agreement.configurations import CONFIGURATIONS, FIRST_PORT, TCP_SERVICES
 from tests.lab.agreement.questions import PATH_RECORD, Record
 from tests.lab.client import ACME_SOCKET, PATH, RDMACM_SOCKET, Client, dst, entry, src
 from tests.lab.costs import start_slowed
@@ -70,7 +70,7 @@ class Subnet:
         own_pkey = next(pkey for pkey in self.host.ports[0].pkeys if int(pkey, 16) | FULL_MEMBER == partition)
         return start_slowed(
             self.host,
-            f"support_ips_in_addr_cfg 1\n{self.configuration.acmd_options}",
+            "support_ips_in_addr_cfg 1",
             addresses=address_lines(OWN_IP, pkey=own_pkey),
             hosts="".join(f"{ip} {ipaddress.IPv6Address(gid)}\n" for gid, ip in self.ips.items()),
         )
@@ -123,7 +123,7 @@ def test_every_answer_is_the_sas_own(subnet, kind):
         answers += [(question, subnet.ask_acmd(client, kind, question)) for question in unreachable]
     assert "Traceback" not in daemon.output() + daemon.log()
 
-    if kind == "librdmacm" and QOS in configuration.subnet["opensm_options"] and not configuration.acmd_options:
+    if kind == "librdmacm" and configuration.refuses_another_sl:
         assert not any(ours for _, ours in answers), "librdmacm must be sent on to the kernel"
     else:
         wrong = [(ours, subnet.reference(asked)) for asked, ours in answers if not subnet.agrees(asked, ours)]

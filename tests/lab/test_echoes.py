@@ -9,7 +9,7 @@ import pytest
 from tests.lab.agreement.configurations import QOS, TCP_SERVICES, TORUS, policy, routed_by
 from tests.lab.client import Client, launch, lookup, lookups_in_turn, path, resolve
 from tests.lab.clock import hurried, pass_time, skip_time
-from tests.lab.costs import LARGEST_WINDOW, Cost, most_answers, start_slowed
+from tests.lab.costs import Cost, start_slowed
 from tests.lab.daemons import BIN, address_lines, has_joined, start_acmd
 from tests.lab.fabric.nodes import partition
 from tests.lab.fabric.topologies import fat_tree
@@ -128,7 +128,7 @@ def test_a_job_within_15_minutes_costs_the_sa_nothing_and_a_later_one_a_table(sh
     skip_time(60)
     cost = Cost(host)
     assert lookups_in_turn(host, BY_GID) == expected
-    cost.assert_one_table(most_answers(max(fabric.lids().values())))
+    cost.assert_one_table()
     assert cost.echoes == 0
 
 
@@ -178,7 +178,7 @@ def test_where_no_echo_is_answered_the_sa_confirms_for_the_cost_of_a_cold_launch
     skip_time(BOUND_S)
     cost = Cost(host)
     assert launch(host, BY_GID, 16) == true_paths(host, PEERS)
-    cost.assert_one_table(most_answers(max(fabric.lids().values())) + LARGEST_WINDOW)
+    cost.assert_one_table(further_queries=16)
     assert cost.echoes > 0
     assert UNANSWERED in (host.log_dir / "ibacm.log").read_text()
 

@@ -1,4 +1,4 @@
-"""With QoS on, a path may depend on the service ID. Only rdma_cm's ephemeral ports share a table."""
+"""Under a QoS policy a path may depend on the service ID. With QoS on and no policy, all is as with QoS off."""
 
 import random
 
@@ -8,8 +8,8 @@ from tests.lab.agreement.configurations import QOS, TCP_SERVICES, policy
 from tests.lab.agreement.questions import PATH_RECORD, Record, from_rdma_cm
 from tests.lab.client import PATH, Client, dst, entry, lookup, lookups_in_turn, path
 from tests.lab.clock import skip_time
-from tests.lab.costs import FEWEST_ANSWERS, QUICK_ANSWERS, Cost, start_slowed
-from tests.lab.daemons import BIN, has_joined, start_acmd
+from tests.lab.costs import FOR_THE_VERDICT, Cost, start_slowed
+from tests.lab.daemons import start_acmd
 from tests.lab.fabric.faults import GET
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import AS_AF_IB, ib_acme_path, librdmacm_path, true_path, true_paths
@@ -19,11 +19,9 @@ MESSAGES = 0x1060400
 OTHER = 0x1060401
 POLICY = f"qos-ulps\ndefault : 0\nany, service-id {STORAGE:#x} : 3\nany, service-id {MESSAGES:#x} : 5\nend-qos-ulps\n"
 PEERS = range(2, 33)
-LUSTRE_PORT = 988
+LUSTRE_PORT = 987
 LOW_EPHEMERAL = range(32768, 47000)
 HIGH_EPHEMERAL = range(47000, 61000)
-MOST_DRAWS = 3  # One check goes to a port at random. It is drawn again if it is the host's own.
-PAUSE_S = 5  # It ends a burst.
 
 
 @pytest.fixture
@@ -70,15 +68,26 @@ def test_a_service_on_a_fixed_port_earns_a_table_of_its_own(host):
         cost = Cost(host)
         answers = lookups_in_turn(host, [path(dgid=node, service_id=service) for node in PEERS])
         assert answers == true_paths(host, PEERS, service_id=service)
-        cost.assert_one_table()
+        cost.assert_one_table(FOR_THE_VERDICT)
 
 
-def test_a_false_declaration_is_found_out_and_reported(host):
-    start_acmd(host, "qos_refuse_librdmacm no", ready=has_joined)
-    services = [0, OTHER, STORAGE]
-    answers = lookups_in_turn(host, [path(dgid=2, service_id=service) for service in services])
-    assert answers == [true_path(host, 2, service_id=service) for service in services]
-    assert "qos_refuse_librdmacm" in host.run(BIN / "acmctl", "check").stdout
+def test_finding_the_policy_costs_one_line_in_the_sms_log_even_under_lmc(make_fabric):
+    fabric = make_fabric(PEERS[-1], opensm_options=QOS + "lmc 2", qos_policy=POLICY)
+    host = start_slowed(fabric.host(1)).host
+    before = len(fabric.sm_errors())
+    for node in (2, 3):
+        assert lookup(host, path(dgid=node, service_id=STORAGE)).sl == 3
+        skip_time(3600)
+    assert len(fabric.sm_errors()) == before + 1
+
+
+@pytest.mark.parametrize("port", [None, 6125], ids=["unix socket", "TCP"])
+def test_with_no_policy_librdmacm_is_served(share_fabric, port):
+    host = share_fabric(PEERS[-1], opensm_options=QOS).host(1)
+    start_acmd(host, f"server_mode loop\nserver_port {port}" if port else "", hosts=hosts_file([2]))
+    assert librdmacm_path(host, host.ip) == true_path(host, 1)
+    assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
+    assert librdmacm_path(host, node_gid(2), **AS_AF_IB) == true_path(host, 2)
 
 
 # ---- MPI jobs, whose ranks listen on ephemeral ports ----
@@ -102,51 +111,39 @@ def run_job(host, *port_ranges):
     return sls
 
 
-def with_a_rule_on(share_fabric, ports):
+def with_a_rule_on(share_fabric, ports, options=""):
     """A daemon on a subnet that gives these TCP ports SL 3, and another MTU, rate and packet lifetime."""
     rule = f"service-id: {TCP_SERVICES + ports[0]:#x}-{TCP_SERVICES + ports[-1]:#x}"
-    return start_slowed(share_fabric(64, opensm_options=QOS, qos_policy=policy(rule)).host(1))
+    return start_slowed(share_fabric(64, opensm_options=QOS, qos_policy=policy(rule)).host(1), options)
 
 
-def test_with_no_policy_580_peers_cost_one_table_and_a_later_job_only_its_checks(make_fabric):
+def test_with_no_policy_580_peers_cost_one_table_and_a_later_job_nothing(make_fabric):
     host = start_slowed(make_fabric(581, opensm_options=QOS).host(1)).host
     cost = Cost(host)
-    assert run_job(host, LOW_EPHEMERAL) == {0}
-    cost.assert_one_table(QUICK_ANSWERS + MOST_DRAWS)
+    assert run_job(host, range(1024, 61000)) == {0}
+    cost.assert_one_table(FOR_THE_VERDICT)
 
-    skip_time(PAUSE_S)
+    skip_time(600)
     cost = Cost(host)
+    assert run_job(host, [LUSTRE_PORT], HIGH_EPHEMERAL) == {0}
+    assert (cost.queries, cost.tables) == (0, 0)
+
+
+def test_a_rule_on_half_the_ephemeral_ports_is_never_missed(share_fabric):
+    host = with_a_rule_on(share_fabric, LOW_EPHEMERAL).host
     assert run_job(host, HIGH_EPHEMERAL) == {0}
-    assert cost.tables == 0
-    assert FEWEST_ANSWERS + 1 <= cost.queries <= FEWEST_ANSWERS + MOST_DRAWS
+    assert run_job(host, LOW_EPHEMERAL, HIGH_EPHEMERAL) == {3, 0}
 
 
-def test_a_rule_on_lustres_port_is_kept_apart_from_the_ephemeral_ports(share_fabric):
-    host = with_a_rule_on(share_fabric, [LUSTRE_PORT]).host
+def test_a_declared_rule_on_lustres_port_is_kept_apart_from_the_ephemeral_ports(share_fabric):
+    host = with_a_rule_on(share_fabric, [LUSTRE_PORT], "share_tables always").host
     assert run_job(host, HIGH_EPHEMERAL) == {0}
     assert run_job(host, [LUSTRE_PORT], LOW_EPHEMERAL) == {3, 0}
     assert host.fabric.sent(1, "table") == 2
 
 
-def test_a_rule_on_all_tcp_ports_still_leaves_one_table(share_fabric):
-    host = with_a_rule_on(share_fabric, range(65536)).host
+def test_a_declared_rule_on_all_tcp_ports_leaves_one_table(share_fabric):
+    host = with_a_rule_on(share_fabric, range(65536), "share_tables always").host
     cost = Cost(host)
     assert run_job(host, LOW_EPHEMERAL, HIGH_EPHEMERAL) == {3}
-    cost.assert_one_table(QUICK_ANSWERS + MOST_DRAWS)
-
-
-def test_a_rule_on_half_the_ephemeral_ports_is_reported_and_each_is_asked_for(share_fabric):
-    """The ports are inside and outside the rule in turn, so that the checks are sure to meet both."""
-    daemon = with_a_rule_on(share_fabric, LOW_EPHEMERAL)
-    assert run_job(daemon.host, LOW_EPHEMERAL, HIGH_EPHEMERAL) == {3, 0}
-    assert "the SA gives ephemeral TCP ports different paths" in daemon.log()
-    skip_time(PAUSE_S)
-    assert run_job(daemon.host, HIGH_EPHEMERAL, LOW_EPHEMERAL) == {3, 0}
-    assert daemon.host.fabric.sent(1, "table") == 1
-
-
-def test_a_table_that_suited_one_job_is_checked_again_by_the_next(share_fabric):
-    host = with_a_rule_on(share_fabric, LOW_EPHEMERAL).host
-    assert run_job(host, HIGH_EPHEMERAL) == {0}
-    skip_time(PAUSE_S)
-    assert run_job(host, LOW_EPHEMERAL) == {3}
+    cost.assert_one_table(FOR_THE_VERDICT)

@@ -8,7 +8,7 @@ import pytest
 from tests.lab.agreement.configurations import QOS
 from tests.lab.client import dst, launch, lookup, lookups_in_turn, path
 from tests.lab.clock import skip_time
-from tests.lab.costs import LARGEST_WINDOW, QUICK_ANSWERS, Cost, most_answers, start_slowed
+from tests.lab.costs import FOR_THE_VERDICT, Cost, start_slowed
 from tests.lab.daemons import BIN, has_joined, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_ip, partition
 from tests.lab.programs import true_path, true_paths
@@ -26,14 +26,14 @@ def host(share_fabric):
     return share_fabric(PEERS[-1]).host(1)
 
 
-@pytest.mark.parametrize(("ranks", "most_queries"), [(1, QUICK_ANSWERS), (16, QUICK_ANSWERS + LARGEST_WINDOW)])
-def test_a_launch_on_2048_nodes_costs_one_table_and_48_mib(share_fabric, ranks, most_queries):
+@pytest.mark.parametrize("ranks", [1, 16])
+def test_a_launch_on_2048_nodes_costs_one_table_and_48_mib(share_fabric, ranks):
     host = share_fabric(2048).host(1)
     peers = range(2, 2049)
     daemon = start_slowed(host, hosts=hosts_file(peers))
     cost = Cost(host)
     assert launch(host, [dst(node_ip(node)) for node in peers], ranks) == true_paths(host, peers)
-    cost.assert_one_table(most_queries)
+    cost.assert_one_table(further_queries=ranks - 1)
     assert daemon.memory_mib() <= 48
 
 
@@ -66,7 +66,7 @@ def test_the_third_of_several_partitions_gets_a_table_and_leaves_opensms_log_alo
     cost = Cost(host)
     answers = lookups_in_turn(host, [path(dgid=node, pkey=0x8003) for node in PEERS])
     assert fabric.sm_errors() == errors
-    cost.assert_one_table(QUICK_ANSWERS + 1)  # One more checks the table.
+    cost.assert_one_table(FOR_THE_VERDICT)
     assert answers == true_paths(host, PEERS, pkey=0x8003)
     assert fabric.sm_errors() != errors, "saquery has just named the partition"
 
@@ -105,7 +105,7 @@ def test_a_lost_table_request_is_sent_again(host):
         skip_time(TABLE_RESEND_S)
         assert job.result() == true_paths(host, PEERS)
     assert cost.tables == 2
-    assert cost.queries <= QUICK_ANSWERS
+    assert cost.queries <= 8
 
 
 def test_an_sa_that_drops_every_table_is_asked_three_times_and_reported(host):
@@ -159,4 +159,4 @@ def test_when_all_peers_have_moved_a_table_finds_them(make_fabric):
     skip_time(10)
     cost = Cost(host)
     assert lookups_in_turn(host, BY_GID) == true_paths(host, PEERS)
-    cost.assert_one_table(most_answers(max(lids.values())))
+    cost.assert_one_table()

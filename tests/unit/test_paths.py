@@ -236,6 +236,14 @@ async def test_silent_sa(rig, autojump_clock):
     assert (await rig.resolve(by_gid(7))).dlid == rig.lid(7)
 
 
+async def test_sa_that_is_absent_at_the_start_is_waited_for_only_once(start, autojump_clock):
+    subnet = Subnet(8)
+    subnet.sa.silent = True
+    rig = await start(subnet=subnet, settle_s=0)
+    watch = Stopwatch()
+    assert (await rig.attempt(by_gid(5))).status is Status.ETIMEDOUT and watch.seconds == pytest.approx(6)
+
+
 async def test_loopback_needs_no_sa(start, autojump_clock):
     subnet = Subnet(8)
     subnet.sa.silent = True

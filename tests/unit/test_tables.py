@@ -230,7 +230,8 @@ async def test_size_comes_from_the_switch_or_is_taken_to_be_large(start, lmc, ig
     subnet = Subnet(582, lmc=lmc)
     subnet.sa.ignored = ignored
     rig = await start(subnet=subnet)
-    assert rig.daemon.node.directory.active[0].size.ports == ports
+    port = rig.daemon.node.directory.active[0]
+    assert port.size.ports == ports and ("subnet's size" in str(list(port.paths.launch_limits()))) == bool(ignored)
 
 
 @pytest.mark.parametrize(("fault", "requests"), [("refuse", 1), ("ignore", 3), ("cut", 1)])

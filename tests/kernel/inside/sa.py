@@ -1,10 +1,12 @@
 """usage: sa.py DEVICE
 
 The subnet administrator: a umad agent for ClassPortInfo, paths (single, or a table by RMPP) and multicast joins.
+All ports are on one switch, whose LinkRecords and SwitchInfoRecord it gives too.
 A port's usual LID is the last group of its GID.
 
 A path's SL says who asked for it: 1 for a single query from QP1, which is how the kernel asks, and 2 for
-acmd's own queue pair or its tables. With QoS on, the low three bits of the service ID are added to 8 instead.
+acmd's own queue pair or its tables. Under a QoS policy, the low three bits of the service ID are added to 8 instead.
+A query that demands another SL gets it, unless there is a policy.
 
 Each line of input is answered with one of JSON:
     take      gives the path queries seen since the last "take" or "reset"
@@ -29,6 +31,8 @@ GET_TABLE = 0x12
 DELETE = 0x15
 RESPONSES = {GET: 0x81, SET: 0x81, GET_TABLE: 0x92, DELETE: 0x95}
 CLASS_PORT_INFO = 0x01
+SWITCH_INFO_RECORD = 0x14
+LINK_RECORD = 0x20
 PATH_RECORD = 0x35
 MEMBER_RECORD = 0x38
 UNSUPPORTED = 0x000C
@@ -40,12 +44,15 @@ SA_HEADER = struct.Struct(">3xB12xH30xQ")  # method, attribute and component mas
 PATH = struct.Struct(">22sH16sHHI16s")
 MTU_RATE_LIFETIME = 0x84, 0x87, 0x8E
 
+SWITCH_LID = 0xB000
 QOS_CLASS_BIT = 1 << 14
+SL_BIT = 1 << 15
 DEFAULTS = {
     "ports": 200,
     "mtu_code": 4,  # of every path; the adapters have 5
     "qos": False,
-    "class_sl": None,  # with QoS, the SL for a query that names a QoS class, as OpenSM's `qos-class: 0-7` matches
+    "policy": False,  # It needs "qos".
+    "class_sl": None,  # with a policy, the SL for a query that names a QoS class, as OpenSM's `qos-class: 0-7` matches
     "ignore": [],  # the askers that get no path
     "delay_s": 0,  # for all but multicast groups, on which IPoIB depends
     "moved": {},  # the LID that a port has now, by its usual one
@@ -78,7 +85,7 @@ def pkey_in(question):
 
 
 def sl_for(asker, question, mask):
-    if not settings["qos"]:
+    if not settings["policy"]:
         return 1 if asker == "kernel" else 2
     if mask & QOS_CLASS_BIT and settings["class_sl"] is not None:
         return settings["class_sl"]
@@ -96,6 +103,9 @@ def answer_path(method, question, mask, qpn, slid):
     wanted = range(1, settings["ports"] + 1) if method == GET_TABLE and not dlid else [dlid]
     ports = [port for port in wanted if 0 < port <= settings["ports"] and port not in outside]
     sl = sl_for(asker, question, mask)
+    if mask & SL_BIT and sl != question[53] & 0xF:
+        ports = [] if settings["policy"] else ports
+        sl = question[53] & 0xF
     records = paths(question, ports, slid, sl, lids)
     return (0 if records or method == GET_TABLE else NO_RECORDS), records
 
@@ -124,6 +134,10 @@ def answer(mad, qpn, slid):
         outcome = answer_path(method, question, mask, qpn, slid)
     elif attribute == MEMBER_RECORD and method != GET_TABLE:
         outcome = answer_membership(method, question, slid)
+    elif attribute == LINK_RECORD:
+        outcome = 0, bytes(question[:2]) + struct.pack(">BBH", 1, 1, SWITCH_LID)
+    elif attribute == SWITCH_INFO_RECORD:
+        outcome = 0, struct.pack(">H8xH", SWITCH_LID, settings["ports"])
     elif attribute == CLASS_PORT_INFO:
         outcome = 0, struct.pack(">BBHI", 1, 2, 0x0200, settings["qos"] << 6 | 18)
     else:

@@ -55,7 +55,7 @@ end-qos-match-rules
 class Configuration:
     subnet: Mapping[str, object]  # the arguments of Fabric
     pkey: int = 0xFFFF
-    acmd_options: str = ""
+    refuses_another_sl: bool = False  # With QoS on, the SA does, so librdmacm is sent on to the kernel.
     aliases: bool = False  # some peers get alias GUIDs, which are asked for too
     far_gids: list[bytes] = field(default_factory=list)  # to ask for, in other subnets
     most_queries: int | None = None  # single ones, in two launches by address or GID
@@ -76,7 +76,7 @@ CONFIGURATIONS = {
         on(fat_tree(NODES, slow_every=7), "enable_quirks TRUE\nrouting_engine updn"), most_queries=64, varies="mtu"
     ),
     "LMC 2": Configuration(on(TREE, "lmc 2"), most_queries=64),
-    "SM at a high LID": Configuration(on(TREE, files={"guid2lid": guid2lid({0: 0xA000})}), most_queries=64),
+    "SM at a high LID": Configuration(on(TREE, files={"guid2lid": guid2lid({0: 0xA000})})),
     "tenant": Configuration(on(TREE, partitions=partition(BLUE, range(1, 65))), BLUE),
     "limited": Configuration(
         on(
@@ -86,21 +86,28 @@ CONFIGURATIONS = {
         ),
         BLUE,
     ),
-    "QoS, no policy": Configuration(on(TREE, QOS)),
-    "QoS, no policy, declared": Configuration(on(TREE, QOS), acmd_options="qos_refuse_librdmacm no", most_queries=96),
+    "QoS, no policy": Configuration(on(TREE, QOS), most_queries=64),
+    "two partitions with SLs": Configuration(
+        on(TREE, QOS, partitions="a=0x122, sl=1 : ALL_CAS=full;\nb=0x123, sl=2 : ALL_CAS=full;\n"),
+        BLUE,
+        most_queries=64,
+    ),
     "QoS by P_Key": Configuration(
-        on(TREE, QOS, partitions=partition(BLUE, range(NODES + 1)), qos_policy=policy("pkey: 0x123")), BLUE
+        on(TREE, QOS, partitions=partition(BLUE, range(NODES + 1)), qos_policy=policy("pkey: 0x123")),
+        BLUE,
+        refuses_another_sl=True,
     ),
     "QoS by service": Configuration(
         on(
             TREE,
             QOS,
             qos_policy=policy(f"service-id: {TCP_SERVICES + FIRST_PORT:#x}-{TCP_SERVICES + FIRST_PORT + 75:#x}"),
-        )
+        ),
+        refuses_another_sl=True,
     ),
     "lash": Configuration(on(TORUS, routed_by("lash")), varies="sl"),
-    "dfsssp": Configuration(on(TORUS, QOS + routed_by("dfsssp")), varies="sl"),
-    "nue": Configuration(on(TORUS, QOS + routed_by("nue") + "nue_max_num_vls 4"), varies="sl"),
+    "dfsssp": Configuration(on(TORUS, QOS + routed_by("dfsssp")), refuses_another_sl=True, varies="sl"),
+    "nue": Configuration(on(TORUS, QOS + routed_by("nue") + "nue_max_num_vls 4"), refuses_another_sl=True, varies="sl"),
     "torus-2QoS": Configuration(
         on(TORUS, QOS + routed_by("torus-2QoS") + "torus_config torus.conf", files={"torus.conf": TORUS_2QOS}),
         varies="sl",

@@ -163,9 +163,17 @@ class Fabric:
         """Base LID by node number, as OpenSM recorded it."""
         return {node: lids[0] for node, lids in self.lid_ranges().items()}
 
-    def lid_ranges(self) -> dict[int, range]:
+    def _lids_by_guid(self) -> dict[int, range]:
         rows = (line.split() for line in (self.root / "guid2lid").read_text().splitlines() if line)
-        by_guid = {int(guid, 16): range(int(first, 16), int(last, 16) + 1) for guid, first, last in rows}
+        return {int(guid, 16): range(int(first, 16), int(last, 16) + 1) for guid, first, last in rows}
+
+    @property
+    def highest_lid(self) -> int:
+        """Of any port, a switch's too."""
+        return max(lids[-1] for lids in self._lids_by_guid().values())
+
+    def lid_ranges(self) -> dict[int, range]:
+        by_guid = self._lids_by_guid()
         return {n: by_guid[port_guid(n)] for n in range(self.nodes + 1) if port_guid(n) in by_guid}
 
     def sm_errors(self) -> list[str]:

@@ -35,7 +35,12 @@ def _adapter(node: int, switch: str, port: int, speed: str = PLAIN_LINK, device:
 
 
 def fat_tree(
-    nodes: int, *, slow_every: int = 0, slow_uplinks: Collection[tuple[int, int]] = (), router: bool = False
+    nodes: int,
+    *,
+    hosts_per_leaf: int = HOSTS_PER_LEAF,
+    slow_every: int = 0,
+    slow_uplinks: Collection[tuple[int, int]] = (),
+    router: bool = False,
 ) -> str:
     """Two levels. With `slow_every`, links are fast but for that share of the nodes, of which a third are Tavors.
 
@@ -43,11 +48,11 @@ def fat_tree(
     """
     usual = FAST_LINK if slow_every or slow_uplinks else PLAIN_LINK
     uplinks = defaultdict(lambda: usual, dict.fromkeys(slow_uplinks, SLOWER_LINKS[0]))
-    leaves = range(nodes // HOSTS_PER_LEAF + 1)
+    leaves = range(nodes // hosts_per_leaf + 1)
     below_leaf: list[list[str]] = [[] for _ in leaves]
     records = []
     for node in range(nodes + 1):
-        leaf, place = divmod(node, HOSTS_PER_LEAF)
+        leaf, place = divmod(node, hosts_per_leaf)
         speed = usual
         device = CONNECTX_6
         if slow_every and node > 1 and node % slow_every == 0:
@@ -57,13 +62,13 @@ def fat_tree(
         below_leaf[leaf].append(_link(place + 1, node_name(node), 1, speed))
     for leaf in leaves:
         above = [
-            _link(HOSTS_PER_LEAF + 1 + spine, f"spine{spine}", leaf + 1, uplinks[leaf, spine])
+            _link(hosts_per_leaf + 1 + spine, f"spine{spine}", leaf + 1, uplinks[leaf, spine])
             for spine in range(SPINES)
         ]
-        records.append(_switch(f"leaf{leaf}", HOSTS_PER_LEAF + SPINES, below_leaf[leaf] + above))
+        records.append(_switch(f"leaf{leaf}", hosts_per_leaf + SPINES, below_leaf[leaf] + above))
     spare_port = len(leaves) + 1
     for spine in range(SPINES):
-        links = [_link(leaf + 1, f"leaf{leaf}", HOSTS_PER_LEAF + 1 + spine, uplinks[leaf, spine]) for leaf in leaves]
+        links = [_link(leaf + 1, f"leaf{leaf}", hosts_per_leaf + 1 + spine, uplinks[leaf, spine]) for leaf in leaves]
         if router and spine == 0:
             links.append(_link(spare_port, "router", 1, usual))
         records.append(_switch(f"spine{spine}", spare_port, links))
