@@ -134,8 +134,12 @@ class Pace:
         return math.inf if self.latency_s(now) > CROWDED_S else self._longest_queue_s()
 
     def resend_after_s(self, now: float, timeout_s: float) -> float:
-        """How long a request waits before it is sent again. `timeout_s` is the option `timeout`."""
-        return max(min(timeout_s, self._longest_queue_s() / 2), 3 * self.latency_s(now))
+        """How long a request waits before it is sent again. `timeout_s` is the option `timeout`.
+
+        Jitter adds up to half, and one resend must still go before our patience ends. Any sooner, and the resends into
+        somebody else's long queue would more than double what a job of a few peers costs the SA.
+        """
+        return max(min(timeout_s, self._longest_queue_s() / 1.5), 3 * self.latency_s(now))
 
     def resend_table_after_s(self, now: float) -> float:
         """A table also takes time to compute and to send, and later queries overtake it meanwhile."""

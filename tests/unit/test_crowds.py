@@ -162,6 +162,11 @@ def test_ordinary_job_is_not_much_worse_off_than_with_no_daemon(name):
     assert not day.missed_bounds, day
 
 
+def test_resends_into_a_long_queue_on_a_small_subnet_do_not_double_the_sas_time():
+    day = day_of(Workload(2048, (Job(2048, 4),), ipoib_peers=0, foreign_s=1.6))
+    assert day.ours.refusals and not day.missed_bounds
+
+
 def is_quick(work):
     return work.rails * sum(job.nodes * (job.peers + work.ipoib_peers) for job in work.jobs) < 25_000
 
