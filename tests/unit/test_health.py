@@ -257,7 +257,7 @@ async def test_status_history_and_metrics_show_overhearing(rig, acmctl, autojump
 
 
 @pytest.mark.parametrize(
-    ("ports", "options", "warns"), [(2000, "", True), (200, "", True), (200, "overhear_arp no", False), (8, "", False)]
+    ("ports", "options", "warns"), [(2000, "", True), (200, "", True), (200, "overhear_arp no", False), (4, "", False)]
 )
 async def test_doctor_gives_the_sysctl_under_linuxs_default_limits(
     start, acmctl, ports, options, warns, autojump_clock
