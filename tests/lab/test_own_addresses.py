@@ -59,14 +59,19 @@ def test_thousands_of_changes_that_overflow_netlink_are_all_found(shared_fabric)
     daemon = start_acmd(shared_fabric.host(1), hosts=HOSTS)
     host = daemon.host
     sources = [f"198.19.{n // 250}.{n % 250 + 1}" for n in range(3000)]
+
+    def has_overflowed():
+        return any(int(line.split()[8]) for line in host.run("cat", "/proc/net/netlink").stdout.splitlines()[1:])
+
     daemon.process.send_signal(signal.SIGSTOP)
-    for _ in range(8):  # noise, to overflow even a generous buffer
-        host.configure(*[f"address {verb} 198.19.255.1/32 dev ib0" for verb in ("add", "del")] * 500)
+    for _ in range(100):  # noise, of which the buffer holds tens of thousands of events
+        host.configure(*[f"route {verb} 198.19.255.1/32 dev ib0" for verb in ("add", "del")] * 2500)
+        if overflowed := has_overflowed():
+            break
     host.configure(*(f"address add {source}/32 dev ib0" for source in sources), f"address del {host.ip}/16 dev ib0")
-    drops = [int(line.split()[8]) for line in host.run("cat", "/proc/net/netlink").stdout.splitlines()[1:]]
     daemon.process.send_signal(signal.SIGCONT)
 
-    assert any(drops), "the test did not overflow the daemon's socket"
+    assert overflowed, "the test did not overflow the daemon's socket"
     becomes(lambda: paths_from(host, [sources[-1], host.ip]), [true_path(host, 2), None])
     assert set(paths_from(host, sources)) == {true_path(host, 2)}
 
