@@ -9,8 +9,9 @@ An interface is in one of two states:
 
     QUIET        Nothing of ours is in the table. It ends when the interface gains LAUNCH_NEIGHBOURS new IPv4
                  neighbours within LAUNCH_WITHIN_S, by asking or by being asked. A node in no job gains none.
-    OVERHEARING  Each new neighbour's block, which is its /24, gets empty entries. After OVERHEAR_S they are all
-                 swept out, and the interface is QUIET again. A launch that lasts longer is then detected anew.
+    OVERHEARING  Each new neighbour's block, which is its /24, gets empty entries, and the node keeps announcing itself.
+                 After OVERHEAR_S the entries are swept out, and the interface is QUIET again. A launch that lasts
+                 longer is then detected anew.
 
 The sweep is needed because RDMA uses an overheard entry without ever confirming it. If the address moved, its old
 owner would get the connections for as long as the entry lasted.
@@ -26,11 +27,14 @@ from enum import Enum, auto
 from acmd.wire.address import Address
 from acmd.wire.rtnetlink import InterfaceAddress, NeighbourTable
 
-# With 64, a large launch has sent too many broadcasts before it is noticed.
-LAUNCH_NEIGHBOURS = 16
+# With more, a launch whose nodes start over several seconds is noticed too late. Fewer gain nothing.
+LAUNCH_NEIGHBOURS = 8
 LAUNCH_WITHIN_S = 3.0
 # Nothing overheard may be used after 10 s, and the sweep itself takes time.
 OVERHEAR_S = 9.0
+# The least and the most time between two announcements. A peer that waits for this node then hears several within its
+# timeout of 2 s. With a fixed gap, the announcements that a full receive ring has dropped would collide again.
+ANNOUNCE_GAP_S = 0.25, 0.5
 BLOCK_SIZE = 256
 _LINUX_DEFAULT_LIMIT = 1024
 

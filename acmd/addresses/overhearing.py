@@ -4,9 +4,9 @@
 swept out. The kernel does the learning: acmd reads no packet, writes no hardware address and overwrites no entry,
 and the peers need no daemon. Two more things are done here.
 
-At the start, this node announces itself by asking for an address that nobody has. A node whose own requests have all
-been spared would otherwise never be overheard. The announcement also resolves every peer that waits for our ARP reply,
-which IPoIB cannot send before it has a path from the SA.
+This node announces itself, by asking for an address that nobody has. A node whose own requests have all been spared
+would otherwise never be overheard. An announcement also resolves every peer that waits for our ARP reply, which IPoIB
+cannot send before it has a path from the SA. In a large launch that takes seconds, so the announcements are repeated.
 
 An overheard entry is withdrawn at once if another address in its partition has the same GID. A host with two rails
 can send one rail's address from the other rail's port, and only a broadcast finds the port that answers for it.
@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import logging
 import math
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +24,16 @@ from dataclasses import dataclass
 
 import trio
 
-from acmd.addresses.launch import BLOCK_SIZE, OVERHEAR_S, LaunchRule, State, number_of, peers_in, room_in
+from acmd.addresses.launch import (
+    ANNOUNCE_GAP_S,
+    BLOCK_SIZE,
+    OVERHEAR_S,
+    LaunchRule,
+    State,
+    number_of,
+    peers_in,
+    room_in,
+)
 from acmd.base.containers import batches
 from acmd.base.tasks import Backlog, Signal
 from acmd.host.interfaces import DUMMY_IP, Interface, Neighbour, Network
@@ -149,22 +159,31 @@ class Overhearing:
         self.counts.launches += 1
         self.counts.began_at = trio.current_time()
         self._report(launch, f"many new neighbours at once, so ARP is overheard for {OVERHEAR_S:g} s")
-        if previous:  # Its sweep would take the new entries too.
-            await previous.swept.wait()
-        with _logging_failure(f"overhear ARP on {name}"):
-            await self._overhear(launch)
-        while trio.current_time() < launch.sweep_at:  # After a failure, the next attempt must not come at once.
-            await self._wait_for_work(launch)
+        async with trio.open_nursery() as announcer:
+            with _logging_failure(f"overhear ARP on {name}"):
+                await self._network.announce(launch.interface.ifindex)
+                announcer.start_soon(self._keep_announcing, launch.interface)
+                await self._overhear(launch, previous)
+            while trio.current_time() < launch.sweep_at:  # After a failure, the next attempt must not come at once.
+                await self._wait_for_work(launch)
+            announcer.cancel_scope.cancel()
         launch.rule.end()
         with _logging_failure(f"withdraw acmd's neighbour entries on {name}"):
             await self._withdraw(launch, launch.ips)
         launch.swept.set()
-        if self._launches[launch.interface.ifindex] is launch:
+        if self._launches.get(launch.interface.ifindex) is launch:
             del self._launches[launch.interface.ifindex]
         self._report(launch, _outcome(launch.counts))
 
-    async def _overhear(self, launch: _Launch) -> None:
-        await self._network.announce(launch.interface.ifindex)
+    async def _keep_announcing(self, interface: Interface) -> None:
+        with _logging_failure(f"announce this node on {interface.name}"):
+            while True:
+                await trio.sleep(random.uniform(*ANNOUNCE_GAP_S))
+                await self._network.announce(interface.ifindex)
+
+    async def _overhear(self, launch: _Launch, previous: _Launch | None) -> None:
+        if previous:  # Its sweep would take the new entries too.
+            await previous.swept.wait()
         await self._note_known_gids(launch)
         while trio.current_time() < launch.sweep_at:
             if launch.ambiguous:

@@ -200,7 +200,7 @@ class Network(Protocol):
         """Add an entry of ours for each IPv4 address that has none, and return how many. May raise OSError."""
 
     async def announce(self, ifindex: int) -> None:
-        """Have the kernel broadcast requests for DUMMY_IP, which gets an entry of ours. May raise OSError."""
+        """Have the kernel broadcast a request for DUMMY_IP, which gets an entry of ours. May raise OSError."""
 
     async def withdraw_entries(self, ifindex: int, ips: Sequence[bytes]) -> None:
         """Delete our entries for these addresses, unless the host has taken them over. May raise OSError."""

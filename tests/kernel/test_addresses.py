@@ -68,7 +68,7 @@ def test_a_child_interface_gives_its_partition(guest, subnet, program, cleanup, 
     assert program.getaddrinfo(PEER.ipv4).pkey == 0xFFFF
 
 
-def test_a_bond_resolves_from_whichever_port_is_active(guest, subnet, program, cleanup):
+def make_bond(guest, cleanup):
     guest.run("modprobe bonding max_bonds=0; ip link add bond type bond mode active-backup miimon 100")
     cleanup.callback(guest.run, "ip link delete bond")
     for port in (FIRST, SECOND):
@@ -76,6 +76,10 @@ def test_a_bond_resolves_from_whichever_port_is_active(guest, subnet, program, c
         guest.run(f"ip address flush dev {port.interface}")
     guest.run(f"ip address add {FIRST.ipv4}/24 dev bond; ip link set bond up")
     guest.sleep(0.5)
+
+
+def test_a_bond_resolves_from_whichever_port_is_active(guest, subnet, program, cleanup):
+    make_bond(guest, cleanup)
     for port in (FIRST, SECOND):
         guest.run(f"ip link set bond type bond active_slave {port.interface}")
         guest.wait_until(lambda port=port: program.getaddrinfo(PEER.ipv4).leads(port, PEER), 1)

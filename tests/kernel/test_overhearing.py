@@ -25,6 +25,7 @@ from tests.kernel.launch import (
     table_limits,
 )
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND
+from tests.kernel.test_addresses import make_bond
 
 ONE = FIRST.interface
 MOVE_BOUND_S = 10
@@ -115,6 +116,10 @@ def test_a_peer_that_waits_for_our_reply_is_resolved_though_the_sa_is_stalled(gu
         guest.wait_until(lambda: "STALE" in entry(guest, OTHER_PEER.ipv4))
         begin_launch(guest)
         assert peer.hear()["resolved"]
+    guest.sleep(3)  # The kernel by itself would have given the dummy address up by now.
+    guest.run(f"{PEER.ip} neighbour flush all")
+    late = resolve_addresses(guest, FIRST.ipv4, 1, PEER)
+    assert late.resolved and late.seconds < 0.6
 
 
 @pytest.mark.parametrize("own_address", ["known before", "heard last"])
@@ -181,13 +186,7 @@ def assert_ip_and_rdma_work(guest, kernel, source, heard, unheard, interface, pe
 
 
 def test_a_bond_overhears(guest, acmd, kernel, cleanup):
-    guest.run("modprobe bonding max_bonds=0; ip link add bond type bond mode active-backup miimon 100")
-    cleanup.callback(guest.run, "ip link delete bond")
-    for port in (FIRST, SECOND):
-        guest.run(f"for change in down 'master bond'; do ip link set {port.interface} $change; done")
-        guest.run(f"ip address flush dev {port.interface}")
-    guest.run(f"ip address add {FIRST.ipv4}/24 dev bond; ip link set bond up")
-    guest.sleep(0.5)
+    make_bond(guest, cleanup)
     guest.run(f"ip link set bond type bond active_slave {ONE}")
     begin_launch(guest, interface="bond")
     assert_ip_and_rdma_work(guest, kernel, FIRST, PEER.ipv4, OTHER_PEER.ipv4, "bond")

@@ -16,9 +16,9 @@ def own(text, ifindex=1, broadcast=None):
     return InterfaceAddress(ifindex, Address.parse(address), int(prefix), broadcast and Address.parse(broadcast))
 
 
-def test_sixteen_neighbours_in_three_seconds_are_a_launch_and_each_block_is_named_once():
+def test_eight_neighbours_in_three_seconds_are_a_launch_and_each_block_is_named_once():
     rule = LaunchRule()
-    assert not any(rule.gained(ip(f"10.0.{n % 2}.{n}"), n * 0.19) for n in range(15))
+    assert not any(rule.gained(ip(f"10.0.{n % 2}.{n}"), n * 0.4) for n in range(7))
     assert rule.gained(ip("10.0.7.1"), 3) == [ip("10.0.0.0"), ip("10.0.1.0"), ip("10.0.7.0")]
     assert rule.gained(ip("10.0.7.2"), 4) == []
     assert rule.gained(ip("10.0.8.2"), 11) == [ip("10.0.8.0")]
@@ -27,7 +27,7 @@ def test_sixteen_neighbours_in_three_seconds_are_a_launch_and_each_block_is_name
 
 def test_a_trickle_or_one_neighbour_that_keeps_returning_is_no_launch():
     rule = LaunchRule()
-    assert not any(rule.gained(ip("10.0.0.0") + n, n * 0.21) for n in range(1000))
+    assert not any(rule.gained(ip("10.0.0.0") + n, n * 0.43) for n in range(1000))
     assert not any(rule.gained(ip("10.0.0.1"), 1000) for _ in range(100))
     assert rule.state is State.QUIET
 
@@ -35,7 +35,7 @@ def test_a_trickle_or_one_neighbour_that_keeps_returning_is_no_launch():
 def test_a_launch_that_outlasts_the_sweep_is_detected_anew():
     rule = LaunchRule()
     for now in (0, 9):
-        assert [rule.gained(ip("10.0.0.1") + n, now) for n in range(16)] == [[]] * 15 + [[ip("10.0.0.0")]]
+        assert [rule.gained(ip("10.0.0.1") + n, now) for n in range(8)] == [[]] * 7 + [[ip("10.0.0.0")]]
         assert rule.sweep_at == now + 9
         rule.end()
 

@@ -46,6 +46,9 @@ async def test_a_launch_is_overheard_for_nine_seconds_and_reported(rig, autojump
     await trio.sleep(0.2)
     assert not (is_known(rig, 30) or rig.host.network.marked or overhearing.active_on)
     assert is_known(rig, 10)
+    announcements = rig.host.network.announcements
+    await trio.sleep(60)
+    assert 18 <= rig.host.network.announcements == announcements <= 37
     counts = overhearing.counts
     assert (counts.launches, counts.entries_added, counts.neighbours) == (1, 254 - 16, 2)
     assert counts.began_at == begun
@@ -73,7 +76,9 @@ async def test_a_launch_that_goes_on_during_the_sweep_keeps_its_new_entries(rig,
     monkeypatch.setattr(rig.host.network, "withdraw_entries", withdraw_slowly)
     await gain(rig)
     await trio.sleep(9.1)
+    announcements = rig.host.network.announcements
     await gain(rig, range(30, 46))
+    assert rig.host.network.announcements == announcements + 1, "the announcement does not wait for the sweep"
     await trio.sleep(2)
     assert await overhear(rig, 50)
     await trio.sleep(8)

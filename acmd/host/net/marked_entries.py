@@ -45,8 +45,9 @@ def add_empty(kernel: Rtnetlink, ifindex: int, ips: Sequence[bytes]) -> int:
 
 
 def announce(kernel: Rtnetlink, ifindex: int) -> None:
-    """Have the kernel ask for the dummy address. It broadcasts three requests, a second apart, that name this host."""
-    read_entries(kernel, [(ifindex, DUMMY_IP)])  # Linux before 5.0 refuses this. It would also drop our mark.
+    """Have the kernel ask for the dummy address. A new entry's first request, which names this host, goes at once."""
+    # This fails before Linux 5.0, which would not keep our mark either, and so must get no entry.
+    withdraw(kernel, [(ifindex, DUMMY_IP)])
     kernel.ask_each([marked_request(ifindex, DUMMY_IP, solicit=True).encode()], [errno.EEXIST, errno.ENOBUFS])
 
 
