@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tests.lab.client import Client, dst, lookup, src
+from tests.lab.client import TCP_PORT, Client, dst, lookup, src
 from tests.lab.clock import pass_time
 from tests.lab.fabric.host import Host
 from tests.lab.fabric.tools import PYVERBS
@@ -40,6 +40,11 @@ def listens(host: Host) -> bool:
 
 def resolves_itself(host: Host) -> bool:
     return lookup(host, src(host.name), dst(host.name)) is not None
+
+
+def answers_over_tcp(host):
+    with Client(host, TCP_PORT) as client:
+        return client.ask(dst(host.ip)).path
 
 
 def has_joined(host: Host) -> bool:

@@ -9,7 +9,7 @@ from tests.lab.agreement.questions import PATH_RECORD, Record, from_rdma_cm
 from tests.lab.client import PATH, Client, dst, entry, lookup, lookups_in_turn, path
 from tests.lab.clock import skip_time
 from tests.lab.costs import FOR_THE_VERDICT, Cost, start_slowed
-from tests.lab.daemons import start_acmd
+from tests.lab.daemons import answers_over_tcp, start_acmd
 from tests.lab.fabric.faults import GET
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip
 from tests.lab.programs import AS_AF_IB, ib_acme_path, librdmacm_path, true_path, true_paths
@@ -81,10 +81,10 @@ def test_finding_the_policy_costs_one_line_in_the_sms_log_even_under_lmc(make_fa
     assert len(fabric.sm_errors()) == before + 1
 
 
-@pytest.mark.parametrize("port", [None, 6125], ids=["unix socket", "TCP"])
-def test_with_no_policy_librdmacm_is_served(share_fabric, port):
+@pytest.mark.parametrize("options", ["", "server_mode loop"], ids=["unix socket", "TCP"])
+def test_with_no_policy_librdmacm_is_served(share_fabric, options):
     host = share_fabric(PEERS[-1], opensm_options=QOS).host(1)
-    start_acmd(host, f"server_mode loop\nserver_port {port}" if port else "", hosts=hosts_file([2]))
+    start_acmd(host, options, hosts=hosts_file([2]), ready=answers_over_tcp)
     assert librdmacm_path(host, host.ip) == true_path(host, 1)
     assert librdmacm_path(host, node_ip(2)) == true_path(host, 2)
     assert librdmacm_path(host, node_gid(2), **AS_AF_IB) == true_path(host, 2)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.client import PATH, TCP_PORT, Client, Reply, dst, resolve, src, stated_length
 from tests.lab.costs import FEWEST_ANSWERS
-from tests.lab.daemons import WITHOUT_PYVERBS, start_acmd
+from tests.lab.daemons import WITHOUT_PYVERBS, answers_over_tcp, start_acmd
 from tests.lab.fabric.nodes import hosts_file, node_gid, node_ip, node_ip6, node_name
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.getaddrinfo import RAI_ROUTEONLY
@@ -43,11 +43,6 @@ def assert_every_client_gets_its_path(host, *, tcp: bool):
         10: first_librdmacm_path(host, 10),
     }
     assert answers == {node: true_path(host, node) for node in answers}
-
-
-def answers_over_tcp(host):
-    with Client(host, TCP_PORT) as client:
-        return client.ask(dst(host.ip)).path
 
 
 @pytest.mark.parametrize("transport", ["verbs", "umad"])
