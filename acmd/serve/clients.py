@@ -125,7 +125,9 @@ class Clients:
         idle = self._idle.keys()
         end = monotonic() + _TURN_S
         served: list[int] = []
-        batch = min(MAX_BATCH, max(MIN_BATCH, len(self.connections) // 2))
+        # A large batch of misses would take many times as long as a turn, and hold up the replies that they wait for.
+        largest_batch = MIN_BATCH if self._resolver.expects_replies else MAX_BATCH
+        batch = min(largest_batch, max(MIN_BATCH, len(self.connections) // 2))
         while events := dict(poll(0, batch) or self._linger(batch)):
             # A port event must take effect before the next reply. A full batch may have had no room to report it.
             if len(events) == batch and self._port_events.poll(0):

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from acmd.serve.lease import RENEWAL_S
 from tests.kernel.clients import path_request
 from tests.kernel.guest import Program
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND, SL_FROM_KERNEL_QUERY, Event, PathQuery, Port
@@ -131,6 +132,7 @@ def test_a_request_is_held_past_the_kernels_timeout_while_a_slow_sa_answers(gues
     assert "kernel" not in askers(subnet, Port(10))
 
     subnet.set_sa(delay_s=0)
+    guest.sleep(RENEWAL_S)
     assert time_that_the_kernel_waits(guest, running, kernel) == pytest.approx(KERNEL_TIMEOUT_S, abs=0.3)
 
 

@@ -73,4 +73,4 @@ def test_a_table_goes_from_one_daemon_to_another_by_unicast(guest, subnet, runni
 
     path = running.command("resolve", dest=SECOND.gid, source=FIRST.gid)["path"]
     assert (path["origin"], path["confirmed_by"], path["dlid"]) == ("shared table", "echo", SECOND.lid)
-    assert [query.slid for query in subnet.take_path_queries() if not query.dlid] == [PEER.lid]  # the only table
+    assert all(query.dlid for query in subnet.take_path_queries())  # The node has asked for no table.

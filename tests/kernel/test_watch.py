@@ -38,7 +38,8 @@ def test_with_no_daemon_it_delays_nobody_even_while_suspended(guest, subnet, ker
     assert is_undelayed(kernel.route_ib(PEER))
     assert kernel.routes(range(10, 60)) == 50
     assert [query.asker for query in subnet.take_path_queries()] == ["kernel"] * 54
-    assert final_counts(guest, watch) == {f"{FIRST.device}/1": (51, 0, 41), f"{SECOND.device}/1": (3, 2, 0)}
+    # At so low a LID the subnet looks small, so the fifth query would fetch a table.
+    assert final_counts(guest, watch) == {f"{FIRST.device}/1": (51, 0, 46), f"{SECOND.device}/1": (3, 2, 0)}
 
 
 def test_ibacm_starts_answers_and_stops_under_the_watch(guest, subnet, kernel, watch, cleanup):
