@@ -1,4 +1,4 @@
-"""Run benchmarks and print their figures as Markdown. A full run also rewrites docs/performance.md and its plot."""
+"""Run benchmarks and print their figures as Markdown. A full run also rewrites the docs' tables and plot."""
 
 import argparse
 import os
@@ -8,12 +8,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.bench import comparison, full_subnet, jobs, kernel, model, model_daemons, plot, sa_load, scale
+from tests.bench import (
+    comparison,
+    full_subnet,
+    jobs,
+    kernel,
+    model,
+    model_arp,
+    model_daemons,
+    model_days,
+    plot,
+    sa_load,
+    scale,
+)
 from tests.bench.report import Table, replace_tables
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.fabric.tools import why_unavailable
 
 PAGE = CHECKOUT / "docs/performance.md"
+MODEL_PAGE = CHECKOUT / "docs/engineering/model.md"
+MODELLED = model_arp.whole_launches, model.launches, model.ordinary, model_days.random_days, model_daemons.agreement
 
 
 def machine() -> Table:
@@ -31,8 +45,7 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         machine,
-        model.launches,
-        model_daemons.agreement,
+        *MODELLED,
         kernel.netlink,
         comparison.launch,
         comparison.relaunch,
@@ -51,7 +64,7 @@ SCENARIOS = {
 
 
 def main() -> str | None:
-    listing = "".join(f"\n  {name:12}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
+    listing = "".join(f"\n  {name:16}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.bench",
         description=__doc__,
@@ -69,9 +82,11 @@ def main() -> str | None:
         tables[name] = SCENARIOS[name]()
         print(f"### {name}\n\n{tables[name].markdown()}", flush=True)
     if not chosen:
-        replace_tables(PAGE, tables)
+        modelled = {scenario.__name__ for scenario in MODELLED}
+        replace_tables(MODEL_PAGE, {name: table for name, table in tables.items() if name in modelled})
+        replace_tables(PAGE, {name: table for name, table in tables.items() if name not in modelled})
         plot.draw(tables, PAGE.with_suffix(".png"))
-        print(f"Rewrote the tables and the plot of {PAGE.relative_to(CHECKOUT)}.")
+        print(f"Rewrote the tables and the plot of {PAGE.relative_to(CHECKOUT)}, and those of {MODEL_PAGE.name}.")
     return None
 
 

@@ -44,7 +44,6 @@ def one_node(ports, **settings):
     return Workload(ports, (Job(1, ports - 1),), **settings)
 
 
-_POLICY = {"qos": Qos.POLICY}
 CASES = (
     Case("One node, 580 peers", one_node(581)),
     Case("One node, 2,048 peers", one_node(2049)),
@@ -56,16 +55,15 @@ CASES = (
     Case("10,000 nodes", whole_machine(10_000), seconds=13),
     Case("10,000 nodes; eight SA threads", whole_machine(10_000, threads=8), seconds=6),
     Case("10,000 nodes start over 30 s", whole_machine(10_000, spread_s=30), is_slow=True),
-    Case("10,000 clients, 200 servers", Workload(10_200, (Job(10_000, 200),)), is_slow=True),
     Case("20,000 nodes", whole_machine(20_000), seconds=45),
     Case("20,000 nodes; eight SA threads", whole_machine(20_000, threads=8), is_slow=True),
-    Case("20,000 nodes; 5 us a packet", whole_machine(20_000, packet_s=5e-6), is_slow=True),
+    Case("10,000 nodes; 5 µs a packet", whole_machine(10_000, packet_s=5e-6), is_slow=True),
     Case("40,000 nodes", whole_machine(40_000), is_slow=True),
-    Case("40,000 nodes; eight SA threads", whole_machine(40_000, threads=8), is_slow=True),
-    Case("1,024 nodes; a QoS policy", whole_machine(1024, **_POLICY), is_slow=True),
-    Case("2,048 nodes; a QoS policy", whole_machine(2048, **_POLICY), is_slow=True),
-    Case("2,048 nodes; a QoS policy, one TCP port", whole_machine(2048, one_service=True, **_POLICY)),
-    Case("2,048 nodes; a QoS policy, `share_tables always`", whole_machine(2048, share_tables="always", **_POLICY)),
+    Case("2,048 nodes; a QoS policy", whole_machine(2048, qos=Qos.POLICY), is_slow=True),
+    Case("2,048 nodes; a QoS policy, one TCP port", whole_machine(2048, one_service=True, qos=Qos.POLICY)),
+    Case(
+        "2,048 nodes; a QoS policy, `share_tables always`", whole_machine(2048, share_tables="always", qos=Qos.POLICY)
+    ),
     Case("2,048 nodes; `share_tables no`", whole_machine(2048, share_tables="no")),
     _fault("multicast takes 200 ms", multicast_delay_s=0.2),
     _fault("multicast loses 30%", multicast_loss=0.3),
@@ -91,7 +89,7 @@ def without_acmd(work: Workload, daemon_class) -> Figures:
     """
     (job,) = work.jobs
     nodes = min(job.nodes, _MOST_NODES)
-    shared = {name: getattr(work, name) for name in ("ports", "threads", "packet_s", "kernel_resends", "seed")}
+    shared = {name: getattr(work, name) for name in ("ports", "threads", "packet_s", "seed")}
     jobs = (replace(job, nodes=nodes),)
     return _run_briefly(Workload(jobs=jobs, ipoib_peers=0, crowd=job.nodes / nodes, **shared), daemon_class)
 
@@ -159,16 +157,21 @@ def ordinary() -> Table:
     return table
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def chosen(cases, description) -> list:
+    """The cases that the command line asks for."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="?", default="", help="run only the launches with this in their name")
-    parser.add_argument("--slow", action="store_true", help="add the slow ones, which take minutes each")
+    parser.add_argument("--slow", action="store_true", help="run the slow ones instead, which take minutes")
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
-    cases = [case for case in CASES if given.words in case.name and (given.slow or not case.is_slow)]
+    cases = [case for case in cases if given.words in case.name and case.is_slow == given.slow]
     if not cases:
-        parser.error(f"no launch has {given.words!r} in its name; the slow ones need --slow")
-    cases = [case._replace(work=replace(case.work, seed=given.seed)) for case in cases]
+        parser.error(f"no {'slow' if given.slow else 'quick'} launch has {given.words!r} in its name")
+    return [case._replace(work=replace(case.work, seed=given.seed)) for case in cases]
+
+
+def main() -> int:
+    cases = chosen(CASES, __doc__)
     for number, case in enumerate(cases, 1):
         print(f"{number} of {len(cases)}: {case.name}: {_outcome(with_acmd(case.work))}", file=sys.stderr)
     print(_table_of(cases).markdown())

@@ -37,7 +37,10 @@ class Lookup:
 
 
 class KernelQuery:
-    """A kernel asks the SA itself. `on_end` is told how long that took, which is infinite if the route has failed."""
+    """A kernel asks the SA itself. `on_end` is told how long that took, which is infinite if the route has failed.
+
+    Only a query that was lost is sent again, which is the best that a kernel could do.
+    """
 
     __slots__ = ("_begun_at", "_cluster", "_on_end", "_timeout_s")
 
@@ -54,7 +57,7 @@ class KernelQuery:
         # The SA serves in order, so a query that would leave its queue too late has failed already.
         if max(cluster.timeline.now, cluster.host.free_at) > self._begun_at + self._timeout_s:
             self._end(math.inf)
-        elif not cluster.ask_sa(self._answered) or cluster.work.kernel_resends:
+        elif not cluster.ask_sa(self._answered):
             cluster.later(self._timeout_s / _KERNEL_TRIES, self.send)
 
     def _answered(self):
@@ -124,7 +127,6 @@ class _Bystander:
 
     def __init__(self, cluster: Cluster) -> None:
         self._figures = cluster.figures
-        self.work = cluster.work
         self.timeline = cluster.timeline
         self.host = cluster.host
         self.later = cluster.later

@@ -40,9 +40,6 @@ class Workload:
     packet_s: float = PACKET_S
     foreign_s: float = 0.0  # Somebody else's queue adds this to every reply.
     crowd: float = 1  # Each request costs the SM's host as much as this many.
-    # Recent kernels resend an unanswered query ten times within its timeout, which lengthens a queue further.
-    # Without this, only a query that was lost is sent again, which is the best that a kernel could do.
-    kernel_resends: bool = False
     seed: int = 1
     # The rest matters only to acmd.
     daemon_share: float = 1.0  # of the nodes

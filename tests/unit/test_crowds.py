@@ -13,18 +13,19 @@ from acmd.fabric.pace import Pace, SubnetSize
 from acmd.host.interfaces import Remote
 from acmd.paths.burst import Burst
 from acmd.sim.model import node_gid
-from acmd.sim.sa import SmHost, Timeline
+from acmd.sim.sa import QUERY_S, SmHost, Timeline
 from acmd.sim.subnet import Subnet
 from acmd.wire.ib import GSI_QPN, MULTICAST_QPN
 from acmd.wire.path import PathRecord
 from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import MEMBER_RECORD, Group
-from tests.bench import model
+from tests.bench import model, model_arp
 from tests.bench.model_acmd import Acmd
+from tests.bench.model_arp import LINUX, RAISED, Daemon
 from tests.bench.model_daemons import WORKLOADS, modelled, simulate
 from tests.bench.model_days import Day, day_of, days, draw
 from tests.bench.model_launch import Ibacm, NoDaemon, run
-from tests.bench.model_workload import Job, Workload
+from tests.bench.model_workload import Job, Workload, whole_machine
 from tests.unit.programs import IPOIB, Kernel, tcp_port
 
 
@@ -200,3 +201,23 @@ async def test_model_agrees_with_whole_daemons(name, autojump_clock):
     assert not daemons.failed_routes
     for measure, (mean, deviation) in modelled(WORKLOADS[name]).items():
         assert abs(getattr(daemons, measure) - mean) <= 4 * deviation + mean / 100, measure
+
+
+@pytest.mark.parametrize("name", ["2,048 nodes", "10,000 nodes"])
+def test_whole_launch_keeps_its_bounds(name):
+    assert not model_arp.missed_bounds(named(model_arp.CASES, name))
+
+
+@pytest.mark.parametrize(("daemon", "queries_a_pair"), [(Daemon.NONE, 3), (Daemon.IBACM, 2)])
+def test_whole_launch_without_acmd_costs_what_arithmetic_says(daemon, queries_a_pair):
+    """Of each pair of nodes, one broadcasts and both need a route. The reply needs a path too, which ibacm keeps."""
+    pairs = math.comb(512, 2)
+    outcome = model_arp.launch(whole_machine(512), daemon, RAISED, 60)
+    assert outcome.broadcasts == pytest.approx(pairs, rel=0.02)
+    assert outcome.seconds == pytest.approx(pairs * queries_a_pair * QUERY_S, rel=0.1)
+
+
+def test_whole_launch_stalls_with_linuxs_limits():
+    """A node can make only 1,024 entries in 5 s."""
+    outcome = model_arp.launch(whole_machine(1200), Daemon.ACMD, LINUX, 60)
+    assert outcome.timeouts and outcome.seconds > 5
