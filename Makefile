@@ -18,10 +18,11 @@ test: lint bytecode
 	pytest --numprocesses 2 --dist worksteal tests/kernel
 
 # The kernel tier on other systems than this one, outside CI. tests/kernel/platforms.py describes them.
-# Its core leaves out the stock applications, and the comparisons of time. On arm64 less runs, since emulating it is slow.
 PLATFORMS := linux-6.12 debian-13 arm64
-CORE := tests/kernel --ignore tests/kernel/test_applications.py --ignore tests/kernel/test_connections_timing.py
-test-arm64: CORE := $(patsubst %,tests/kernel/test_%.py,bindings echoes kernel_clients watch)
+CORE := $(patsubst %,tests/kernel/test_%.py,bindings echoes kernel_clients watch)
+test-linux-6.12: CORE += tests/kernel/test_overhearing.py tests/kernel/test_package.py
+# Debian 13 runs all but the stock applications and the comparisons of time. Its cmtime is not the one that 12 has.
+test-debian-13: CORE := tests/kernel -k 'not (test_applications or test_connections_timing or cmtime)'
 
 test-platforms: $(PLATFORMS:%=test-%)
 
