@@ -1,5 +1,6 @@
 """The manual and the shipped samples say what the code does."""
 
+import math
 import os
 import re
 import runpy
@@ -8,18 +9,40 @@ from pathlib import Path
 
 import pytest
 
+from acmd import arguments
 from acmd.config.options import Options
 from acmd.config.settings import Files
 from acmd.ctl.main import COMMANDS
+from acmd.lookup.terms import CONFIRMED_FOR_S
+from acmd.node.resolver import LONGEST_HOLD_S
+from acmd.paths.keys import SA_AGE_S
 from tests.demo import BIN, simulated_daemon
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+ENGINEERING = sorted((ROOT / "docs/engineering").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *ENGINEERING]
 generate = runpy.run_path(str(ROOT / "docs/man/generate.py"))
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def links(page):
+    """Each link within the project, as a file and an anchor, which may be empty."""
+    targets = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in targets]
+
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def without_times(text):
@@ -78,7 +101,32 @@ def test_readme_examples(short_dir):
     assert without_times(printed) == without_times("\n".join(shown))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_a_file_and_a_heading(page):
+    assert {file for file, _ in links(page) if not file.exists()} == set()
+    assert [(file, anchor) for file, anchor in links(page) if anchor and anchor not in anchors(file)] == []
+
+
+@pytest.mark.parametrize(("index", "pages"), [("README.md", MANUAL), ("docs/engineering/architecture.md", ENGINEERING)])
+def test_each_page_is_in_its_index(index, pages):
+    assert set(pages) - {ROOT / index} <= {file for file, _ in links(ROOT / index)}
+
+
+def test_pages_that_the_code_names_exist():
+    files = [*ROOT.glob("acmd/**/*.py"), *ROOT.glob("tests/**/*.py"), *ROOT.glob("conf/*"), *ROOT.glob("systemd/*.s*")]
+    named = {name for file in files for name in re.findall(r"docs/[\w/]+\.md", file.read_text())}
+    assert named and {name for name in named if not (ROOT / name).exists()} == set()
+
+
+def test_each_flag_of_the_daemon_is_documented():
+    flags = set(re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", arguments.build_parser().format_usage())) - {"-h"}
+    section = (ROOT / "docs/configuration.md").read_text().partition("## Command line")[2]
+    assert flags == set(re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", re.sub(r"\]\(.*?\)", "", section)))
+
+
+def test_the_promises_and_the_sysctls_have_the_shipped_values():
+    promises = (ROOT / "docs/promises.md").read_text()
+    assert f"other partitions | Within {math.ceil(CONFIRMED_FOR_S)} s" in promises
+    assert f"Within {SA_AGE_S / 60:g} minutes" in promises
+    assert f"the kernel's within {LONGEST_HOLD_S:g} s" in promises
+    assert re.sub(r"#.*\n", "", (ROOT / "conf/10-acmd.conf").read_text()) in blocks("docs/launches.md", "text")
