@@ -85,20 +85,29 @@ def test_alert_rules_are_valid_and_use_real_metrics(short_dir):
     assert names == set(re.findall(r"`(acmd_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
 
 
-def test_readme_examples(short_dir):
-    """Each console block runs as shown, and prints what is shown; so does the Python one."""
-    (session,), (program,) = blocks("README.md", "console"), blocks("README.md", "python")
+def assert_runs_as_shown(session, run_dir):
+    """The session's first command starts a daemon in the background."""
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    lines = session.replace("/tmp/acmd", str(short_dir)).splitlines()
+    lines = session.replace("/tmp/acmd", str(run_dir)).splitlines()
     commands = [line[2:] for line in lines if line.startswith("$ ")]
     assert commands[0].endswith("&")
     # A person takes a moment to type the second command.
-    wait = f"until [ -S {short_dir}/acmd.sock ]; do sleep 0.1; done; sleep 0.5"
-    python = f"python -c '{program.replace('/tmp/acmd', str(short_dir))}'"
-    script = "\n".join([commands[0], wait, *commands[1:], python, "kill %1", "wait"])
+    wait = f"until [ -S {run_dir}/acmd.sock ]; do sleep 0.1; done; sleep 0.5"
+    script = "\n".join([commands[0], wait, *commands[1:], "kill %1", "wait"])
     printed = subprocess.run(["bash", "-c", script], env=env, stdout=subprocess.PIPE, text=True, timeout=60).stdout
-    shown = [line for line in lines if not line.startswith("$ ")] + [program.rpartition("# ")[2]]
-    assert without_times(printed) == without_times("\n".join(shown))
+    assert without_times(printed) == without_times("\n".join(line for line in lines if not line.startswith("$ ")))
+
+
+def test_readme_examples(short_dir):
+    (session,), (program,) = blocks("README.md", "console"), blocks("README.md", "python")
+    (short_dir / "example.py").write_text(program.replace("/tmp/acmd", str(short_dir)))
+    assert_runs_as_shown(f"{session}$ python /tmp/acmd/example.py\n{program.rpartition('# ')[2]}", short_dir)
+
+
+def test_acmctl_example(short_dir):
+    set_up = re.search(r"`(acmd --simulate .*?)` and `(.*?)`", (ROOT / "docs/acmctl.md").read_text())
+    (session,) = blocks("docs/acmctl.md", "console")
+    assert_runs_as_shown(f"$ {set_up[1]}\n$ {set_up[2]}\n{session}", short_dir)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
