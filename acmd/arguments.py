@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--verbose", action="store_true", help="list all of --doctor's findings, however many rails there are")
     add("--interval", metavar="SECONDS", type=_seconds, help=f"between --watch's reports (default: {WATCH_INTERVAL_S})")
+    add("--ports", metavar="N", type=_node_count, help="how many ports the subnet has, for --watch's estimate")
     add(
         "--json",
         action="store_true",

@@ -52,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--simulate and --run-dir go together")
     if arguments.run_dir and arguments.run_dir.resolve() in (Path(RUN_DIR).resolve(), Path("/var/run").resolve()):
         parser.error(f"real programs look in {RUN_DIR}, and must not get simulated paths; choose another --run-dir")
-    if arguments.interval and not arguments.watch:
-        parser.error("--interval goes with --watch")
+    if (arguments.interval or arguments.ports) and not arguments.watch:
+        parser.error("--interval and --ports go with --watch")
     if arguments.json and not (arguments.watch or is_doctor):
         parser.error("--json goes with --watch or --doctor")
     if arguments.verbose and not is_doctor:
@@ -92,7 +92,7 @@ def main() -> int:
 def watch(arguments: argparse.Namespace) -> None:
     from acmd.watch.command import run_watch
 
-    run_watch(arguments.interval or WATCH_INTERVAL_S, as_json=arguments.json)
+    run_watch(arguments.interval or WATCH_INTERVAL_S, arguments.ports, as_json=arguments.json)
 
 
 def doctor(arguments: argparse.Namespace, files: Files) -> int:

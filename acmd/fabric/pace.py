@@ -36,7 +36,7 @@ _FASTEST_GROWTH = 2
 # A latency from longer ago says nothing about the present queue.
 _LATENCY_HOLDS_S = 6.0
 
-# If the SA is dead, the kernel's own query starts between these two times later than with no daemon.
+# If the SA is dead and was not slow just before, the kernel's own query starts so much later than with no daemon.
 _SHORTEST_PATIENCE_S = 0.4
 _LONGEST_PATIENCE_S = 3.0
 

@@ -34,6 +34,7 @@ from acmd.host.os.logs import NOTICE
 from acmd.lookup.context import PortContext
 from acmd.lookup.errors import no_answer
 from acmd.wire.ib import GSI_QPN, NO_GID, Gid
+from acmd.wire.path import MASK_BITS
 from acmd.wire.sa import BUSY, PROBE, REDIRECT, Attribute, ClassPortInfo, Method, SaMad
 from acmd.wire.sa_records import changed_port
 from acmd.wire.text import Trouble
@@ -52,13 +53,17 @@ _PROBES_PER_S = 2000
 _LONGEST_STAGGER_S = 5.0
 # A daemon that wakes this late was stopped or starved, and the reply may be lying unread.
 _STALL_S = 1.0
+# An SA that says nothing for this long fails the routes of a node with no daemon, which gives it 2 s.
+_OUTDATED_AFTER_S = 3.0
 # `acmctl check` gives up on the SA a little later than this, and `status` must then agree with it.
 _REPORTED_SILENCE_S = 1.4
 _IGNORED_REMEDY = "with NVIDIA's SM, check sa_enhanced_trust_model"
 
 
 def _shows_state(request: SaMad) -> bool:
-    return request.method == Method.GET and request.attribute in (Attribute.PATH_RECORD, Attribute.CLASS_PORT_INFO)
+    """Every SA answers a probe, and a path query like the kernel's. One that demands an SL is not like that."""
+    is_plain_query = request.attribute == Attribute.PATH_RECORD and not request.mask & MASK_BITS["sl"]
+    return request.method == Method.GET and (is_plain_query or request.attribute == Attribute.CLASS_PORT_INFO)
 
 
 class SaState(Enum):
@@ -130,11 +135,17 @@ class SaClient:
         return self.silence if self.is_silent or is_late else None
 
     def overdue_at(self, now: float) -> float:
-        """When a request that can do without the SA should stop waiting for it, unless it is heard before then."""
+        """When the kernel's requests stop waiting for the SA and are refused, unless it is heard before then."""
         if self.is_silent:
             return -math.inf
         since = min(now, self._unheard_since)
         return since + self.pace.patience_s(since)
+
+    def given_up_at(self, now: float) -> float:
+        """When an outdated answer becomes better than none, unless the SA is heard before then."""
+        if self.is_silent:
+            return -math.inf
+        return max(self.overdue_at(now), min(now, self._unheard_since) + _OUTDATED_AFTER_S)
 
     async def watch(self) -> None:
         """Find the SA, soon or as soon as a client needs it, and find it again whenever it is lost."""
@@ -171,8 +182,9 @@ class SaClient:
             return False
         self.transport = next(name for name, channel in self.channels.items() if channel is reply.channel)
         self.probed_at = trio.current_time()
-        if not reply.mad.status and self.qos != ClassPortInfo.decode(reply.mad.data).qos:
-            self.qos = not self.qos
+        qos = bool(reply.mad.status) or ClassPortInfo.decode(reply.mad.data).qos  # An SA that will not say may have it.
+        if qos != self.qos:
+            self.qos = qos
             self.on_qos_change()
         self._become(SaState.UP)
         return True

@@ -4,7 +4,8 @@ A port shares its table only with the ports of its own switch. The SA's LinkReco
 SwitchInfoRecord has the subnet's highest LID. Both are asked for when the port starts, so that a launch need not.
 
 Some SAs refuse or silently drop these requests: NVIDIA's under `sa_enhanced_trust_model`, and OpenSM for a port that is
-a limited member of every partition. An idle node must send nothing, so they are repeated only during a launch.
+a limited member of every partition. An idle node must send nothing, so they are repeated only after a lookup,
+and ever more rarely.
 """
 
 from __future__ import annotations
@@ -22,7 +23,9 @@ from acmd.lookup.errors import SaUnavailable
 from acmd.wire.ib import UNICAST_LIDS
 from acmd.wire.switch import far_lid_in, highest_lid_in, link_query, switch_query
 
-_SHORTEST_GAP_S = 60.0
+_FIRST_GAP_S = 60.0
+_GAP_GROWTH = 8
+_LONGEST_GAP_S = 86400.0
 
 
 class Switch:
@@ -33,6 +36,7 @@ class Switch:
         self._sa = sa
         self._size = size
         self._may_ask_at = math.inf
+        self._gap_s = 0.0
         self.lid: int | None = None
         self.first_try = Latch()  # It is set once the SA has answered, refused or ignored the first request.
         context.lifetime.spawn(self._ask)
@@ -58,5 +62,6 @@ class Switch:
                 if not switch.status and highest_lid_in(switch) >= port.lid:
                     self._size.note_highest_lid(highest_lid_in(switch), port.lmc)
         has_learned = self._size.highest_lid != had_highest_lid
-        self._may_ask_at = trio.current_time() + (0 if has_learned else _SHORTEST_GAP_S)
+        self._gap_s = 0 if has_learned else min(_LONGEST_GAP_S, max(_FIRST_GAP_S, _GAP_GROWTH * self._gap_s))
+        self._may_ask_at = trio.current_time() + self._gap_s
         self.first_try.set()

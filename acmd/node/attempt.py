@@ -26,6 +26,7 @@ from acmd.paths.finder import Found
 from acmd.paths.keys import PathKey
 from acmd.paths.qos import Verdict
 from acmd.wire.acm import Status
+from acmd.wire.address import Address
 from acmd.wire.ib import EXACTLY, FULL_MEMBER, NO_GID, Gid, partition
 from acmd.wire.path import RECORD, PathRecord, dlid_of, with_grh
 from acmd.wire.question import Origin, Question, Step
@@ -128,9 +129,12 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
 
     own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
     if terms.cached_only and question.dest:
-        inquiry.kernel_would_ask = False  # A refusal of rdma_getaddrinfo is not followed by a request of the kernel.
-        inquiry.kernel_would_ask = _is_for_the_kernel(options, question, source, is_own=bool(own_gid))
-        if not inquiry.kernel_would_ask:
+        inquiry.kernel_would_ask = _kernel_can_find(question.dest, question, source, is_own=bool(own_gid))
+        if source.outlet.is_ipoib and not (question.source or options.getaddrinfo_paths):
+            # Only rdma_getaddrinfo asks without a source. It lists an AF_IB result first as soon as it gets a path,
+            # and rsockets and libfabric fail on that.
+            raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
+        if not inquiry.kernel_would_ask:  # Then the steps of this attempt may wait, as they would for any client.
             terms = terms._replace(cached_only=False)
     inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
     dgid = own_gid or question.dgid
@@ -140,17 +144,11 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
     return _find_at_sa(options, inquiry, terms, source, dgid, now)
 
 
-def _is_for_the_kernel(options: Options, question: Question, source: Source, *, is_own: bool) -> bool:
+def _kernel_can_find(dest: Address, question: Question, source: Source, *, is_own: bool) -> bool:
     """Whether the kernel would do librdmacm's lookup of an address if we refused it. If not, librdmacm has to wait."""
-    if not (question.dest and source.outlet.is_ipoib):
+    if not (question.source and source.outlet.is_ipoib):
         return False
-    if not question.source:
-        # Only rdma_getaddrinfo asks without a source. It lists an AF_IB result first as soon as it gets a path,
-        # and rsockets and libfabric fail on that.
-        if options.getaddrinfo_paths:
-            return False
-        raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
-    return is_own or source.endpoint.finder.kernel_can_find(question.dest, source.outlet)
+    return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
 
 
 def _find_at_sa(

@@ -89,7 +89,7 @@ class Answers:
         """Cache the SA's answer. If it contradicts the cache, report that and drop whatever it puts in doubt."""
         old = self.cache.get(key)
         if path:
-            self._compare_with_table(self.cache.table_name(key), [path])
+            self._compare_with_table(self.cache.table_name(key), path)
         if old and not (path and same_route(old.path, path)):
             # An inferred table also lists peers that have never been in the partition.
             if path or not old.needs_echo or old.origin is Origin.PRELOAD:
@@ -150,36 +150,39 @@ class Answers:
             table.forget(self._port.gids, [self._port.lid])
         self.cache.prune(table, mark)
 
-    def install(self, name: TableKey, table: Table, recent_answers: Iterable[bytes] = ()) -> bool:
-        """Replace the last table of that name. Returns whether the new one agrees with these answers, and is kept."""
+    def install(self, name: TableKey, table: Table, recent_answers: Iterable[CachedPath] = ()) -> bool:
+        """Replace the last table of that name, unless this one differs from these answers. Says whether it did."""
+        for answer in recent_answers:
+            comparison = table.compare(answer.path)
+            if comparison is Comparison.CONTRADICTION:
+                self._report_contradiction(answer.path)
+                return False
+            if comparison is Comparison.NEW_TEMPLATE:  # The table's paths are as old as the oldest of their parts.
+                table.given_at = min(table.given_at, answer.given_at)
         last = self.cache.tables.get(name)
         self.cache.put_table(name, table)
         self._context.invalidate()
-        if not self._compare_with_table(name, recent_answers):
-            return False
         self._on_gain()
         if not table.needs_echo:
             self._context.lifetime.spawn(partial(self._report_changes, self._take_replaced(name, last, table)))
         return True
 
-    def _compare_with_table(self, name: TableKey, answers: Iterable[bytes]) -> bool:
-        """Compare single answers with the cached table, and drop the table if they differ. Returns whether it stays.
+    def _compare_with_table(self, name: TableKey, answer: bytes) -> None:
+        """Compare a single answer with the cached table, and drop the table if they differ.
 
         Nothing more is concluded from a difference, since a link may just have changed.
         """
         table = self.cache.tables.get(name)
-        if table is None:
-            return False
-        for path in answers:
-            comparison = table.compare(path)
-            if comparison is Comparison.NEW_TEMPLATE:
-                self._on_gain()
-            elif comparison is Comparison.CONTRADICTION:
-                del self.cache.tables[name]
-                self._context.invalidate()
-                self._context.report(f"a table is dropped, since the SA's path to {gid_text(path[DGID])} differs")
-                return False
-        return True
+        comparison = table.compare(answer) if table else Comparison.NOTHING_NEW
+        if comparison is Comparison.NEW_TEMPLATE:
+            self._on_gain()
+        elif comparison is Comparison.CONTRADICTION:
+            del self.cache.tables[name]
+            self._context.invalidate()
+            self._report_contradiction(answer)
+
+    def _report_contradiction(self, answer: bytes) -> None:
+        self._context.report(f"a table is dropped, since the SA's path to {gid_text(answer[DGID])} differs from it")
 
     def _take_replaced(self, name: TableKey, last: Table | None, table: Table) -> Iterator[_Replaced]:
         """Remove the single answers that the table has outdated, and pair each old path with the new one."""

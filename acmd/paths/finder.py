@@ -124,11 +124,12 @@ class PathFinder:
         """For when the verdict is not current: what to wait for, or None if the last one has to do."""
         sa = self._sa
         is_up = sa.state is SaState.UP
-        if sa.is_silent or (is_up and now >= sa.overdue_at(now)):
+        if sa.is_silent or (is_up and now >= sa.given_up_at(now)):
             return None
         lookup = self.qos.find_out(terms.asker, key)
-        self._refuse_unless_it_can_wait(terms, now)
-        until = sa.overdue_at(now) if is_up or terms.is_kernel else math.inf
+        until = self._held_until(terms, now, has_path=key is not None and self.cache.get(key) is not None)
+        if is_up:
+            until = min(until, sa.given_up_at(now))
         return Wait(Step.PATH, lookup.done, until, lookup, is_for_sa=True)
 
     def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
@@ -137,9 +138,10 @@ class PathFinder:
         if entry is None or entry.given_at < terms.not_before or entry.given_at < now - self._life_s:
             return self._preloading(now) or self._look_up(key, entry, terms, now)
         good_until = entry.given_at + SA_AGE_S
-        if now >= good_until:  # The SA must give it again. Only if the SA is overdue does the old path serve.
-            if now < (overdue_at := self._sa.overdue_at(now)):
-                return self._look_up(key, entry, terms, now)._replace(until=overdue_at, survives_failure=True)
+        if now >= good_until:  # The SA must give it again. The old path serves only if the SA gives no reply at all.
+            if now < (given_up_at := self._sa.given_up_at(now)):
+                wait = self._look_up(key, entry, terms, now, has_path=True)
+                return wait._replace(until=given_up_at, survives_failure=True)
             good_until = now + _UNANSWERED_REPEAT_S
         confirmation = self.confirmation(entry, now)
         if now - confirmation.at >= CONFIRMED_FOR_S:
@@ -160,34 +162,41 @@ class PathFinder:
         if echo := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=self._sa.is_silent):
             return Wait(Step.PATH, echo.ended)
         # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
-        is_believed = not entry.needs_echo or entry.origin is Origin.PRELOAD
+        # But an inferred table's entry was never more than another port's word, or a guess at the partition.
+        is_inferred = entry.needs_echo and entry.origin is not Origin.PRELOAD
         known_at = max(last.at, entry.given_at)
-        if self._sa.is_silent and is_believed and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
+        if self._sa.is_silent and not is_inferred and not self.confirmations.by_echo and now - known_at < SA_AGE_S:
             return Found(entry.path, entry.origin, Confirmation(known_at, last.by), -math.inf)
         return self._look_up(key, entry, terms, now)._replace(survives_failure=True)
 
     # ---- Misses ----
 
-    def _refuse_unless_it_can_wait(self, terms: Terms, now: float) -> None:
-        """The kernel's requests are held only while the SA answers ours. librdmacm's are not held at all."""
+    def _held_until(self, terms: Terms, now: float, *, has_path: bool) -> float:
+        """Until when a request may wait for an SA that says nothing. Raises PassedOn if it may not wait at all.
+
+        The kernel is soon left to ask the SA itself, unless we have an outdated path to fall back on.
+        """
         if terms.cached_only:
             raise passed_on("the path is not at hand, so the request is left to the kernel")
-        if terms.is_kernel and now >= self._sa.overdue_at(now):
+        until = self._sa.overdue_at(now) if terms.is_kernel and not has_path else math.inf
+        if now >= until:
             raise passed_on("the SA is not answering, so the kernel asks it instead")
+        return until
 
-    def _look_up(self, key: PathKey, cached: CachedPath | None, terms: Terms, now: float) -> Wait:
+    def _look_up(
+        self, key: PathKey, cached: CachedPath | None, terms: Terms, now: float, *, has_path: bool = False
+    ) -> Wait:
         """`cached` is the entry that would not do, if there is one."""
         if self._sa.is_silent:
             raise no_answer(self._sa.silence)
         is_gone = now - self._gone_at.get((key.dgid, key.pkey), -math.inf) < _GONE_FOR_S
         if terms.is_kernel and is_gone and not self._misses.recent_failure(key):
             raise passed_on("the SA had no path to this peer a moment ago, so the kernel asks it instead")
-        self._refuse_unless_it_can_wait(terms, now)
+        until = self._held_until(terms, now, has_path=has_path)
         lookup = self._misses.miss(key, partial(self._miss, key, cached, terms), terms).lookup
         assert lookup
         queue = URGENT if terms.caller is Caller.IPOIB else terms.asker.uid
         self._sa.window.add_to_queue(self._turns.setdefault(key, Turn(queue)), queue)
-        until = self._sa.overdue_at(now) if terms.is_kernel else math.inf
         return Wait(Step.PATH, lookup.done, until, lookup, is_for_sa=True)
 
     def _wake_misses(self) -> None:
@@ -199,6 +208,7 @@ class PathFinder:
         lookup = self._misses.running[key]
 
         def is_needed() -> bool:
+            # Each waiting request has left a callback. One that may not wait wants the path for next time.
             is_wanted = lookup.done.callbacks or not terms.may_wait
             return bool(is_wanted) and self.cache.get(key) in (None, cached)
 
@@ -235,7 +245,7 @@ class PathFinder:
             )
         self._gone_at.pop((key.dgid, key.pkey), None)
         self._switch.note_peer(dlid_of(path))
-        self.tables.note_answer(burst, path, now)
+        self.tables.note_answer(burst, key, path, now)
 
     def preload(self, file: Path, name: TableKey) -> None:
         self._own_work.join("preload", partial(preload, file, self._context.info, name, self.answers))
@@ -285,15 +295,19 @@ class PathFinder:
         return await self._verifications.join(key, verify).outcome()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int] = ()) -> None:
-        self._misses.failures.clear()
-        self._gone_at.clear()
+        self._forget_failures()
         self.answers.forget(gids, lids)
 
     def flush(self) -> None:
+        self._forget_failures()
         self.cache.clear()
         self.qos.forget()
         self.tables.flush()
-        self.forget(())
+        self._context.invalidate()
+
+    def _forget_failures(self) -> None:
+        self._misses.failures.clear()
+        self._gone_at.clear()
 
     def qos_changed(self) -> None:
         if self._sa.state is not SaState.UNKNOWN:  # Otherwise nothing has been served, and a preload may be under way.

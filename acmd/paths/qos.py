@@ -15,12 +15,11 @@ that answer's SL xor 8. (SL xor 1 would not do, since dfsssp grants that under a
 
 A policy can be added, and QoS switched on, with no event. So OFF and NO_POLICY last only as long as a path does, and
 the next lookup finds out again. POLICY is always safe, and each refusal costs a line in the SM's log, so that verdict
-lasts until the port's next event or a flush.
+then lasts until the port's next event or a flush.
 """
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,6 +66,7 @@ class QosPolicy:
         self.forget()
 
     def forget(self) -> None:
+        self._forgotten_at = trio.current_time()
         self._result = Verdict.UNTESTED
         self._result_until = -math.inf
 
@@ -80,7 +80,9 @@ class QosPolicy:
         return self._sa.qos and self._result is not Verdict.NO_POLICY
 
     def is_current(self, now: float) -> bool:
-        return now < (self._result_until if self._sa.qos else self._sa.probed_at + _LIFE_S)
+        if self._sa.qos:
+            return now < self._result_until
+        return self._forgotten_at <= self._sa.probed_at and now < self._sa.probed_at + _LIFE_S
 
     def find_out(self, asker: Process, key: PathKey | None = None) -> PendingLookup[None]:
         """Renew the verdict, unless it is current. `key` is a path that a client wants, so its query is not wasted."""
@@ -107,17 +109,17 @@ class QosPolicy:
             if port.gid_with_guid(key.dgid) or port.owns_lid(key.dlid):
                 continue
             answer = await self._answer(key, asker, is_wanted=key is wanted)
-            if answer and not is_routed(answer):
-                sl = sl_of(answer) ^ _OTHER_SL
-                reply = await self._sa.ask_now(demanding_sl(key.query, answer, sl), asker)
-                if not reply.status and sl_of(reply.data) == sl:
-                    self._conclude(Verdict.NO_POLICY, begun + _LIFE_S)
-                else:
-                    self._conclude(Verdict.POLICY, math.inf)
-                return
-        self._conclude(Verdict.UNTESTED, trio.current_time() + _NEXT_TRY_S)
+            if not answer or is_routed(answer):
+                continue
+            is_granted = await self._demand_another_sl(key, answer, asker)
+            if is_granted:
+                return self._conclude(Verdict.NO_POLICY, begun, _LIFE_S)
+            if await self._answer(key, asker):  # Otherwise the peer has just left, and the refusal says nothing.
+                return self._conclude(Verdict.POLICY, begun, _LIFE_S if is_granted is None else math.inf)
+        return self._conclude(Verdict.UNTESTED, trio.current_time(), _NEXT_TRY_S)
 
-    async def _answer(self, key: PathKey, asker: Process, *, is_wanted: bool) -> bytes | None:
+    async def _answer(self, key: PathKey, asker: Process, *, is_wanted: bool = False) -> bytes | None:
+        """None means that this peer will not do for the test. An unavailable SA ends the test, and raises."""
         try:
             path = await (self._answers.refresh if is_wanted else self._answers.ask_now)(key, asker)
         except SaUnavailable:
@@ -127,11 +129,20 @@ class QosPolicy:
         self._tests.running[None].has_uncounted_query |= is_wanted
         return path
 
-    def _conclude(self, result: Verdict, until: float) -> None:
-        last = self._result
-        if last is Verdict.NO_POLICY and result is not last:
+    async def _demand_another_sl(self, key: PathKey, answer: bytes, asker: Process) -> bool | None:
+        """Return whether the SA grants it, or None if it does not reply."""
+        sl = sl_of(answer) ^ _OTHER_SL
+        with suppress(SaUnavailable):
+            reply = await self._sa.ask_now(demanding_sl(key.query, answer, sl), asker)
+            return not reply.status and sl_of(reply.data) == sl
+        return None
+
+    def _conclude(self, result: Verdict, begun: float, life_s: float) -> None:
+        if begun < self._forgotten_at:  # A flush has overtaken the test.
+            return
+        if self._result is Verdict.NO_POLICY and result is not Verdict.NO_POLICY:
             self._on_policy()
         self._result = result
-        self._result_until = until
+        self._result_until = begun + life_s
         if result is Verdict.POLICY:
-            self._context.report("the SA has a QoS policy, so each service has paths of its own", logging.INFO)
+            self._context.report("the SA has a QoS policy, so each service has paths of its own")

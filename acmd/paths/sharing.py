@@ -27,6 +27,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, starmap
+from typing import NamedTuple
 
 import trio
 
@@ -87,8 +88,15 @@ class _Transfer:
         return all(number in self.parts for number in numbers)
 
 
+class Taker(NamedTuple):
+    """Whoever a table is taken for."""
+
+    wants_table: Callable[[], bool]
+    use: Callable[[Table], None]
+
+
 class Exchange:
-    """One burst's part in sharing. It lasts as long as the burst, and gives a table that it takes to `on_table`."""
+    """One burst's part in sharing. It lasts as long as the burst."""
 
     def __init__(
         self,
@@ -97,18 +105,19 @@ class Exchange:
         group: SharingGroup,
         topic: bytes,
         burst: Burst,
-        on_table: Callable[[Table], None],
+        taker: Taker,
     ) -> None:
         self._context = context
         self._pace = sa.pace
         self._group = group
         self._topic = topic
         self._burst = burst
-        self._on_table = on_table
+        self._taker = taker
         self._part_size = wire.part_size(MTU_BYTES[context.options.min_mtu_code])
         self._offer: _Offer | None = None
         self._transfer: _Transfer | None = None
-        self._offers_left = MAX_OFFERS_TAKEN  # It is 0 once the burst has a table.
+        self._offers_left = MAX_OFFERS_TAKEN
+        self._taken: tuple[int, int] | None = None  # the sender and serial number of the last table that came whole
         context.lifetime.spawn(self._listen)
 
     async def _listen(self) -> None:
@@ -123,13 +132,17 @@ class Exchange:
             self._send_parts(message, sender)
         elif message.kind is Kind.PART:
             self._take_part(message, sender)
-        elif self._offers_left and not self._transfer:
+        elif self._is_of_use(message, sender):
             now = trio.current_time()
             self._burst.defer(self._pace.latency_s(now), now)
             if message.kind is Kind.OFFER and 0 < message.number <= math.ceil(wire.MAX_TABLE_BYTES / self._part_size):
                 self._offers_left -= 1
                 self._transfer = _Transfer(sender._replace(gid=self._gid_for(sender)), message)
                 self._context.lifetime.spawn(partial(self._take_table, self._transfer))
+
+    def _is_of_use(self, announcement: Message, sender: Remote) -> bool:
+        is_new = (sender.lid, announcement.serial) != self._taken
+        return is_new and self._offers_left > 0 and self._transfer is None and self._taker.wants_table()
 
     def _gid_for(self, sender: Remote) -> bytes:
         """A multicast always has a GRH, but a packet to a port on the same switch needs one only if the ports do."""
@@ -141,8 +154,6 @@ class Exchange:
         self._group.send(Message(Kind.FETCHING, self._topic))
 
     async def offer(self, table: Table) -> None:
-        self._offers_left = 0
-        self._transfer = None
         if table.class_count > wire.MAX_CLASSES or len(table) > wire.MAX_ENTRIES:
             return
         pieces = [wire.encode_classes(table.classes)]
@@ -193,11 +204,10 @@ class Exchange:
         if not transfer.next_parts:
             # Each part left its sender after `begun`, so this never makes the table seem younger than it is.
             table = await self._decode(transfer, begun - transfer.age_s)
-        if self._transfer is transfer:  # Otherwise the port's own table has come meanwhile.
-            self._transfer = None
-            if table:
-                self._offers_left = 0
-                self._on_table(table)
+            self._taken = transfer.sender.lid, transfer.offer.serial
+        self._transfer = None
+        if table and self._taker.wants_table():  # The port's own table may have come meanwhile.
+            self._taker.use(table)
 
     async def _ask_for_parts(self, transfer: _Transfer) -> None:
         wait_s = _FIRST_WAIT_FOR_PARTS_S
@@ -258,7 +268,7 @@ class Sharing:
         if self._can_share(pkey):
             self.group(pkey)
 
-    def exchange(self, name: TableKey, burst: Burst, on_table: Callable[[Table], None]) -> Exchange | None:
+    def exchange(self, name: TableKey, burst: Burst, taker: Taker) -> Exchange | None:
         """Begin to share for this burst, if the port can. An alias GUID's paths need not be those of the port."""
         port = self._context.info
         if self._context.options.on_trial or not self._can_share(name.pkey) or name.sgid[GUID] != port.gids[0][GUID]:
@@ -276,4 +286,4 @@ class Sharing:
             lmc=port.lmc,
             grh_required=port.grh_required,
         )
-        return Exchange(self._context, self._sa, group, topic, burst, on_table)
+        return Exchange(self._context, self._sa, group, topic, burst, taker)

@@ -26,7 +26,7 @@ from acmd.paths.burst import Burst, State
 from acmd.paths.fetcher import Fetcher
 from acmd.paths.keys import PathKey, TableKey
 from acmd.paths.qos import QosPolicy
-from acmd.paths.sharing import Exchange, Sharing
+from acmd.paths.sharing import Exchange, Sharing, Taker
 from acmd.paths.table import Table
 from acmd.wire.ib import LINK_LOCAL_PREFIX, NO_GID, PREFIX, Gid
 from acmd.wire.path import DGID, dlid_of, is_routed
@@ -36,7 +36,7 @@ from acmd.wire.text import Trouble
 
 MAX_BURSTS = 1024  # Under a QoS policy, each TCP port has a burst of its own.
 _ANSWERS_KEPT = 64
-_OLDEST_TEMPLATE_S = 60.0
+_OLDEST_TEMPLATE_S = 10.0
 # Misses wait for a table until its request has had time to be lost and sent again.
 _RESEND_TIMES_WAITED = 2.5
 _PROBES_BEFORE_WARMING = 4
@@ -48,10 +48,11 @@ class OpenBurst:
 
     name: TableKey
     rule: Burst
-    # The latest answers by peer, with the time of each. They become an inferred table's first templates.
-    answers: Bounded[Gid, tuple[bytes, float]] = field(default_factory=lambda: Bounded(_ANSWERS_KEPT))
+    # These are the latest questions that the SA has answered, by peer. An inferred table starts with their answers.
+    answered: Bounded[Gid, PathKey] = field(default_factory=lambda: Bounded(_ANSWERS_KEPT))
     wait_over: Latch = field(default_factory=Latch)  # Misses wait for this while the table is being fetched.
     exchange: Exchange | None = None
+    table: Table | None = None  # the last that has come in this burst
 
 
 class Tables:
@@ -79,6 +80,7 @@ class Tables:
         self._echoes_work = echoes_work
         self._fetcher = Fetcher(context, sa, answers, qos, size)
         self._bursts: Bounded[TableKey, OpenBurst] = Bounded(MAX_BURSTS)
+        self._flushed_at = trio.current_time()
         self._fetches: PendingLookups[TableKey, int] = PendingLookups(
             context.lifetime, Step.PATH, context.counters.lookups
         )
@@ -89,6 +91,7 @@ class Tables:
 
     def flush(self) -> None:
         self._bursts.clear()
+        self._flushed_at = trio.current_time()
 
     @property
     def _may_infer(self) -> bool:
@@ -130,16 +133,17 @@ class Tables:
             self._context.lifetime.spawn(partial(self._follow, burst, fetch))
         return burst.wait_over if burst.rule.state is State.FETCHING else None
 
-    def note_answer(self, burst: OpenBurst | None, path: bytes, now: float) -> None:
+    def note_answer(self, burst: OpenBurst | None, key: PathKey, path: bytes, now: float) -> None:
         if self._prefix == LINK_LOCAL_PREFIX and not is_routed(path):
             self._prefix = path[DGID][PREFIX]
         if burst is None or dlid_of(path) == self._port.lid:
             return
-        if path[DGID] not in burst.answers:
+        if path[DGID] not in burst.answered:
             burst.rule.answered(self._sa.pace.latency_s(now))
-        burst.answers.put(path[DGID], (path, now))
+        burst.answered.put(path[DGID], key)
         if burst.exchange is None and burst.rule.should_listen and self._may_share:
-            burst.exchange = self._sharing.exchange(burst.name, burst.rule, partial(self._use, burst, self._cache.mark))
+            taker = Taker(partial(self._wants_table, burst), partial(self._use, burst, self._cache.mark))
+            burst.exchange = self._sharing.exchange(burst.name, burst.rule, taker)
 
     # ---- The port's own table ----
 
@@ -156,15 +160,21 @@ class Tables:
     async def _fetch(self, burst: OpenBurst, asked: TableKey, asker: Process) -> int:
         if burst.exchange:
             burst.exchange.announce_fetch()
-        table = await self._fetcher.fetch(asked, asker, list(burst.answers), may_infer=self._may_infer)
+        table = await self._fetcher.fetch(asked, asker, list(burst.answered), may_infer=self._may_infer)
         if table and self._install(burst, table) and burst.exchange:
             self._context.lifetime.spawn(partial(burst.exchange.offer, table))
         return len(table or ())
 
     def _install(self, burst: OpenBurst, table: Table) -> bool:
         """Returns whether the table agrees with the burst's answers, and so has been kept."""
-        oldest = table.given_at - _OLDEST_TEMPLATE_S
-        return self._answers.install(burst.name, table, [path for path, at in burst.answers.values() if at > oldest])
+        # Only the answers that are still cached count, since any other has been flushed or has proved outdated.
+        cached = filter(None, map(self._cache.singles.entries.get, burst.answered.values()))
+        recent = [answer for answer in cached if answer.given_at > table.given_at - _OLDEST_TEMPLATE_S]
+        if not self._answers.install(burst.name, table, recent):
+            burst.answered.clear()  # One of them may be what is outdated, and must not stop the next table too.
+            return False
+        burst.table = table
+        return True
 
     def warm(self, name: TableKey, asker: Process) -> PendingLookup[int]:
         """Fetch the table at an operator's request, however fresh the last is. The result is its number of paths."""
@@ -195,11 +205,14 @@ class Tables:
     def _may_share(self) -> bool:
         return self._may_infer and (self._context.options.share_tables == "always" or not self._qos.service_matters)
 
+    def _wants_table(self, burst: OpenBurst) -> bool:
+        return burst.table is None or self._cache.tables.get(burst.name) is not burst.table
+
     def _use(self, burst: OpenBurst, mark: int, table: Table) -> None:
         """Another port's table has come. `mark` is the cache's, from before the burst began to listen."""
         burst.rule.count_again()
         self._answers.prune(table, mark)
-        if table and self._install(burst, table):
+        if table and table.given_at >= self._flushed_at and self._install(burst, table):
             self._fetcher.note_size(burst.name, len(table))
             self._context.counters.sa.shared_tables_used += 1
             self._context.report(f"using {len(table)} paths from the table of another port on this switch")

@@ -10,9 +10,9 @@ import json
 import signal
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import NamedTuple
 
+from acmd.fabric.pace import SubnetSize
 from acmd.host.os.netlink_tap import Tap, open_tap
 from acmd.host.os.process import CannotStart
 from acmd.paths.burst import PATHS_PER_QUERY
@@ -30,7 +30,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 RULE = (
     f"A repeat is a path that the SA would have given within the last {SA_AGE_S / 60:g} minutes.",
     f"A table answers the rest, once a burst has cost the SA a query for about every {PATHS_PER_QUERY}nd port.",
-    "The number of ports is taken from this port's LID, so on a larger subnet a small job is spared less.",
+    f"Without --ports the subnet is taken to have {SubnetSize().ports:,}. On a smaller one a table comes sooner.",
     "This takes the SA to be quick and to have no QoS policy, and peers to answer echoes.",
 )
 UNSEEN = (
@@ -39,13 +39,6 @@ UNSEEN = (
     "Other nodes, whose shared tables spare more; a busy SA and port events, under which acmd spares less.",
     "Any query at all, from inside a container that has a network of its own.",
 )
-
-
-def _lid_of(device: str, port: int) -> int:
-    """Returns 0 if the port has gone."""
-    with suppress(OSError):
-        return int(Path("/sys/class/infiniband", device, "ports", str(port), "lid").read_text(), 16)
-    return 0
 
 
 class PortReport(NamedTuple):
@@ -59,8 +52,11 @@ class PortReport(NamedTuple):
 class Watch:
     """All that has been heard since the start."""
 
-    def __init__(self) -> None:
-        self._estimate = Estimate(_lid_of)
+    def __init__(self, ports: int | None = None) -> None:
+        size = SubnetSize()
+        if ports:
+            size.note_count(ports)
+        self._estimate = Estimate(size)
         self._sequence: int | None = None  # of the latest query that was counted
         self.missed = 0
 
@@ -125,17 +121,17 @@ def _why_not(error: OSError) -> str:
     return f"{error.strerror}; it needs Linux 5.8 or later, with eBPF"
 
 
-def run_watch(interval_s: float, *, as_json: bool) -> None:
+def run_watch(interval_s: float, ports: int | None, *, as_json: bool) -> None:
     """Report at the start, at each interval, and when a signal ends the watch."""
     with ExitStack() as stack:
         try:
             tap = stack.enter_context(open_tap(kernel.NETLINK_RDMA, kernel.GROUP_MASK))
         except OSError as error:
             raise CannotStart(f"cannot watch the kernel's path queries: {_why_not(error)}") from None
-        _report_until_stopped(tap, interval_s, as_json=as_json)
+        _report_until_stopped(tap, Watch(ports), interval_s, as_json=as_json)
 
 
-def _report_until_stopped(tap: Tap, interval_s: float, *, as_json: bool) -> None:
+def _report_until_stopped(tap: Tap, watch: Watch, interval_s: float, *, as_json: bool) -> None:
     stopped = False
 
     def stop(number: int, frame: object) -> None:
@@ -148,7 +144,6 @@ def _report_until_stopped(tap: Tap, interval_s: float, *, as_json: bool) -> None
             signal.signal(number, stop)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
-    watch = Watch()
     report = json_report if as_json else text_report
     began_at = time.monotonic()
     report_at = began_at + interval_s

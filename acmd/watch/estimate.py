@@ -5,15 +5,14 @@ A query is spared:
 - as a **repeat**, if the SA would have given the same path within the last 15 minutes;
 - by a **table**, if a burst would have fetched one in that time. The daemon's own `Burst` decides that.
 
-The watch asks the SA nothing. So it takes the SA to be quick and to have no QoS policy, and it takes the subnet to have
-as many ports as the local port's LID, which is about the least that it can have.
+The watch asks the SA nothing. So it takes the SA to be quick and to have no QoS policy. Unless it is told the subnet's
+size it takes that to be large, as the daemon would, which can only lower the estimate.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from acmd.base.containers import Bounded
 from acmd.fabric.pace import SubnetSize
@@ -26,8 +25,8 @@ from acmd.wire.question import Question
 class Estimate:
     """Counts, for each local port, the "queries" and those of them that are spared as "repeats" or "by_tables"."""
 
-    def __init__(self, lid_of: Callable[[str, int], int]) -> None:
-        self._lid_of = lid_of
+    def __init__(self, size: SubnetSize) -> None:
+        self._size = size
         self.by_port: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
         # Past these limits the oldest are forgotten, which can only lower the estimate.
         self._answered_at: Bounded[PathKey, float] = Bounded(MAX_SINGLE_PATHS)
@@ -44,15 +43,12 @@ class Estimate:
         elif now - self._fetched_at.get(key.table, -math.inf) < SA_AGE_S:
             counts["by_tables"] += 1
         else:
-            self._miss(key, question.port, now)
+            self._miss(key, now)
 
-    def _miss(self, key: PathKey, port: tuple[str, int], now: float) -> None:
+    def _miss(self, key: PathKey, now: float) -> None:
         burst = self._bursts.get(key.table)
         if burst is None or now >= burst.ends_at(now):
-            size = SubnetSize()
-            if lid := self._lid_of(*port):
-                size.note_highest_lid(lid, lmc=0)
-            burst = Burst(size, now)
+            burst = Burst(self._size, now)
             self._bursts.put(key.table, burst)
         burst.miss_began()
         if burst.is_table_due(now):

@@ -14,7 +14,7 @@ AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 
 @pytest.fixture
 def watch(guest, cleanup):
-    started = cleanup.enter_context(closing(Program(guest, "acmd --watch --json")))
+    started = cleanup.enter_context(closing(Program(guest, "acmd --watch --json --ports 16")))
     assert started.hear()["ports"] == []
     return started
 
@@ -38,7 +38,7 @@ def test_with_no_daemon_it_delays_nobody_even_while_suspended(guest, subnet, ker
     assert is_undelayed(kernel.route_ib(PEER))
     assert kernel.routes(range(10, 60)) == 50
     assert [query.asker for query in subnet.take_path_queries()] == ["kernel"] * 54
-    # At so low a LID the subnet looks small, so the fifth query would fetch a table.
+    # On so small a subnet the fifth query would fetch a table.
     assert final_counts(guest, watch) == {f"{FIRST.device}/1": (51, 0, 46), f"{SECOND.device}/1": (3, 2, 0)}
 
 

@@ -11,7 +11,7 @@ from tests.lab.fabric.host import Host
 # A port fetches its table after at least 4 of the SA's answers, and after at most two tables' worth of them.
 FEWEST_ANSWERS = 4
 PATHS_PER_QUERY = 32
-FOR_THE_VERDICT = 2  # With QoS on, these queries find out whether there is a policy.
+FOR_THE_VERDICT = 3  # With QoS on, up to so many queries find out whether there is a policy.
 # At this speed the SA always looks quick, and nothing times out until the test skips time.
 ALMOST_STOPPED = 1000
 

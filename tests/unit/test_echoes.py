@@ -53,7 +53,7 @@ async def test_job_is_served_with_the_sm_down(start, qos, autojump_clock):
     subnet.set_link(7, up=False)
     watch = Stopwatch()
     await launch_ranks(rig, PEERS[10:], 16)
-    assert watch.seconds < 0.5
+    assert 3 < watch.seconds < 3.1  # Any sooner, an SA that is only slow would have an outdated path served.
     assert isinstance(await rig.attempt(by_gid(7)), ResolveError)
 
 

@@ -12,6 +12,7 @@ from acmd.lookup.pending import MAX_UNAWAITED
 from acmd.lookup.terms import Terms
 from acmd.node.attempt import OWN_PATH_WAIT_S
 from acmd.paths import preload
+from acmd.paths.keys import SA_AGE_S
 from acmd.sim.model import node_gid, node_name
 from acmd.sim.subnet import Subnet
 from acmd.wire.acm import Status
@@ -153,8 +154,8 @@ async def test_hit_is_served_while_the_sa_says_only_busy(rig, idle_s, autojump_c
     rig.sa.busy = 1
     watch, before = Stopwatch(), rig.sa_requests
     await launch(rig, [5])
-    assert watch.seconds < 1
-    await trio.sleep(5)
+    assert watch.seconds == pytest.approx(0 if idle_s < SA_AGE_S else 3, abs=0.05)
+    await trio.sleep(2)
     assert rig.sa_requests - before < 12
 
 
@@ -379,7 +380,7 @@ async def test_own_path_is_the_sas_and_is_cached(start, autojump_clock):
     rig = await start(subnet=subnet)
     for _ in range(3):
         assert [(await rig.resolve(question)).sl for question in (by_gid(1), by_ip(1))] == [3, 3]
-    assert (rig.path_queries, rig.subnet.traffic["echo"]) == (2 + 1, 0)  # Two are for the QoS verdict.
+    assert (rig.path_queries, rig.subnet.traffic["echo"]) == (3 + 1, 0)  # Three are for the QoS verdict.
 
 
 async def test_limited_member_has_no_path_to_itself(start, autojump_clock):

@@ -12,9 +12,11 @@ from acmd.sim.model import node_gid
 from acmd.sim.subnet import Subnet
 from acmd.wire import netlink
 from acmd.wire.kernel import decode_kernel_request
-from acmd.wire.path import PathRecord
+from acmd.wire.path import MASK_BITS, PathRecord
 from acmd.wire.question import Qos
-from tests.unit.rig import by_gid, by_ip, launch
+from acmd.wire.sa import SaMad
+from tests.unit.rig import Stopwatch, by_gid, by_ip, launch
+from tests.unit.test_sharing import qos_subnet
 
 TCP = 0x0106_0000
 LUSTRE_RULE = {TCP + 987: 3}
@@ -46,11 +48,7 @@ async def test_librdmacm_is_left_to_the_kernel_which_is_no_failure(start_qos, au
     for number in (1, 5):
         assert "left to the kernel" in (await rig.attempt(by_ip(number), caller=Caller.LIBRDMACM)).reason
     status = rig.daemon.reporter.status()
-    assert (status.requests.failed, status.ports[0].requests.passed_on, rig.path_queries) == (
-        0,
-        2,
-        2,
-    )  # for the verdict
+    assert (status.requests.failed, status.ports[0].requests.passed_on, rig.path_queries) == (0, 2, 3)
 
 
 async def test_qos_switched_on_without_an_event_is_noticed(rig, autojump_clock):
@@ -80,7 +78,7 @@ async def test_service_on_a_fixed_port_earns_its_own_table(start_qos, autojump_c
     rig = await start_qos(sl_by_service={988: 3}, sl_by_class={7: 5})
     for qos, sl in ((Qos(988, 0), 3), (Qos(20049, 0), 0), (Qos(988, 7), 5)):
         assert {(await rig.as_kernel(by_gid(number, qos=qos))).sl for number in range(2, 65)} == {sl}
-    assert rig.tables == 3 and rig.path_queries <= 2 + 3 * 6
+    assert rig.tables == 3 and rig.path_queries <= 3 + 3 * 6
 
 
 async def test_edited_policy_is_noticed_within_15_minutes(start_qos, autojump_clock):
@@ -160,9 +158,9 @@ async def test_policy_is_tested_once_until_a_flush(start_qos, autojump_clock):
     await mpi_job(rig, [5], ports=[987])
     rig.sa.sl_by_service = {}
     await trio.sleep(86400)
-    before = rig.sa_requests
-    await mpi_job(rig, [5], ports=[987])
-    assert rig.sa_requests == before + 1
+    before = rig.path_queries
+    await mpi_job(rig, [6], ports=[987])
+    assert rig.path_queries == before + 1
     await rig.control(command="flush")
     assert (await rig.resolve(by_ip(5), caller=Caller.LIBRDMACM)).dlid == rig.lid(5)
 
@@ -187,7 +185,7 @@ async def test_rule_on_ephemeral_ports_gives_the_sas_own_answers(start_qos, rule
 async def test_declared_policy_has_one_table_for_all_ephemeral_ports(start_qos, autojump_clock):
     rig = await start_qos("share_tables always", nodes=582, sl_by_service=LUSTRE_RULE)
     await mpi_job(rig, range(2, 582))
-    assert rig.tables == 1 and rig.path_queries <= 3 + 2 * 583 / 32
+    assert rig.tables == 1 and rig.path_queries <= 4 + 2 * 583 / 32
     await mpi_job(rig, [7], ports=[987])
     assert (await rig.as_kernel(by_gid(500, qos=Qos(TCP + 40_001, 0)))).service_id == TCP + 40_001
 
@@ -198,3 +196,57 @@ async def test_table_stays_in_use_for_every_service_while_the_sa_is_silent(start
     await trio.sleep(3600)
     rig.sa.silent = True
     await mpi_job(rig, range(2, 65))
+
+
+async def test_flush_notices_qos_switched_on(rig, autojump_clock):
+    await rig.as_kernel(by_gid(5, qos=Qos(1)))
+    rig.sa.sl_by_service = {1: 3}
+    await rig.control(command="flush")
+    await trio.sleep(60)
+    assert (await rig.as_kernel(by_gid(6, qos=Qos(1)))).sl == 3
+
+
+@pytest.mark.parametrize("qos", [None, {}], ids=["off", "no policy"])
+async def test_week_old_path_is_not_served_by_a_live_sa(start, qos, autojump_clock):
+    subnet = Subnet(2000)
+    subnet.sa.sl_by_service = qos
+    rig = await start(subnet=subnet)
+    await rig.as_kernel(by_gid(5, qos=Qos(1)))
+    subnet.ports[5].rate_code = 7
+    subnet.sa.sl_by_service = {1: 3}
+    await trio.sleep(7 * 86400)
+    subnet.sa.latency_s = 0.5
+    path = await rig.as_kernel(by_gid(5, qos=Qos(1)))
+    assert (path.sl, path.rate_gbps) == (3, 40)
+
+
+async def test_peer_that_leaves_during_the_test_is_no_policy(start, autojump_clock):
+    subnet = qos_subnet()
+    rig = await start(subnet=subnet)
+    subnet.sa.latency_s = 0.1
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(rig.as_kernel, by_gid(5))
+        await trio.sleep(0.15)
+        subnet.ports[5].up = False
+    await trio.sleep(7 * 86400)
+    await rig.as_kernel(by_gid(6))
+    assert rig.daemon.node.directory.active[0].paths.qos.verdict is Verdict.NO_POLICY
+
+
+async def test_sa_that_drops_the_demand_still_serves(start, autojump_clock):
+    subnet = qos_subnet()
+    take = subnet.sa.take
+
+    def dropping(port, lid, data, **more):
+        mad = SaMad.decode(data)
+        return None if mad.attribute == 0x35 and mad.mask & MASK_BITS["sl"] else take(port, lid, data, **more)
+
+    subnet.sa.take = dropping
+    rig = await start(subnet=subnet)
+    subnet.sa.latency_s = 0.03
+    results = []
+    for number in range(5, 10):
+        watch = Stopwatch()
+        results.append((type(await rig.as_kernel(by_gid(number))).__name__, round(watch.seconds, 1)))
+        await trio.sleep(60)
+    assert results[-1][0] == "PathRecord" and results[-1][1] < 1, results

@@ -13,7 +13,8 @@ from acmd.sim.subnet import Subnet
 from acmd.wire import sharing
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Qos
-from tests.unit.rig import by_gid, gather
+from tests.unit.rig import Stopwatch, by_gid, gather
+from tests.unit.test_sharing import start_cluster
 
 NODES = 300
 DAEMONS = 10
@@ -25,7 +26,7 @@ class WrongPath(AssertionError):
     pass
 
 
-def draw_site(chance):
+def draw_site(seed, chance):
     """The cabling, the links, the partitions, the routing engine and the policy. Returns the subnet and a P_Key."""
     subnet = Subnet(NODES, lmc=chance.choice([0, 0, 2]))
     sa = subnet.sa
@@ -55,8 +56,9 @@ def draw_site(chance):
         lambda source, dest, service: 3 if source.number in sources and dest.number in destinations else None,
         lambda source, dest, service: 3 if 50_000 <= service - TCP < 52_000 else None,
     ]
-    sa.sl_by_service = chance.choice([None, {}, {}, {}])
-    sa.sl_rule = None if sa.sl_by_service is None else chance.choice([None] * 3 + rules)
+    # The seeds take these in turn, so that a few of them are sure to have each.
+    settings = [({}, None), ({}, rules[0]), (None, None), ({}, rules[1]), ({}, None)]
+    sa.sl_by_service, sa.sl_rule = settings[seed % len(settings)]
     return subnet, chance.choice([0xFFFF, *pkeys[-1:]])
 
 
@@ -76,7 +78,7 @@ async def run_site(start, seed):
     """Two jobs, a minute apart. Returns how many ports have used another's table."""
     chance = random.Random(seed)
     random.seed(seed)
-    subnet, pkey = draw_site(chance)
+    subnet, pkey = draw_site(seed, chance)
     by_switch = sorted(subnet.ports[1:], key=lambda port: port.switch)
     ports = chance.choice([by_switch[50:70], by_switch[50:70], by_switch[50:130]])
     job = [port.number for port in chance.sample(ports, DAEMONS)]
@@ -114,3 +116,52 @@ async def test_planted_fault_is_caught(start, monkeypatch, owner, name, fault, a
         for seed in SEEDS:
             await run_site(start, seed)
     assert caught.group_contains(WrongPath)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_faults_and_clients_that_leave_hang_nobody_and_leak_nothing(start, seed, autojump_clock):
+    chance = random.Random(seed)
+    subnet = Subnet(300)
+    subnet.sa.sl_by_service = chance.choice([None, {}, {1: 3}])
+    for port in subnet.ports:
+        port.pkeys = (0xFFFF, 0x8001, 0x8002)
+    rigs = await start_cluster(start, subnet, [64, 65, 66])
+    longest = [0]
+
+    async def ask(rig):
+        question = by_gid(chance.randrange(1, 310), pkey=chance.choice([0xFFFF, 0x8002]), qos=Qos(chance.randrange(2)))
+        watch = Stopwatch()
+        with trio.move_on_after(chance.choice([0.01, 0.3, 1000, 1000])):
+            if chance.random() < 0.7:
+                await rig.as_kernel(question, ipoib=chance.random() < 0.2)
+            else:
+                await rig.attempt(question, may_wait=chance.random() < 0.8)
+        longest[0] = max(longest[0], watch.seconds)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(40):
+            for _ in range(chance.choice([1, 5, 40])):
+                nursery.start_soon(ask, chance.choice(rigs))
+            await trio.sleep(chance.choice([0.001, 0.02, 0.1, 0.1, 0.5, 4, 900]))
+            event = chance.randrange(14)
+            if event == 0:
+                await chance.choice(rigs).control(command="flush")
+            elif event == 1:
+                subnet.move_sm(0)
+            elif event == 2:
+                subnet.sa.silent = chance.random() < 0.4
+            elif event == 3:
+                subnet.sa.latency_s = chance.choice([0.001, 0.05, 0.6])
+            elif event == 4:
+                subnet.sa.loss = subnet.sa.busy = subnet.echo_loss = chance.choice([0, 0.2])
+            elif event == 5:
+                subnet.sa.tables = chance.choice(["yes", "yes", "refuse", "ignore", "cut"])
+    subnet.sa.silent = False
+    await trio.sleep(300)
+    assert longest[0] < 100
+    for rig in rigs:
+        paths, resolver = rig.daemon.node.directory.active[0].paths, rig.daemon.resolver
+        assert not (
+            resolver._waiting or paths._turns or resolver._counters.faults or resolver._counters.lookups.pending
+        )
+        assert not paths._sa.window.requests and not any(group.listeners for group in paths.sharing._groups.values())

@@ -21,7 +21,7 @@ from acmd.wire.path import PathRecord
 from acmd.wire.question import NO_QOS, Qos
 from acmd.wire.sa import Attribute
 from acmd.wire.sharing import ENTRY, MAGIC, PART_NUMBER, Kind, Message
-from tests.unit.rig import Stopwatch, by_gid, gather
+from tests.unit.rig import Stopwatch, by_gid, gather, launch
 
 NODES = 1200
 TCP = 0x0106_0000
@@ -216,6 +216,59 @@ async def test_launch_survives_bad_multicast(start, fault, autojump_clock):
     assert (users == 0) == subnet.multicast_down
 
 
+async def test_answer_from_before_a_flush_is_no_template(start, autojump_clock):
+    subnet = qos_subnet(sl_by_partition={1: 1, 2: 2})
+    for port in subnet.ports:
+        port.pkeys = (0xFFFF, 0x8001, 0x8002)
+    rig = await start(subnet=subnet, settle_s=10)
+    subnet.sa.latency_s = 0.01
+    async with trio.open_nursery() as nursery:
+        for number in range(2, 400):
+            nursery.start_soon(rig.as_kernel, by_gid(number, pkey=0x8002))
+        await trio.sleep(0.035)
+        assert not rig.tables
+        subnet.sa.sl_by_partition[2] = 5
+        rig.daemon.node.directory.active[0].paths.flush()
+    await trio.sleep(600)
+    assert (await rig.as_kernel(by_gid(900, pkey=0x8002))).sl == 5
+
+
+@pytest.mark.parametrize("changes", [False, True])
+async def test_contradicted_table_is_followed_by_one_for_the_switch(start, changes, autojump_clock):
+    subnet = qos_subnet()
+    rigs = await start_cluster(start, subnet, range(64, 80))
+    peers = [each for each in PEERS if not 64 <= each < 80]
+
+    async def change():
+        while not rigs[0].tables:
+            await trio.sleep(0.001)
+        await trio.sleep(0.0505)  # The SA has just made the table.
+        if changes:
+            subnet.ports[peers[0]].rate_code = 7
+            subnet.ports[peers[0]].answers_echoes = False  # Its link is being retrained.
+
+    async def job(rig):
+        await launch(rig, peers[1:30] + peers[:1] + peers[30:])
+
+    await gather(change, *(partial(job, rig) for rig in rigs))
+    assert rigs[0].tables <= 4
+
+
+async def test_older_answer_does_not_cost_a_table_for_each_port(start, autojump_clock):
+    """Every node asks for the same peer early, whose rate then changes before the table is fetched."""
+    subnet = qos_subnet()
+    rigs = await start_cluster(start, subnet, range(64, 80))
+    peers = [each for each in PEERS if not 64 <= each < 80]
+
+    async def change():
+        await trio.sleep(0.18)
+        assert not rigs[0].tables
+        subnet.ports[peers[1]].rate_code = 7
+
+    await gather(change, *(partial(launch, rig, peers) for rig in rigs))
+    assert rigs[0].tables <= 4
+
+
 async def test_lost_parts_are_asked_for_again(start, monkeypatch, autojump_clock):
     subnet = qos_subnet()
     rigs = await start_cluster(start, subnet, JOB[:8], "min_mtu 256")
@@ -293,10 +346,16 @@ async def test_paths_to_the_fetcher_and_to_the_port_itself_are_queried(listener,
 
 
 async def test_shared_table_is_as_old_as_its_sender_says(listener, autojump_clock):
-    await Neighbour(listener).offer(age_ms=50_000)
+    await Neighbour(listener).offer(age_ms=8000)
+    assert listener.port_report.sa_counters.shared_tables_used == 1
     listener.subnet.ports[PEERS[50]].rate_code = 16
-    await trio.sleep(SA_AGE_S - 50)
+    await trio.sleep(SA_AGE_S - 8)
     await job(listener, [PEERS[50]])
+
+
+async def test_table_from_before_the_port_started_is_not_used(listener, autojump_clock):
+    await Neighbour(listener).offer(age_ms=50_000)
+    assert listener.port_report.sa_counters.shared_tables_used == 0
 
 
 @pytest.mark.parametrize("wrong", [range(NODES), PEERS[50:52]], ids=["all", "two"])

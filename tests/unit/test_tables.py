@@ -229,7 +229,7 @@ async def test_small_job_on_a_large_subnet_fetches_no_table(start, autojump_cloc
 async def test_size_comes_from_the_switch_or_is_taken_to_be_large(start, lmc, ignored, ports, autojump_clock):
     subnet = Subnet(582, lmc=lmc)
     subnet.sa.ignored = ignored
-    rig = await start(subnet=subnet)
+    rig = await start(subnet=subnet, settle_s=10)
     port = rig.daemon.node.directory.active[0]
     assert port.size.ports == ports and ("subnet's size" in str(list(port.paths.launch_limits()))) == bool(ignored)
 
@@ -346,7 +346,7 @@ async def test_peer_that_never_was_in_the_partition_is_not_reported_as_gone(star
     assert rig.port_report.sa_counters.changes == 0
 
 
-@pytest.mark.parametrize(("members", "tables", "queries"), [(582, 2, most_queries(582)), (500, 1, 2 + 499)])
+@pytest.mark.parametrize(("members", "tables", "queries"), [(582, 2, most_queries(582)), (500, 1, 3 + 499)])
 async def test_under_a_policy_only_a_partition_of_all_ports_has_a_table(
     start, members, tables, queries, autojump_clock
 ):
@@ -369,3 +369,14 @@ def test_table_skips_repeated_guids_bad_lids_and_a_cut_record(stride):
     found = {number: entry.path for number in range(12) if (entry := table.find(name.path_to(node_gid(number))))}
     assert {number: PathRecord.decode(path).dlid for number, path in found.items()} == {3: 4, 9: 10}
     assert (len(table), set(table)) == (2, set(found.values()))
+
+
+async def test_lone_lookups_do_not_repeat_the_link_query(start, autojump_clock):
+    subnet = Subnet(64)
+    subnet.sa.ignored = {Attribute.LINK_RECORD}
+    rig = await start(subnet=subnet, settle_s=100)
+    before = rig.sa_requests
+    for number in range(5, 15):
+        await rig.as_kernel(by_gid(number))
+        await trio.sleep(70)
+    assert rig.sa_requests - before <= 20

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from acmd.fabric.pace import SubnetSize
 from acmd.main import main
 from acmd.paths.cache import MAX_SINGLE_PATHS
 from acmd.sim.model import node_gid
@@ -29,8 +30,10 @@ def draw_the_middle(monkeypatch):
 
 
 def spared(timed_questions):
-    """The port is at LID 320, so a table costs 10 queries, and is fetched after 15."""
-    estimate = Estimate(lambda device, port: 320)
+    """On 320 ports a table costs 10 queries, and is fetched after 15."""
+    size = SubnetSize()
+    size.note_count(320)
+    estimate = Estimate(size)
     for at, each in timed_questions:
         estimate.add(each, at)
     return estimate.by_port[PORT]["repeats"], estimate.by_port[PORT]["by_tables"]
@@ -85,7 +88,9 @@ def test_a_devices_name_stays_text():
     assert "a\\x1b[2J\\n/1: 1 path queries" in text_report(watch, 1, final=False)
 
 
-@pytest.mark.parametrize("arguments", ["--json", "--interval 5", "--interval 0", "--watch --check-config"])
+@pytest.mark.parametrize(
+    "arguments", ["--json", "--interval 5", "--ports 64", "--interval 0", "--watch --check-config"]
+)
 def test_flags_that_do_not_go_together_are_refused(arguments, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["acmd", "--check-config", *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
