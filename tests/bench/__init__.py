@@ -1,1 +1,1 @@
-"""acmd beside stock ibacm, on the lab and on the simulated subnet. docs/performance.md has the methods."""
+"""acmd beside stock ibacm, on the lab and on the simulated subnet. docs/engineering/performance.md has the methods."""

@@ -9,14 +9,17 @@ import sys
 from pathlib import Path
 
 from tests.bench import (
+    commands,
     comparison,
     full_subnet,
+    interfaces,
     jobs,
     kernel,
     model,
     model_arp,
     model_daemons,
     model_days,
+    neighbours,
     plot,
     sa_load,
     scale,
@@ -25,7 +28,7 @@ from tests.bench.report import Table, replace_tables
 from tests.lab.fabric.subnet import CHECKOUT
 from tests.lab.fabric.tools import why_unavailable
 
-PAGE = CHECKOUT / "docs/performance.md"
+PAGE = CHECKOUT / "docs/engineering/performance.md"
 MODEL_PAGE = CHECKOUT / "docs/engineering/model.md"
 MODELLED = model_arp.whole_launches, model.launches, model.ordinary, model_days.random_days, model_daemons.agreement
 
@@ -47,6 +50,8 @@ SCENARIOS = {
         machine,
         *MODELLED,
         kernel.netlink,
+        neighbours.addresses,
+        neighbours.neighbour_events,
         comparison.launch,
         comparison.relaunch,
         jobs.later,
@@ -58,13 +63,15 @@ SCENARIOS = {
         scale.together,
         full_subnet.full,
         full_subnet.partitions,
+        interfaces.interfaces,
+        commands.commands,
         sa_load.costs,
     )
 }
 
 
 def main() -> str | None:
-    listing = "".join(f"\n  {name:16}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
+    listing = "".join(f"\n  {name:18}{scenario.__doc__.splitlines()[0]}" for name, scenario in SCENARIOS.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.bench",
         description=__doc__,

@@ -1,9 +1,5 @@
 """One node's later jobs, which are served from its cache after an echo from each peer."""
 
-import sys
-import tarfile
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 from tests.bench.contender import NODES, Contender, slow_sa, stock_and_ours
@@ -11,11 +7,11 @@ from tests.bench.load import ON_DAEMON_CPU
 from tests.bench.report import SideBySide, Table, medians
 from tests.lab.clock import skip_time
 from tests.lab.daemons import ACMD, cpu_seconds
-from tests.lab.fabric.subnet import CHECKOUT, Fabric
+from tests.lab.fabric.subnet import Fabric
 
 RANKS = 16
 ROUNDS = 21
-LAST_RELEASE = "0.2.0"
+LATER_JOBS = 7
 
 
 class Job(NamedTuple):
@@ -47,7 +43,8 @@ def later() -> Table:
             return [run_job(each) for each in pair]
 
         after(0)
-        soon = after(60)
+        rounds = [after(60) for _ in range(LATER_JOBS)]
+        soon = [sorted(jobs)[LATER_JOBS // 2] for jobs in zip(*rounds, strict=True)]
         hourly = after(3600)
         pair[0].fabric.stop_sm()
         outage = after(3600)
@@ -58,30 +55,21 @@ def later() -> Table:
     table.add_cost("A job an hour later (s)", *(job.seconds for job in hourly))
     table.add_cost("Its SA requests", *(job.sa_requests for job in hourly))
     table.add_cost("Another an hour later, with the SM down (s)", *(job.seconds for job in outage))
-    refused = [sum(job.refused for job in jobs) for jobs in zip(soon, hourly, outage, strict=True)]
+    refused = [sum(job.refused for job in jobs) for jobs in zip(*rounds, hourly, outage, strict=True)]
     table.add_cost("Lookups refused, in all these jobs", *refused)
     return table
 
 
 def echo_cpu() -> Table:
-    """The daemon's CPU time for a peer's first lookup in a job, echo included, beside the last release's."""
-    with tempfile.TemporaryDirectory() as code, Fabric(NODES) as fabric:
-        with tarfile.open(CHECKOUT / f"tests/packaging/releases/acmd-{LAST_RELEASE}.tar.xz") as archive:
-            archive.extractall(code)
-        old = ("env", "--chdir", Path(code), sys.executable, "-m", "acmd", "-P")
-        pair = [Contender(fabric.host(n), (*ON_DAEMON_CPU, *command)) for n, command in enumerate((old, ACMD), 1)]
-
-        def microseconds(node: Contender) -> float:
-            before = cpu_seconds(node.daemon.process.pid)
-            share = node.peers // RANKS
-            node.load(RANKS, share, dests=node.peers, stride=share)
-            return (cpu_seconds(node.daemon.process.pid) - before) / (share * RANKS) * 1e6
+    """The daemon's CPU time for a peer's first lookup in a job, echo included."""
+    with Fabric(NODES) as fabric, Contender(fabric.host(1), (*ON_DAEMON_CPU, *ACMD)) as node:
+        share = node.peers // RANKS
 
         def next_job() -> list[float]:
             skip_time(20)
-            return [microseconds(each) for each in pair]
+            before = cpu_seconds(node.daemon.process.pid)
+            node.load(RANKS, share, dests=node.peers, stride=share)
+            return [(cpu_seconds(node.daemon.process.pid) - before) / (share * RANKS) * 1e6]
 
-        with pair[0], pair[1]:
-            next_job()
-            last, this = medians(ROUNDS, next_job)
-    return Table(("Measure", LAST_RELEASE, "acmd", "Share"), [("CPU for each peer (µs)", last, this, this / last)])
+        next_job()
+        return Table(("Measure", "acmd"), [("CPU for each peer (µs)", *medians(ROUNDS, next_job))])

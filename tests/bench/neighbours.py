@@ -4,6 +4,7 @@ The guest has one processor, and its clock counts instructions. The peers are ma
 speaks for them, on the same processor.
 """
 
+import functools
 import io
 import sys
 from contextlib import redirect_stdout
@@ -76,7 +77,8 @@ def events(guest: Guest, subnet: Subnet, pid: int) -> Table:
     )
 
 
-def addresses() -> list[Table]:
+@functools.cache
+def _tables() -> list[Table]:
     with booted() as guest:
         subnet = Subnet(guest)
         with redirect_stdout(io.StringIO()):  # it shows the journal
@@ -98,7 +100,17 @@ def addresses() -> list[Table]:
         return [Table(heading, rows), events(guest, subnet, service.pid)]
 
 
+def addresses() -> Table:
+    """The addresses of a launch's peers, with and without overhearing, in the guest."""
+    return _tables()[0]
+
+
+def neighbour_events() -> Table:
+    """What the kernel's news of many neighbours costs acmd, in the guest."""
+    return _tables()[1]
+
+
 if __name__ == "__main__":
     if reason := image.missing_prerequisite():
         sys.exit(reason)
-    print("\n\n".join(table.markdown() for table in addresses()))
+    print("\n\n".join(table.markdown() for table in _tables()))

@@ -1,4 +1,4 @@
-"""The plot of docs/performance.md."""
+"""The plot of docs/engineering/performance.md."""
 
 from pathlib import Path
 
@@ -27,12 +27,8 @@ def _both(side_by_side: list[Row]) -> dict[str, list[float]]:
 
 
 def draw(tables: dict[str, Table], file: Path) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    panels = figure.subplot_mosaic([["model", "hits"], ["launch", "memory"]])
-
-    modelled = [row for row in tables["launches"].rows if row[0].endswith("0 nodes") or row[0] == "2,048 nodes"]
-    seconds = {"acmd": [float(row[3].removesuffix(" s")) for row in modelled]}
-    _bars(panels["model"], "A whole cluster launches, in the model (s)", [row[0] for row in modelled], seconds)
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
+    panels = figure.subplot_mosaic([["launch", "hits", "memory"]])
 
     growth = tables["growth"]
     sizes = [f"{nodes:,} nodes" for nodes in sorted(set(growth.column("Nodes")))]

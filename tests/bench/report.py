@@ -1,4 +1,4 @@
-"""Figures as Markdown tables, and their places in docs/performance.md."""
+"""Figures as Markdown tables, and their places in docs/engineering/performance.md."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
