@@ -1,3 +1,3 @@
 """InfiniBand address and path resolver: a drop-in replacement for ibacm."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
