@@ -2,7 +2,7 @@
 
 It starts a node as the daemon does, but no server: it takes no socket or lock, and does not hear the kernel. The node
 is *on trial*, so it joins none of ibacm's groups, answers no peer, publishes nothing, and does not overhear ARP. The
-one thing that it changes at the SA is its membership of acmd's own group, which it gives up again.
+one thing that it changes at the SA is its membership of a group that only trials use, which it gives up again.
 """
 
 from __future__ import annotations
@@ -53,12 +53,12 @@ class _NoServers:
 
 async def diagnose(host: Host, settings: Settings, command: Diagnose, *, simulated: bool = False) -> Diagnosis:
     """If this is cancelled, it still leaves the groups that it has joined."""
-    options = replace(settings.options, on_trial=True, overhear_arp=False, subscribe_traps=False, route_preload=False)
+    options = replace(settings.options, on_trial=True, subscribe_traps=False, route_preload=False)
     counters = Counters()
     recorder = Recorder()
     node = Node(host, replace(settings, options=options), counters, recorder, lambda: None)
     resolver = Resolver(node, counters, recorder)
-    health = Health(node, host.network, counters, list, None)
+    health = Health(node, host.network, counters)
     reporter = Reporter(Statistics(node, counters), health, _NoServers(), recorder, [], simulated)
     tracer = Tracer(node, host.network, resolver, Targets(node, host.network, Caches(node)))
     doctor = Doctor(node, host.network, tracer, Names(node), reporter)

@@ -196,7 +196,9 @@ class StateCommands:
                 for entry in batch
                 if names is None or isinstance(entry, PastEvent) or not names.isdisjoint((entry.dest, entry.gid))
             )
-        return HistoryExtent(self.recorder.started, history.dropped)
+        asked_for = {entry.dest for entry in history.entries() if not isinstance(entry, PastEvent)}
+        unknown = await self.targets.unknown_names(command.dest, asked_for)
+        return HistoryExtent(self.recorder.started, history.dropped, unknown)
 
 
 @dataclass(frozen=True)
@@ -248,7 +250,7 @@ class CacheCommands:
     targets: Targets
 
     async def cache(self, command: ListCache, call: Call[CacheEntry | AlikePaths]) -> Listed:
-        place = self.targets.place(command.device) if command.device else None
+        place = self.targets.place(command.device) if command.device is not None else None
         selection = Selection(
             kind=command.kind,
             ports={(port.device, port.number) for port in place.ports} if place else None,
@@ -260,7 +262,7 @@ class CacheCommands:
         for entries in listing(self.targets.node, selection, compact=command.compact):
             await (call.send_items(entries) if entries else trio.lowlevel.checkpoint())
             count += sum(len(each) if isinstance(each, AlikePaths) else 1 for each in entries)
-        return Listed(count, self.targets.recognises(command.dest))
+        return Listed(count, await self.targets.unknown_names(command.dest))
 
     async def _peers(self, dest: str | tuple[str, ...]) -> Peers:
         peers = Peers(set(), set(), set())
@@ -289,12 +291,12 @@ class CacheCommands:
     async def flush(self, command: Flush, call: Call[None]) -> Flushed:
         if command.dest is None:
             return self.caches.flush(None)
-        recognised = self.targets.recognises(command.dest)
+        unknown = await self.targets.unknown_names(command.dest)
         results = []
         for target in self.targets.parse_all(command.dest):
             results.append(self.caches.flush(target))
             await trio.lowlevel.checkpoint()
-        return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results), recognised)
+        return Flushed(sum(each.paths for each in results), sum(each.addresses for each in results), unknown)
 
     async def warm(self, command: Warm, call: Call[None]) -> tuple[Warmed, ...]:
         return await self.caches.warm(call.send_progress, call.caller)

@@ -16,7 +16,7 @@ import trio
 
 from acmd.addresses.launch import LAUNCH_NEIGHBOURS, room_in
 from acmd.admin.explain import ECHOES_OFF, NO_PATH, Tracer
-from acmd.admin.health import CHECK_THE_LINK, port_name, raise_limit, table_title, too_slow_for_group
+from acmd.admin.health import CHECK_THE_LINK, raise_limit, table_title, too_slow_for_group
 from acmd.admin.names import Names
 from acmd.admin.reports import Reporter
 from acmd.base.tasks import gather
@@ -27,10 +27,11 @@ from acmd.host.net.rdma_netlink import try_a_reply
 from acmd.host.os.askers import Process
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Terms
-from acmd.node.active import ActivePort, Endpoint
+from acmd.node.active import NO_ACM_ON_TRIAL, ActivePort, Endpoint
 from acmd.node.node import Node
 from acmd.paths.fetcher import NO_TABLE, paths_in, records_in
 from acmd.paths.finder import POLICY, UNKNOWN_SWITCH
+from acmd.paths.group import SharingGroup
 from acmd.paths.keys import PathKey, TableKey, same_route
 from acmd.paths.qos import Verdict
 from acmd.paths.uncached import TRANSPORT_TIMEOUT_S
@@ -45,12 +46,12 @@ from acmd.wire.control.diagnosis import (
     RunningOption,
     only_on_ethernet,
 )
-from acmd.wire.ib import FULL_MEMBER, NO_GID, RATE_GBPS, UNICAST_LIDS, Gid, gid_text, parse_gid
+from acmd.wire.control.status import SPEED
+from acmd.wire.ib import FULL_MEMBER, NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text, parse_gid
 from acmd.wire.path import DGID, PathRecord, dlid_of, pkey_of
-from acmd.wire.question import TCP_SERVICES, Origin, Qos, Question, Target
-from acmd.wire.sa import path_query
+from acmd.wire.question import TCP_SERVICES, Origin, Qos, Question, Target, local_port_text
+from acmd.wire.sa import NO_RECORDS, path_query, status_text
 from acmd.wire.sa_records import acm_mgid, leave_request, membership_query
-from acmd.wire.sharing import sharing_mgid
 from acmd.wire.text import Trouble
 
 TABLE_SAMPLES = 32
@@ -101,7 +102,7 @@ class _PortDoctor:
     def _finding(
         self, check: str, outcome: Outcome, text: str, remedy: str | None = None, pkey: int | None = None
     ) -> Finding:
-        return Finding(port_name(self._info), check, outcome, text, remedy, pkey=pkey)
+        return Finding(self._info.name, check, outcome, text, remedy, pkey=pkey)
 
     async def test(self, *, with_echo: bool, with_table: bool) -> list[Finding]:
         findings = await self._transports()
@@ -109,7 +110,7 @@ class _PortDoctor:
         if not self.sa_answers:
             return [*findings, self._finding("the rest", Outcome.SKIPPED, "they need the SA")]
         findings += [await self._outcome("switch", self._switch), await self._outcome("QoS", self._qos)]
-        findings.append(await self._outcome("speed", self._speed))
+        findings.append(await self._outcome(SPEED, self._speed))
         if with_echo:
             findings.append(await self._outcome("echo", self._echo))
         members = [endpoint for endpoint in self._port.endpoints.values() if endpoint.own.addresses]
@@ -251,25 +252,22 @@ class _PortDoctor:
         text = f"the link runs at {own:g} Gb/s"
         if own and 2 * len(faster) > len(rates):
             text += f", and {len(faster)} of {len(rates)} other ports at {min(faster):g} or more"
-            return self._finding("speed", Outcome.WARNING, text, CHECK_THE_LINK)
-        return self._finding("speed", Outcome.OK, text)
+            return self._finding(SPEED, Outcome.WARNING, text, CHECK_THE_LINK)
+        return self._finding(SPEED, Outcome.OK, text)
 
     # ---- The multicast group ----
 
-    async def _is_member(self, mgid: Gid) -> bool:
-        return not (await self._paths.ask(membership_query(mgid, self._name.sgid), Terms(self._asker))).status
-
     @asynccontextmanager
-    async def _leaving_no_trace(self, pkey: int) -> AsyncIterator[None]:
-        """A trial leaves the sharing group again, unless a daemon on this node has made the port a member."""
-        mgid = sharing_mgid(acm_mgid(pkey, self._options.min_rate_code, self._options.min_mtu_code))
-        must_leave = self._options.on_trial and not await self._is_member(mgid)
+    async def _sharing_group(self, pkey: int) -> AsyncIterator[SharingGroup]:
+        """A trial leaves its group again. It first stops asking to join, or a late request would undo that."""
+        group = self._paths.sharing.group(pkey)
         try:
-            yield
+            yield group
         finally:
-            if must_leave:
+            if self._options.on_trial:
+                group.stop()
                 with trio.CancelScope(shield=True):
-                    await self._paths.ask(leave_request(mgid, self._name.sgid), Terms(self._asker))
+                    await self._paths.ask(leave_request(group.mgid, self._name.sgid), Terms(self._asker))
 
     async def _multicast(self, endpoint: Endpoint) -> Finding:
         finding = partial(self._finding, "multicast", pkey=endpoint.pkey)
@@ -280,9 +278,12 @@ class _PortDoctor:
         if not endpoint.peers.joined.is_set():
             return finding(Outcome.WARNING, "the group is not joined yet", "try again, and see the log")
         mgid = acm_mgid(endpoint.pkey, self._options.min_rate_code, self._options.min_mtu_code)
-        if not await self._is_member(mgid):
+        status = (await self._paths.ask(membership_query(mgid, self._name.sgid), Terms(self._asker))).status
+        if status == NO_RECORDS:
             text = f"the SA does not list this port in {gid_text(mgid)}"
             return finding(Outcome.WARNING, text, "systemctl restart acmd, to join again")
+        if status:
+            return finding(Outcome.SKIPPED, f"the SA does not say who is in {gid_text(mgid)}: {status_text(status)}")
         return finding(Outcome.OK, f"a member of {gid_text(mgid)}")
 
     # ---- Tables ----
@@ -295,8 +296,8 @@ class _PortDoctor:
             return finding(Outcome.SKIPPED, f"{ECHOES_OFF}, and a shared path needs an echo")
         if not pkey & FULL_MEMBER:
             return finding(Outcome.SKIPPED, "a limited member shares no table")
-        async with self._leaving_no_trace(pkey):
-            trouble = await self._paths.sharing.group(pkey).try_out()
+        async with self._sharing_group(pkey) as group:
+            trouble = await group.try_out()
         if trouble:
             cause, remedy = too_slow_for_group(self._info, self._options) or trouble
             return finding(Outcome.WARNING, cause, remedy)
@@ -341,9 +342,10 @@ class Doctor:
         await self.node.settle()
         tested = await self._test(command, asker)
         status = await self.reporter.fresh_status()
-        known = [replace(each, remedy=each.remedy or _remedy(each)) for each in self.reporter.health.findings()]
+        faults = (fault.as_finding() for fault in self.reporter.health.faults())
+        known = [replace(each, remedy=each.remedy or _remedy(each)) for each in faults]
         failed = {(each.subject, each.check) for each in known}
-        findings = [each for each in tested if (each.subject, each.check) not in failed] + known
+        findings = [each for each in tested if each.outcome.is_bad or (each.subject, each.check) not in failed] + known
         subjects = {subject: at for at, subject in enumerate(dict.fromkeys(each.subject for each in findings))}
         findings.sort(key=lambda each: (each.subject == NODE, subjects[each.subject]))
         devices = [*dict.fromkeys(port.info.device for port in self.node.adapters.ports), *self.node.adapters.faults]
@@ -375,8 +377,12 @@ class Doctor:
             return [finding for each in rails for finding in _peer_findings(f"{each.dest} ({peer.text})", each)]
         question = _question(peer.target)
         report = await self.tracer.ping(question, asker)
-        if reports and not report.gid:
-            return [Finding(peer.text, "peer", Outcome.BROKEN, *only_on_ethernet(peer.text, [r.dest for r in reports]))]
+        on_ethernet = only_on_ethernet(peer.text, [each.dest for each in reports]) if reports else None
+        if self.node.settings.options.on_trial and question.dest and not question.dest.is_ip and not report.gid:
+            cause = on_ethernet.cause if on_ethernet else "it is no host name"
+            return [Finding(peer.text, "peer", Outcome.SKIPPED, f"{cause}, and {NO_ACM_ON_TRIAL}")]
+        if on_ethernet and not report.gid:
+            return [Finding(peer.text, "peer", Outcome.BROKEN, *on_ethernet)]
         gids = [parse_gid(report.peer_gid)] if report.peer_gid and not question.dest else []
         named = await self.names.find(gids, asker, ask_sa=True)
         subject = f"{report.dest} ({named[0].name})" if named else report.dest
@@ -385,10 +391,10 @@ class Doctor:
     def _idle_ports(self) -> Iterator[Finding]:
         for port in self.node.adapters.ports:
             if not port.info.infiniband:
-                yield Finding(port_name(port.info), "link", Outcome.SKIPPED, "it is Ethernet")
+                yield Finding(port.info.name, "link", Outcome.SKIPPED, "it is Ethernet")
             elif port.trouble:
                 text = "it is starting" if port.starting_since is not None else "it has never been active"
-                yield Finding(port_name(port.info), "link", Outcome.SKIPPED, text)
+                yield Finding(port.info.name, "link", Outcome.SKIPPED, text)
 
     async def _neighbours(self, kind: int, ports: dict[ActivePort, _PortDoctor]) -> Finding | None:
         """The kernel's neighbour table must have room for every port of the subnet, on each interface."""
@@ -458,7 +464,7 @@ def _peer_findings(
         yield Finding(subject, "peer", Outcome.BROKEN, *blame(Trouble(cause, remedy)))
         return
     for echo in tried:
-        finding = partial(Finding, subject, "echo", port=f"{echo.device}/{echo.port}", pkey=echo.pkey)
+        finding = partial(Finding, subject, "echo", port=local_port_text(echo.device, echo.port), pkey=echo.pkey)
         if echo.round_trip_s is not None:
             yield finding(Outcome.OK, f"answered in {echo.round_trip_s * 1000:.2f} ms")
         elif echo.failure in (ECHOES_OFF, NO_PATH):

@@ -41,11 +41,6 @@ def _has_source(question: Question) -> bool:
     return bool(question.source or question.port)
 
 
-def _is_on_infiniband(error: ResolveError) -> bool:
-    """Whether the failed lookup was for one of our InfiniBand ports, even if that port is down."""
-    return error.step is not Step.ENDPOINT or isinstance(error, PortUnfit)
-
-
 def _chosen_endpoint(source: Source) -> ChosenEndpoint:
     info = source.port.info
     return ChosenEndpoint(
@@ -75,7 +70,7 @@ class Tracer:
             answer = await self._resolver.resolve(inquiry)
         except ResolveError as error:
             failure = self._failed_step(question, error, inquiry.waited_s.get(error.step, 0))
-            on_infiniband = _is_on_infiniband(error)
+            on_infiniband = self._is_on_infiniband(question, error)
         else:
             path = FoundPath(
                 **vars(path_report(answer.path)),
@@ -105,8 +100,22 @@ class Tracer:
             on_infiniband=on_infiniband,
         )
 
+    def _is_on_infiniband(self, question: Question, error: ResolveError) -> bool:
+        """Whether the failed lookup was for one of our InfiniBand ports, even if that port is down."""
+        if error.step is Step.ENDPOINT:
+            return isinstance(error, PortUnfit)
+        return not self._is_misdirected(question, error)
+
+    def _is_misdirected(self, question: Question, error: ResolveError) -> bool:
+        """A source overrides routing, so even an address of another network is looked for on InfiniBand."""
+        dest = question.dest if error.step is Step.ADDRESS and _has_source(question) else None
+        return dest is not None and self.targets.is_off_infiniband(dest)
+
     def _failed_step(self, question: Question, error: ResolveError, took_s: float) -> FailedStep:
         trouble = error.trouble if error.step is Step.ENDPOINT else self.blame(question, error.trouble)
+        if self._is_misdirected(question, error):
+            cause = f"{question.dest} was not found, and this node does not route it over InfiniBand"
+            trouble = Trouble(cause, "give the address of the peer's IPoIB interface, or check ip route")
         return FailedStep(error.step, error.status.name, str(trouble), took_s, *trouble)
 
     def _broken_ports(self) -> list[tuple[PortInfo, Trouble]]:
@@ -153,7 +162,7 @@ class Tracer:
             chosen = self._node.directory.select(question._replace(dest=None, dgid=NO_GID))
         except ResolveError as error:
             failed = self._failed_step(question, error, 0)
-            on_infiniband = _is_on_infiniband(error)
+            on_infiniband = self._is_on_infiniband(question, error)
             return PingReport(question.dest_text, None, failed.cause, (), failed.remedy, on_infiniband=on_infiniband)
         ports = [chosen.port] if _has_source(question) else self._ports_toward(gid)
         echoes = await gather(

@@ -3,8 +3,9 @@
 It is all that is known to be wrong without sending a packet. `check` first probes the SA, so that this knowledge is
 fresh, and `doctor` adds the tests that do send packets.
 
-A finding is broken (critical, in `status`) only for a fault of this one node, since a health checker drains the node
-for it. What a change at the SM or in a shared file can do to every node at once is a warning.
+A fault is critical (broken, in `doctor`) only if it is a fault of this one node, since a health checker drains the node
+for it. What a change at the SM or in a shared file can do to every node at once is a warning, and so is what any user
+can cause.
 """
 
 from __future__ import annotations
@@ -13,11 +14,11 @@ import math
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 from itertools import combinations
-from statistics import median_high
+from typing import NamedTuple
 
 import trio
 
@@ -32,8 +33,9 @@ from acmd.node.node import Node
 from acmd.node.port import Port
 from acmd.wire.address import IPV4, IPV6, Address
 from acmd.wire.control.diagnosis import NODE, Finding, Outcome
+from acmd.wire.control.status import SPEED, Problem, Severity
 from acmd.wire.ib import RATE_GBPS, partition
-from acmd.wire.rtnetlink import NeighbourTable
+from acmd.wire.rtnetlink import LinkState, NeighbourTable
 from acmd.wire.text import Trouble
 
 CHECK_THE_LINK = "check this port's cable and its switch port with iblinkinfo"
@@ -41,13 +43,10 @@ RECENT_S = 900.0  # An overflow or an internal error leaves no state behind, and
 # Reading the neighbour table takes the kernel's RTNL lock, which the driver of a hung adapter may hold for a minute.
 _LOOK_WITHIN_S = 0.25
 _LOOK_LASTS_S = 60.0
+CARRIER_WITHIN_S = 10.0  # After a port event, IPoIB has no carrier until it has joined its broadcast group again.
 _NEARLY_FULL = 7 / 8
 _PACKAGES_LIMIT = 65536  # as in conf/10-acmd.conf
 _MODULES = {"verbs transport": "ib_uverbs", "path tables": "ib_umad"}  # by what a port lacks without them
-
-
-def port_name(info: PortInfo) -> str:
-    return f"{info.device}/{info.number}"
 
 
 def ipoib_prefixes(network: Network) -> list[tuple[IPv4Interface | IPv6Interface, Interface]]:
@@ -60,12 +59,22 @@ def ipoib_prefixes(network: Network) -> list[tuple[IPv4Interface | IPv6Interface
     ]
 
 
-def _warning(subject: str, check: str, trouble: Trouble) -> Finding:
-    return Finding(subject, check, Outcome.WARNING, *trouble)
+class Fault(NamedTuple):
+    """One thing that is wrong. It is a problem to `status`, and a finding to `doctor`."""
 
+    place: PortInfo | str  # a port, an adapter's name or NODE
+    check: str
+    trouble: Trouble
+    is_critical: bool = False
 
-def _broken(subject: str, check: str, trouble: Trouble) -> Finding:
-    return Finding(subject, check, Outcome.BROKEN, *trouble)
+    def as_problem(self) -> Problem:
+        place = self.place if isinstance(self.place, str) else self.place.label
+        trouble = self.trouble if place == NODE else self.trouble.of(place)
+        return Problem(Severity.CRITICAL if self.is_critical else Severity.WARNING, str(trouble), *trouble, self.check)
+
+    def as_finding(self) -> Finding:
+        subject = self.place if isinstance(self.place, str) else self.place.name
+        return Finding(subject, self.check, Outcome.BROKEN if self.is_critical else Outcome.WARNING, *self.trouble)
 
 
 class Health:
@@ -76,8 +85,8 @@ class Health:
         node: Node,
         network: Network,
         counters: Counters,
-        notes: Callable[[], list[Trouble]],
-        netlink: socket.socket | None,
+        notes: Callable[[], Iterable[Trouble]] = lambda: (),
+        netlink: socket.socket | None = None,
     ) -> None:
         self._node = node
         self._network = network
@@ -86,39 +95,39 @@ class Health:
         self._tables = [_NeighbourWatch(network, kind) for kind in (IPV4, IPV6)]
         self.netlink = netlink  # on which the kernel is served
 
-    async def look(self) -> None:
-        """Read what the kernel gives only after a wait. Call this before `findings` whenever somebody asks."""
-        with trio.move_on_after(_LOOK_WITHIN_S), suppress(OSError):
+    async def look(self, within_s: float = _LOOK_WITHIN_S) -> None:
+        """Read what the kernel gives only after a wait. Call this at start-up, and before `faults` if somebody asks."""
+        with trio.move_on_after(within_s), suppress(OSError):
             for table in self._tables:
                 await table.look()
 
-    def findings(self) -> list[Finding]:
+    def faults(self) -> list[Fault]:
         """All that is wrong just now."""
         found = [*self._adapters(), *self._listeners()]
         for port in self._node.directory.active:
             found += _of_active_port(port, self._node.settings.options)
         found += [*self._slow_links(), *self._stranded_addresses(), *self._rails_in_one_subnet()]
-        found += [_warning(NODE, "neighbours", trouble) for table in self._tables if (trouble := table.trouble)]
-        found += [_warning(NODE, "settings", Trouble(text)) for text in self._node.settings.problems]
-        found += [_warning(NODE, "start-up", note) for note in self._notes()]
+        found += [Fault(NODE, "neighbours", trouble) for table in self._tables if (trouble := table.trouble)]
+        found += [Fault(NODE, "settings", Trouble(text)) for text in self._node.settings.problems]
+        found += [Fault(NODE, "start-up", note) for note in self._notes()]
         if trio.current_time() - self._counters.last_fault_at < RECENT_S:
             cause = f"acmd has met {self._counters.faults} internal error(s)"
-            found.append(_warning(NODE, "daemon", Trouble(cause, "report the trace in its log")))
+            found.append(Fault(NODE, "daemon", Trouble(cause, "report the trace in its log")))
         return found
 
-    def _adapters(self) -> Iterator[Finding]:
+    def _adapters(self) -> Iterator[Fault]:
         node = self._node
         ports = [port for port in node.adapters.ports if port.info.infiniband]
         for name, fault in node.adapters.faults.items():
-            yield _broken(name, "adapter", Trouble(fault))
+            yield Fault(name, "adapter", Trouble(fault), is_critical=True)
         if not ports and not node.starting():
             trouble = Trouble("there is no InfiniBand port", "check the adapter's driver with ibstat")
-            yield _broken(NODE, "adapter", trouble)
+            yield Fault(NODE, "adapter", trouble, is_critical=True)
         for port in ports:
             if port.trouble and node.is_broken(port) and not has_just_restarted(port):
-                yield _broken(port_name(port.info), "link", port.trouble)
+                yield Fault(port.info, "link", port.trouble, is_critical=True)
 
-    def _listeners(self) -> Iterator[Finding]:
+    def _listeners(self) -> Iterator[Fault]:
         """The kernel must offer its path queries to acmd, and to nobody else."""
         if self.netlink is None:
             return
@@ -126,13 +135,13 @@ class Health:
             inodes = listening_inodes()
             if os.fstat(self.netlink.fileno()).st_ino not in inodes:
                 cause = "acmd's socket is not among those that get the kernel's queries"
-                yield _warning(NODE, "netlink", Trouble(cause, "check that acmd.socket has ListenNetlink=rdma 4"))
+                yield Fault(NODE, "netlink", Trouble(cause, "check that acmd.socket has ListenNetlink=rdma 4"))
             elif len(inodes) > 1:
                 cause = "another program gets the kernel's queries too, and the first reply counts"
-                yield _broken(NODE, "netlink", Trouble(cause, "find it with ss -f netlink -ap | grep rdma"))
+                yield Fault(NODE, "netlink", Trouble(cause, "find it among the rdma sockets in ss -f netlink -ap"))
 
-    def _slow_links(self) -> Iterator[Finding]:
-        """A link is slow if it has been faster, or if most ports on the same model of adapter are.
+    def _slow_links(self) -> Iterator[Fault]:
+        """A link is slow if it has been faster, or if another port on the same model of adapter is.
 
         Other models do not count, since many nodes have slower adapters for their storage by design.
         """
@@ -141,35 +150,50 @@ class Health:
             if port.active and (gbps := RATE_GBPS.get(port.info.rate_code)):
                 by_model[board_id(port.info.device)][port] = gbps
         for rates in by_model.values():
-            usual = median_high(rates.values())
+            fastest = max(rates.values())
             for port, gbps in rates.items():
-                if gbps < usual:
-                    faster = sum(each >= usual for each in rates.values())
-                    cause = f"the link runs at {gbps:g} Gb/s, and {faster} other(s) of this node at {usual:g}"
+                if gbps < fastest:
+                    faster = sum(each == fastest for each in rates.values())
+                    cause = f"the link runs at {gbps:g} Gb/s, and {faster} other(s) of this node at {fastest:g}"
                 elif gbps < port.best_gbps:
                     cause = f"the link runs at {gbps:g} Gb/s, and has run at {port.best_gbps:g}"
                 else:
                     continue
-                yield _warning(port_name(port.info), "speed", Trouble(cause, CHECK_THE_LINK))
+                yield Fault(port.info, SPEED, Trouble(cause, CHECK_THE_LINK))
 
-    def _stranded_addresses(self) -> Iterator[Finding]:
-        """An address shows that the site means the port to be up, and to be in that interface's partition."""
+    def _stranded_addresses(self) -> Iterator[Fault]:
+        """An address shows that the site means its interface to work. Only the first cause that it cannot is given."""
         routable = {interface: address for address, interface in self._network.addresses() if not address.is_link_local}
         for port in self._node.adapters.ports:
             if not port.info.infiniband or self._node.is_broken(port) or has_just_restarted(port):
                 continue
-            name = port_name(port.info)
             for interface, address in routable.items():
                 if not port.info.gid_with_guid(interface.gid):
                     continue
                 stranded = f"though {interface.name} has the address {address}"
                 if port.trouble:
-                    yield _warning(name, "link", Trouble(f"{port.trouble.cause}, {stranded}", port.trouble.remedy))
+                    yield Fault(port.info, "link", Trouble(f"{port.trouble.cause}, {stranded}", port.trouble.remedy))
                 elif partition(interface.pkey) not in port.info.partitions:
                     cause = f"the port is not in partition {interface.pkey:#06x}, {stranded}"
-                    yield _warning(name, "partitions", Trouble(cause, "check the SM's partitions.conf"))
+                    yield Fault(port.info, "partitions", Trouble(cause, "check the SM's partitions.conf"))
+                elif port.active and (trouble := self._of_interface(interface, port.active)):
+                    cause = f"{trouble.cause}, though it has the address {address}"
+                    yield Fault(port.info, "interface", Trouble(cause, trouble.remedy))
 
-    def _rails_in_one_subnet(self) -> Iterator[Finding]:
+    def _of_interface(self, interface: Interface, port: ActivePort) -> Trouble | None:
+        link = self._network.link(interface.ifindex)
+        if link is None or link.state is LinkState.UP:
+            return None
+        if link.state is LinkState.DOWN:
+            return Trouble(f"{interface.name} is down", f"ip link set {interface.name} up")
+        # A trial has only just started, and looks only once.
+        is_recent = trio.current_time() - max(link.since, port.started_at) < CARRIER_WITHIN_S
+        if is_recent and not self._node.settings.options.on_trial:
+            return None
+        remedy = "see dmesg, and check that its partition has an IPoIB group whose rate and MTU suit this link"
+        return Trouble(f"{interface.name} has no carrier", remedy)
+
+    def _rails_in_one_subnet(self) -> Iterator[Fault]:
         """By default Linux answers ARP for any of its addresses on any interface, so peers get the wrong port."""
         rails = {
             (own.network, interface): own
@@ -185,7 +209,7 @@ class Health:
             if needed:
                 names = ", ".join(interface.name for interface in sharing)
                 cause = f"{names} are in one IP subnet, and with these ARP settings peers get the wrong port, or none"
-                yield _warning(NODE, "rails", Trouble(cause, f"sysctl -w {' '.join(needed)}"))
+                yield Fault(NODE, "rails", Trouble(cause, f"sysctl -w {' '.join(needed)}"))
 
     def _settings_lacking(self, interface: Interface, own: IPv4Interface) -> Iterator[str]:
         def setting(name: str) -> int:
@@ -212,17 +236,16 @@ class Health:
             yield "net.ipv4.conf.all.arp_ignore=1"
 
 
-def _of_active_port(port: ActivePort, options: Options) -> Iterator[Finding]:
-    name = port_name(port.info)
+def _of_active_port(port: ActivePort, options: Options) -> Iterator[Fault]:
     for trouble in port.paths.troubles():
-        yield _warning(name, "paths", trouble)
+        yield Fault(port.info, "paths", trouble)
     for lacking, cause in port.channels.troubles.items():
         remedy = f"check that {_MODULES[lacking]} is loaded" if lacking in _MODULES else ""
-        yield _warning(name, "channels", Trouble(cause, remedy))
+        yield Fault(port.info, "channels", Trouble(cause, remedy))
     for endpoint in port.endpoints.values():
         if endpoint.own.addresses and endpoint.peers.refusal and not options.on_trial:
             trouble = too_slow_for_group(port.info, options) or endpoint.peers.refusal
-            yield _warning(name, "multicast", trouble.of(f"no ACM multicast in partition {endpoint.pkey:#06x}"))
+            yield Fault(port.info, "multicast", trouble.of(f"no ACM multicast in partition {endpoint.pkey:#06x}"))
 
 
 def too_slow_for_group(port: PortInfo, options: Options) -> Trouble | None:
@@ -276,14 +299,5 @@ class _NeighbourWatch:
             self._overflowed_at = -math.inf
         elif last and table.overflows > last.overflows:
             self._overflowed_at = now
-        room = _NEARLY_FULL * table.limit
-        is_full = table.entries >= room and table.entries - self._static_entries() >= room
+        is_full = table.entries - table.permanent >= _NEARLY_FULL * table.limit
         self._full_at = now if is_full else -math.inf
-
-    def _static_entries(self) -> int:
-        """The kernel counts these among the entries, but not against the limit. Some sites list every IPoIB peer."""
-        return sum(
-            address.kind == self._kind and neighbour.confirmed_at is None
-            for ifindex in {interface.ifindex for _, interface in self._network.addresses()}
-            for address, neighbour in self._network.neighbours(ifindex)
-        )

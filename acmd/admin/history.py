@@ -21,18 +21,19 @@ LONGEST_FOLD_S = 3600.0  # so that an entry still says roughly when
 def _repeat_key(entry: HistoryEntry) -> Hashable:
     """Entries with equal keys are repeats. The pid is left out, so that all of a job's ranks make one entry."""
     if isinstance(entry, PastLookup):
-        return _group(entry), entry.command, entry.job, entry.dest, entry.device, entry.port, entry.step, entry.cause
+        asker = _lookup_group(entry), entry.command, entry.job
+        return asker, entry.dest, entry.device, entry.port, entry.step, entry.cause
     return entry.text
 
 
-def _group(entry: HistoryEntry) -> Hashable:
-    return (entry.uid, entry.wait_s > SLOW_S) if isinstance(entry, PastLookup) else "events"
+def _lookup_group(entry: PastLookup) -> Hashable:
+    return entry.uid, entry.wait_s > SLOW_S
 
 
 class History:
-    """The entries are kept in groups: one for events, and two for each user, for slow and for quick lookups.
+    """The entries are kept in groups: one for each topic of events, and two for each user's slow and quick lookups.
 
-    When it is full, the largest group loses its oldest entry, so a flood of failures pushes out only its own kind.
+    When it is full, the largest group loses its oldest entry, so a flood pushes out only its own kind.
     """
 
     def __init__(self) -> None:
@@ -45,7 +46,7 @@ class History:
         """The oldest first."""
         return list(self._entries.values())
 
-    def add(self, entry: HistoryEntry) -> bool:
+    def add(self, entry: HistoryEntry, topic: str = "") -> bool:
         """Count the entry as a repeat of an earlier one, or else give it the next number. Returns whether it is new."""
         repeat_key = _repeat_key(entry)
         earlier = self._entries.get(self._latest.get(repeat_key, -1))
@@ -55,7 +56,7 @@ class History:
         number = len(self._entries) + self.dropped
         self._entries[number] = replace(entry, number=number)
         self._latest[repeat_key] = number
-        self._groups[_group(entry)].append(number)
+        self._groups[_lookup_group(entry) if isinstance(entry, PastLookup) else topic].append(number)
         if len(self._entries) > MAX_ENTRIES:
             self._drop_one()
         return True

@@ -23,7 +23,7 @@ from acmd.node.inquiry import Inquiry, LookupObserver
 from acmd.wire.control.history import SLOW_S, PastEvent, PastLookup
 from acmd.wire.control.status import Waits
 from acmd.wire.ib import NO_GID, Gid, gid_text, parse_gid
-from acmd.wire.question import Step
+from acmd.wire.question import Step, local_port_text
 from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
@@ -68,16 +68,16 @@ class Recorder(Observer, LookupObserver):
         return Waits(WAIT_BOUNDS_S, tuple(self._wait_counts), self._waited_s)
 
     def port_event(self, label: str, text: str) -> None:
-        self.event(f"{label}: {text}")
+        self.event(f"{label}: {text}", topic=label)
 
     def path_changed(self, label: str, peer: Gid, text: str) -> None:
-        self.event(f"{label}: {text}", gid=gid_text(peer))
+        self.event(f"{label}: {text}", gid=gid_text(peer), topic="changed paths")
         self._lines.add(_Line("%s", f"{label}: {text}", gid_text(peer)))
 
-    def event(self, text: str, at: float | None = None, gid: str | None = None) -> None:
+    def event(self, text: str, at: float | None = None, gid: str | None = None, topic: str = "") -> None:
         """Remember an event. `at` is in seconds since 1970, and by default it is now."""
         at = at or time.time()
-        self.history.add(PastEvent(number=0, time=at, last_time=at, count=1, kind="event", text=text, gid=gid))
+        self.history.add(PastEvent(number=0, time=at, last_time=at, count=1, kind="event", text=text, gid=gid), topic)
 
     def sa_request(self, asker: Process) -> None:
         asker.sa_requests += 1
@@ -140,7 +140,7 @@ class Recorder(Observer, LookupObserver):
         else:
             return
         outcome = f"{'failed' if entry.failed else 'was answered'} after {entry.wait_s:.1f} s, for {_described(who)}"
-        step = f"{entry.step.value} step" + (f" on {entry.device}/{entry.port}" if entry.device else "")
+        step = f"{entry.step.value} step" + (f" on {local_port_text(entry.device, entry.port)}" if entry.device else "")
         text = f"{entry.dest} {outcome}; {step}: {Trouble(entry.cause, entry.remedy)}"
         self._lines.add(_Line(kind, text, entry.gid if entry.gid == entry.dest else None))
 

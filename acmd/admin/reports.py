@@ -14,9 +14,7 @@ from acmd.admin.health import Health
 from acmd.admin.recorder import Recorder
 from acmd.admin.statistics import Statistics
 from acmd.host.os import logs
-from acmd.wire.control.diagnosis import NODE, Finding, Outcome
 from acmd.wire.control.status import ClientCounts, KernelCounts, Problem, Severity, StatusReport
-from acmd.wire.text import Trouble
 
 
 class Servers(Protocol):
@@ -41,7 +39,7 @@ class Reporter:
 
     def problems(self) -> list[Problem]:
         """All that is wrong just now, with the critical problems first."""
-        found = map(_problem, self.health.findings())
+        found = (fault.as_problem() for fault in self.health.faults())
         return sorted(found, key=lambda problem: problem.severity is not Severity.CRITICAL)
 
     async def fresh_status(self) -> StatusReport:
@@ -67,10 +65,3 @@ class Reporter:
             waits=self.recorder.waits(),
             overhearing=self.statistics.overhearing(),
         )
-
-
-def _problem(finding: Finding) -> Problem:
-    trouble = Trouble(finding.text, finding.remedy or "")
-    if finding.subject != NODE:
-        trouble = trouble.of(finding.subject.replace("/", " port "))
-    return Problem.of(Severity.CRITICAL if finding.outcome is Outcome.BROKEN else Severity.WARNING, trouble)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Callable
 
@@ -18,11 +19,13 @@ class Admin:
     """Serves the control socket and the metrics."""
 
     def __init__(self, handlers: list[Handler], reporter: Reporter, on_fault: Callable[[], None]) -> None:
+        self._health = reporter.health
         self._control = ControlServer(handlers, on_fault)
         self._metrics = MetricsServer(reporter.fresh_status, on_fault)
 
     async def serve(self, control: socket.socket, metrics: socket.socket | None) -> None:
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._health.look, math.inf)  # Later overflows are counted from this reading.
             nursery.start_soon(_accept, control, self._control)
             if metrics:
                 nursery.start_soon(_accept, metrics, self._metrics)

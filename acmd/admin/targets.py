@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import trio
 
 from acmd.admin.caches import Caches
-from acmd.admin.health import ipoib_prefixes, port_name
+from acmd.admin.health import ipoib_prefixes
 from acmd.host.interfaces import Network, PortInfo
 from acmd.lookup.errors import PortUnfit, ResolveError
 from acmd.node.node import Node
@@ -52,10 +53,25 @@ class Targets:
     def parse_all(self, dest: str | tuple[str, ...]) -> list[Target]:
         return [self.parse(text) for text in ([dest] if isinstance(dest, str) else dest)]
 
-    def recognises(self, dest: Destinations) -> bool:
-        """False if there are only names, and no port is known to have any of them. That is most likely a mistake."""
-        return dest is None or any(
-            not target.address or target.address.is_ip or self.caches.gids_of(target) for target in self.parse_all(dest)
+    async def unknown_names(self, dest: Destinations, also_known: Container[str] = ()) -> tuple[str, ...]:
+        """Those destinations that are names which no port is known to have. They are most likely mistakes."""
+        unknown = []
+        for text in [dest] if isinstance(dest, str) else dest or ():
+            target = self.parse(text)
+            if target.address and not target.address.is_ip:
+                if str(target.address) not in also_known and not self.caches.gids_of(target):
+                    unknown.append(text)
+                await trio.lowlevel.checkpoint()
+        return tuple(unknown)
+
+    def is_off_infiniband(self, dest: Address) -> bool:
+        """Whether it is an IP address that is neither in an IPoIB interface's prefix nor routed by one."""
+        if not dest.is_ip:
+            return False
+        route = self.network.route(dest)
+        return not any(
+            ip_address(dest.value) in prefix.network or (route and route.ifindex == interface.ifindex)
+            for prefix, interface in ipoib_prefixes(self.network)
         )
 
     async def names_of(self, dest: Destinations) -> set[str] | None:
@@ -90,7 +106,10 @@ class Targets:
         raise self._not_ours(text, "adapter, port or interface")
 
     def _not_ours(self, text: str, kinds: str) -> ControlError:
-        names = [*map(port_name, self._ports), *dict.fromkeys(each.name for _, each in self.network.addresses())]
+        names = [
+            *(port.name for port in self._ports),
+            *dict.fromkeys(each.name for _, each in self.network.addresses()),
+        ]
         choices = f"it has {', '.join(names)}" if names else "it has none, so check ibstat"
         return ControlError(Refusal.USAGE, f"{text[:80]!r} is no InfiniBand {kinds} of this node", choices)
 
@@ -99,7 +118,7 @@ class Targets:
         if (place := self._place(text)) and place.ports:
             ports = [port for port in place.ports if port.usable] or place.ports[:1]
             if len(ports) > 1:
-                raise ControlError(Refusal.USAGE, f"{text} has several ports", f"give one, as in {port_name(ports[0])}")
+                raise ControlError(Refusal.USAGE, f"{text} has several ports", f"give one, as in {ports[0].name}")
             return Question(port=(ports[0].device, ports[0].number), pkey=place.pkey)
         source = self.parse(text) if text.lower().startswith("lid:") or not parse_local_port(text) else Target()
         for port in self._ports:

@@ -20,7 +20,7 @@ from acmd.ctl.destinations import TCP_PORTS, as_gid, destinations, expand, servi
 from acmd.ctl.output import complain
 from acmd.wire.control.protocol import RUN_DIR
 from acmd.wire.ib import RATE_GBPS, parse_pkey
-from acmd.wire.question import TCP_SERVICES, Origin, parse_local_port
+from acmd.wire.question import TCP_SERVICES, Origin, local_port_text, parse_local_port
 
 LOG_LEVELS = {"0": 0, "1": 1, "2": 2, "notice": 0, "info": 1, "debug": 2}
 _RUN_DIR = "where the daemon keeps its sockets (default: $ACMD_RUN_DIR, or /run)"
@@ -163,7 +163,8 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     required = "the ports that must be active, as status prints them: mlx5_0/1,mlx5_1/1 or mlx5_[0-3]/1"
     add("--ports", type=_checked(ports), action="extend", default=[], help=required)
-    add("--rate", type=_checked(rate), metavar="GBPS", help="the least rate of those ports, or of all that are active")
+    least = "the least rate of those ports, or of all that are active; it replaces acmd's own guess at slow links"
+    add("--rate", type=_checked(rate), metavar="GBPS", help=least)
     partitions = "the partitions that they must be in: 0x8001,0x8002 as full members, or 0x0001 as any member"
     add("--pkeys", type=_checked(pkeys), action="extend", default=[], help=partitions)
     add("--critical-only", action="store_true", help="exit 0 on a warning; NHC drains a node for any other status")
@@ -224,7 +225,7 @@ def ports(text: str) -> list[str]:
     for name in expand(text):
         if not (port := parse_local_port(name)):
             raise ValueError(f"{name!r} is not a port, such as mlx5_0/1")
-        names.append(f"{port[0]}/{port[1]}")
+        names.append(local_port_text(*port))
     return names
 
 

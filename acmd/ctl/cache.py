@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from acmd.ctl import units
-from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Daemon, in_batches
-from acmd.ctl.listing import check_recognised, where
+from acmd.ctl.connection import LOOKUP_TIMEOUT_S, Batches, Daemon, refuse_misspelt
+from acmd.ctl.listing import where
 from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import BAD, GOOD, Block, Styled, Table, complain, progress, show, show_either, show_json
 from acmd.ctl.rails import port_list
@@ -89,10 +89,13 @@ def _difference_row(difference: Difference, names: Names) -> list[object]:
 
 
 def flush(daemon: Daemon, arguments: Namespace) -> int:
-    results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in in_batches(arguments.dest)]
-    check_recognised(results, arguments.dest)
-    flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results))
-    show_either(arguments.json, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
+    batches = Batches(arguments.dest)
+    results = [daemon.call(Flush(dests), timeout_s=LOOKUP_TIMEOUT_S) for dests in batches.each]
+    unknown = batches.misspelt(results)
+    flushed = Flushed(sum(each.paths for each in results), sum(each.addresses for each in results), unknown)
+    if flushed.paths or flushed.addresses or not unknown:
+        show_either(arguments.json, flushed, f"Flushed {flushed.paths} path(s) and {flushed.addresses} address(es).")
+    refuse_misspelt(unknown)
     return 0
 
 

@@ -11,8 +11,9 @@ from acmd.ctl import units
 from acmd.ctl.connection import Daemon, Unreachable
 from acmd.ctl.output import show_json
 from acmd.wire.control.protocol import ControlError
-from acmd.wire.control.status import PortReport, PortState, Probe, Probed, Severity, StatusReport
+from acmd.wire.control.status import SPEED, PortReport, PortState, Probe, Probed, Severity, StatusReport
 from acmd.wire.ib import FULL_MEMBER, partition
+from acmd.wire.question import local_port_text
 from acmd.wire.text import printable
 
 CHECK_TIMEOUT_S = 2.3  # so that the whole command takes under 3 s
@@ -35,7 +36,7 @@ class Expected(NamedTuple):
 
 
 def _unmet(report: StatusReport, expected: Expected) -> Iterator[str]:
-    ports = {f"{port.device}/{port.port}": port for port in report.ports}
+    ports = {local_port_text(port.device, port.port): port for port in report.ports}
     for name in expected.ports or [name for name, port in ports.items() if port.state is PortState.ACTIVE]:
         port = ports.get(name)
         if port and port.state is PortState.ACTIVE:
@@ -66,7 +67,9 @@ def judge(probed: Probed, expected: Expected) -> tuple[Verdict, str]:
     critical = [each.text for each in report.problems if each.severity is Severity.CRITICAL]
     if critical := critical + list(_unmet(report, expected)):
         return Verdict.CRITICAL, _summary(critical)
-    if warnings := [*probed.unanswered, *(each.text for each in report.problems)]:
+    # The site's own rate takes the place of the daemon's guess.
+    problems = [each.text for each in report.problems if not (expected.gbps and each.check == SPEED)]
+    if warnings := [*probed.unanswered, *problems]:
         return Verdict.WARNING, _summary(warnings)
     sas = [port.sa for port in report.ports if port.sa]
     if probed.was_probed:

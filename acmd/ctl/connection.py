@@ -6,9 +6,9 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from acmd.ctl.destinations import readings
 from acmd.ctl.output import progress
@@ -25,6 +25,10 @@ from acmd.wire.control.protocol import (
     encode_line,
     from_json,
 )
+
+if TYPE_CHECKING:  # `check` must start quickly, and has no use for these.
+    from acmd.wire.control.entries import Flushed, Listed
+    from acmd.wire.control.history import HistoryExtent
 
 TIMEOUT_S = 10.0
 LOOKUP_TIMEOUT_S = 330.0  # The daemon bounds its own waits. This one only notices a daemon that hangs.
@@ -174,16 +178,31 @@ def for_each(dests: list[str], work: Callable[[str], T], label: str) -> list[T]:
     return results
 
 
-def in_batches(dests: list[str]) -> list[tuple[str, ...] | None]:
+class Batches:
     """The destinations' readings, in lists that each fit in one request. With no destination, None asks for all."""
-    if not dests:
-        return [None]
-    batches: list[list[str]] = [[]]
-    size = 0
-    for found in for_each(dests, readings, "Reading names"):
-        if size > MAX_REQUEST_LINE // 2:
-            batches.append([])
-            size = 0
-        batches[-1] += found
-        size += len(json.dumps(found))
-    return [tuple(batch) for batch in batches]
+
+    def __init__(self, dests: list[str]) -> None:
+        batches: list[list[str]] = [[]]
+        size = 0
+        self._host_names = set()
+        for found in for_each(dests, readings, "Reading names") if dests else ():
+            if size > MAX_REQUEST_LINE // 2:
+                batches.append([])
+                size = 0
+            batches[-1] += found
+            size += len(json.dumps(found))
+            if len(found) > 1:
+                self._host_names.add(found[-1])
+        self.each = [tuple(batch) or None for batch in batches]
+
+    def misspelt(self, results: Iterable[Listed | Flushed | HistoryExtent]) -> tuple[str, ...]:
+        """The names that neither the daemon nor the system's resolver knows."""
+        return tuple(name for result in results for name in result.unknown if name not in self._host_names)
+
+
+def refuse_misspelt(names: tuple[str, ...]) -> None:
+    """A result that lacks a name would hide that it was misspelt. Call this after showing the result for the rest."""
+    if names:
+        more = f", nor are {len(names) - 1} more" if names[1:] else ""
+        cause = f"{names[0]!r} is neither a host name nor a name that acmd has cached{more}"
+        raise ControlError(Refusal.USAGE, cause, "give an address, a GID or lid:N, or all")

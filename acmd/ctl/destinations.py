@@ -18,15 +18,16 @@ LUSTRE_PORT = 987
 TCP_PORTS = range(1, 65536)
 
 # A GUID, as ibstat, OpenSM's log, UFM and ibv_devinfo write it. UFM names a port by adding its number.
+# Without 0x it needs 13 digits, since containers have host names of 12.
 _GUID = re.compile(
-    r"(?:guid:)?(?:0x([0-9a-f]{9,16})|([0-9a-f]{16})|((?:[0-9a-f]{4}:){3}[0-9a-f]{4})|((?:[0-9a-f]{2}:){7}[0-9a-f]{2}))"
+    r"(?:guid:)?(?:0x([0-9a-f]{9,16})|([0-9a-f]{13,16})|((?:[0-9a-f]{4}:){3}[0-9a-f]{4})|((?:[0-9a-f]{2}:){7}[0-9a-f]{2}))"
     r"(?:_[0-9]{1,3})?"
 )
 # A GID without its colons, and IPoIB's hardware address, which is a queue pair and then a GID.
 _PLAIN_GID = re.compile(r"(?:0x)?([0-9a-f]{32})|(?:[0-9a-f]{2}:){4}((?:[0-9a-f]{2}:){15}[0-9a-f]{2})")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]{1,8}")
-_IN_BRACKETS = re.compile(r"\[([^\[\]]*:[^\[\]]*)\](?::([0-9]+))?")
-_WITH_PORT = re.compile(r"(?!(?:lid|name|guid):[0-9]+$)((?:(?:lid|ip|name|guid):)?[^:]+):([0-9]+)", re.IGNORECASE)
+_IN_BRACKETS = re.compile(r"\[([^\[\]]*:[^\[\]]*)\](?::([\w-]+))?")
+_WITH_PORT = re.compile(r"(?!(?:lid|ip|gid|name|guid):[^:]+$)((?:(?:lid|ip|name|guid):)?[^:]+):([\w-]+)", re.IGNORECASE)
 
 
 def destinations(text: str) -> list[str]:
@@ -68,8 +69,8 @@ def split_port(dest: str) -> tuple[str, int | None]:
     match = _IN_BRACKETS.fullmatch(dest) or _WITH_PORT.fullmatch(dest)
     if not match:
         return dest, None
-    if match[2] and not (len(match[2]) <= 5 and int(match[2]) in TCP_PORTS):
-        raise ValueError(f"{match[2][:80]} in {dest[:80]!r} is not a TCP port")
+    if match[2] and not (re.fullmatch("[0-9]{1,5}", match[2]) and int(match[2]) in TCP_PORTS):
+        raise ValueError(f"{match[2][:80]} in {dest[:80]!r} is not a TCP port; give a number, such as 20049 for NFS")
     return match[1], int(match[2]) if match[2] else None
 
 

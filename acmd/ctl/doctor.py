@@ -70,7 +70,7 @@ def _failures(findings: list[Finding], ports: list[str]) -> list[Styled]:
     """What is broken, and then the warnings. Each is one line, for all the ports and partitions that have it."""
     alike: Alike[tuple[Outcome, str, str]] = Alike()
     for each in sorted(findings, key=lambda each: each.outcome is not Outcome.BROKEN):
-        if each.outcome in (Outcome.WARNING, Outcome.BROKEN):
+        if each.outcome.is_bad:
             subject, port = (None, each.subject) if each.subject in ports else (each.subject, each.port)
             alike.add((each.outcome, each.check, str(Trouble(each.text, each.remedy or ""))), subject, port, each.pkey)
     return [

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from acmd.ctl import units
-from acmd.ctl.connection import Daemon, in_batches
+from acmd.ctl.connection import Batches, Daemon, refuse_misspelt
 from acmd.ctl.destinations import is_nameless
 from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import BAD, DOUBTFUL, QUIET, STRONG, Block, Styled, Table, complain, show, show_json
@@ -91,8 +91,9 @@ def _why_no_lookups(job: str, entries: list[HistoryEntry]) -> str:
 
 def history(daemon: Daemon, arguments: Namespace) -> int:
     received: list[HistoryEntry] = []
-    for dests in in_batches(arguments.dest):
-        extent = daemon.call(GetHistory(dests), on_item=received.append)
+    batches = Batches(arguments.dest)
+    extents = [daemon.call(GetHistory(dests), on_item=received.append) for dests in batches.each]
+    extent = extents[-1]
     by_number = {entry.number: entry for entry in received if _is_wanted(entry, arguments)}
     entries = sorted(by_number.values(), key=lambda entry: (entry.time, entry.number))
     lookups = [entry for entry in entries if isinstance(entry, PastLookup)]
@@ -111,4 +112,5 @@ def history(daemon: Daemon, arguments: Namespace) -> int:
         show(*blocks, f"{summary}{dropped}.")
     elif entries:
         show(Table([*_HEADINGS, "CAUSE"], [_pipe_row(entry, names) for entry in with_last_repeats(entries)]))
+    refuse_misspelt(batches.misspelt(extents))
     return 0

@@ -14,11 +14,11 @@ from functools import cache as memoised
 from itertools import chain
 
 from acmd.ctl import units
-from acmd.ctl.connection import Daemon, in_batches
+from acmd.ctl.connection import Batches, Daemon, refuse_misspelt
 from acmd.ctl.names import Names, with_name
 from acmd.ctl.output import Block, Table, show
-from acmd.wire.control.entries import AddressEntry, AlikePaths, CacheEntry, Flushed, ListCache, Listed, PathEntry
-from acmd.wire.control.protocol import ControlError, Refusal, as_json
+from acmd.wire.control.entries import AddressEntry, AlikePaths, CacheEntry, ListCache, PathEntry
+from acmd.wire.control.protocol import as_json
 from acmd.wire.ib import PREFIX, gid_text, parse_gid
 from acmd.wire.question import EPHEMERAL_PORTS, Origin
 
@@ -40,13 +40,6 @@ def _service(entry: CacheEntry) -> str:
 
 def where(entry: CacheEntry, name: str | None = None) -> list[object]:
     return [with_name(entry.dest, name) + _service(entry), units.port(entry), units.pkey(entry.pkey)]
-
-
-def check_recognised(results: Sequence[Listed | Flushed], dests: list[str]) -> None:
-    """An empty result would hide a misspelt name."""
-    if not any(result.recognised for result in results):
-        cause = f"{dests[0]!r} is neither a host name nor a name that acmd has cached"
-        raise ControlError(Refusal.USAGE, cause, "give an address, a GID or lid:N, or all")
 
 
 def _confirmed(by: Origin | None, age_s: float | None) -> str:
@@ -129,26 +122,30 @@ def _identity(entry: CacheEntry | AlikePaths) -> object:
     return *where(entry), entry.origin, entry.path if isinstance(entry, PathEntry) else entry.gid
 
 
-def _entries(daemon: Daemon, arguments: Namespace) -> list[CacheEntry | AlikePaths]:
+def _entries(daemon: Daemon, arguments: Namespace) -> tuple[list[CacheEntry | AlikePaths], tuple[str, ...]]:
+    """The entries, and the names that are misspelt."""
     received: list[CacheEntry | AlikePaths] = []
     origin = Origin(arguments.origin.replace("-", " ")) if arguments.origin else None
-    batches = in_batches(arguments.dest)
-    command = ListCache(None, arguments.kind, arguments.device, arguments.pkey, origin, compact=len(batches) == 1)
-    results = [daemon.call(replace(command, dest=dests), on_item=received.append) for dests in batches]
-    check_recognised(results, arguments.dest)
-    return received if command.compact else list({_identity(entry): entry for entry in received}.values())
+    batches = Batches(arguments.dest)
+    command = ListCache(None, arguments.kind, arguments.device, arguments.pkey, origin, compact=len(batches.each) == 1)
+    results = [daemon.call(replace(command, dest=dests), on_item=received.append) for dests in batches.each]
+    entries = received if command.compact else list({_identity(entry): entry for entry in received}.values())
+    return entries, batches.misspelt(results)
 
 
 def cache(daemon: Daemon, arguments: Namespace) -> int:
     gc.disable()  # The rows make no cycles, and to look for any would take a sixth of the time.
     try:
-        return _show(daemon, arguments)
+        entries, unknown = _entries(daemon, arguments)
+        if entries or not unknown:
+            _show(daemon, arguments, entries)
     finally:
         gc.enable()
+    refuse_misspelt(unknown)
+    return 0
 
 
-def _show(daemon: Daemon, arguments: Namespace) -> int:
-    entries = _entries(daemon, arguments)
+def _show(daemon: Daemon, arguments: Namespace, entries: list[CacheEntry | AlikePaths]) -> None:
     addresses = [entry for entry in entries if isinstance(entry, AddressEntry)]
     groups = [(entry, _gids(entry)) for entry in entries if not isinstance(entry, AddressEntry)]
     names = Names.for_output(daemon, (gid for _, gids in groups for gid in gids), as_json=arguments.json)
@@ -159,7 +156,7 @@ def _show(daemon: Daemon, arguments: Namespace) -> int:
             sys.stdout.write(separator + ",\n".join(lines))
             separator = ",\n"
         print("\n]" if entries else "[]")
-        return 0
+        return
     paths = [row for group in groups for row in _path_rows(*group, names)]
     blocks: list[Block] = []
     if addresses:
@@ -169,4 +166,3 @@ def _show(daemon: Daemon, arguments: Namespace) -> int:
         headings = ["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"]
         blocks += [Table(headings, paths), ""]
     show(*blocks, f"{len(addresses)} address(es), {len(paths)} path(s)")
-    return 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
+from acmd.wire.question import local_port_text
+
 if TYPE_CHECKING:
     from acmd.wire.control.entries import PathReport
 
@@ -37,7 +39,7 @@ def pkey(value: int | None) -> str | None:
 
 
 def port(report: OfPort) -> str | None:
-    return f"{report.device}/{report.port}" if report.device else None
+    return local_port_text(report.device, report.port) if report.device else None
 
 
 def route(path: PathReport) -> str:

@@ -45,8 +45,6 @@ def system_facts(devices: list[str]) -> SystemFacts:
     with suppress(OSError):
         distribution = platform.freedesktop_os_release().get("PRETTY_NAME")
     return SystemFacts(
-        kernel=platform.release(),
-        python=platform.python_version(),
         machine=platform.machine(),
         distribution=distribution,
         rdma_core=_rdma_core(),

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from acmd.wire.address import Address
 from acmd.wire.ib import GSI_QKEY, GUID, NO_GID, Gid, partition
-from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourTable, table_setting
+from acmd.wire.question import local_port_text
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, LinkState, NeighbourTable, table_setting
 from acmd.wire.sa import MAD_SIZE
 
 # No host has this address (RFC 7600), so a request for it only tells the others who is asking.
@@ -39,6 +40,11 @@ class PortInfo(NamedTuple):
     subnet_timeout: int
     grh_required: bool = False
     omni_path: bool = False
+
+    @property
+    def name(self) -> str:
+        """As it is typed and listed. Sentences use `label`."""
+        return local_port_text(self.device, self.number)
 
     @property
     def label(self) -> str:
@@ -150,6 +156,11 @@ class Interface(NamedTuple):
     pkey: int
 
 
+class Link(NamedTuple):
+    state: LinkState
+    since: float  # when we learnt of that state
+
+
 class Neighbour(NamedTuple):
     gid: Gid
     confirmed_at: float | None  # None for a static entry
@@ -178,6 +189,9 @@ class Network(Protocol):
 
     def interface_addresses(self) -> list[InterfaceAddress]:
         """The addresses of all interfaces, IPoIB or not, with their prefixes."""
+
+    def link(self, ifindex: int) -> Link | None:
+        """Whether the interface is up and has a carrier, if that is known."""
 
     def ipv4_setting(self, interface: Interface, name: str) -> int:
         """The larger of net.ipv4.conf.all.NAME and the interface's own, as for arp_ignore. May raise OSError."""

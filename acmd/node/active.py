@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+import trio
+
 from acmd.addresses.ats import Publisher
 from acmd.addresses.finder import AddressFinder
 from acmd.addresses.owners import OwnAddress, OwnAddresses, Owners
@@ -29,6 +31,7 @@ from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
 from acmd.wire.text import Trouble
 
 _MOST_ANNOUNCEMENTS = 16
+NO_ACM_ON_TRIAL = Trouble("acmd --doctor leaves ACM multicast alone", "give an IP address or a GID")
 
 
 class Endpoint:
@@ -65,10 +68,11 @@ class Endpoint:
         self._sharing = sharing
         self._announced_lids = memory.announced_lids
         self._lifetime = lifetime
-        self._started = options.on_trial  # On trial it never starts, so that it answers no peer and publishes nothing.
+        self._started = False
+        self._on_trial = options.on_trial
         if options.on_trial:
             self.peers.off = True
-            self.peers.refusal = Trouble("acmd --doctor leaves ACM multicast alone", "give an IP address or a GID")
+            self.peers.refusal = NO_ACM_ON_TRIAL
 
     def assign(self, addresses: dict[Address, OwnAddress], hosts: Hosts) -> None:
         self.own.assign(addresses)
@@ -79,6 +83,8 @@ class Endpoint:
 
     def start(self) -> None:
         """Join the partition's multicast groups and publish the addresses, if there are any. Only one call counts."""
+        if self._on_trial:  # A trial answers no peer and publishes nothing.
+            return
         if self.own.addresses and not self._started:
             self._started = True
             self._lifetime.spawn(self._meet_peers)
@@ -109,6 +115,7 @@ class ActivePort:
         counters = context.counters
         lifetime = context.lifetime
         self.info = info
+        self.started_at = trio.current_time()
         self.channels = channels
         self.sa = sa = SaClient(context, channels.for_sa, channels.umad, memory.size)
         confirmations = Confirmations(

@@ -3,6 +3,9 @@
 There is one group for all switches, because each further group makes every later join dearer for the SM. A port joins
 it once, when it starts, so that a launch need not. But it attaches a queue pair only while one of its bursts listens,
 so a node that is in no job is not woken. The same queue pair carries the tables themselves, by unicast.
+
+The SA keeps one membership for a whole port, whichever programs asked for it. So `acmd --doctor` tries a group of its
+own, which differs only in its MGID, and can leave that without taking a daemon out of this one.
 """
 
 from __future__ import annotations
@@ -46,6 +49,11 @@ class SharingGroup:
         self._sa = sa
         self._pkey = pkey
         self._open_queue_pair = open_queue_pair
+        options = context.options
+        self._codes = options.min_rate_code, options.min_mtu_code
+        mgid = sharing_mgid(acm_mgid(pkey, *self._codes))
+        self.mgid = mgid[:-1] + bytes([mgid[-1] ^ 1]) if options.on_trial else mgid
+        self._running = trio.CancelScope()
         self._sender: tuple[QueuePair, Remote] | None = None
         self._listeners_changed = Signal()
         self.listeners: dict[bytes, Callable[[Message, Remote], None]] = {}  # by topic
@@ -85,8 +93,15 @@ class SharingGroup:
             return None
         return self.trouble or Trouble("a packet to the group did not come back", "see the subnet manager's log")
 
+    def stop(self) -> None:
+        """Neither ask to join nor listen any more. The port stays a member, if it has become one."""
+        self._running.cancel()
+
     async def _run(self) -> None:
-        group = await self._join()
+        with self._running:
+            await self._serve(await self._join())
+
+    async def _serve(self, group: Group) -> None:
         while True:
             self.trouble = None
             await self._listeners_changed.wait_for(lambda: self.listeners)
@@ -99,14 +114,11 @@ class SharingGroup:
                 await trio.sleep(_CLOSED_FOR_S)
 
     async def _join(self) -> Group:
-        options = self._context.options
-        codes = options.min_rate_code, options.min_mtu_code
-        mgid = sharing_mgid(acm_mgid(self._pkey, *codes))
-
         def refused(why: str) -> None:
-            self.trouble = Trouble(f"the SA refuses to join {gid_text(mgid)}: {why}", "see the subnet manager's log")
+            cause = f"the SA refuses to join {gid_text(self.mgid)}: {why}"
+            self.trouble = Trouble(cause, "see the subnet manager's log")
 
-        request = join_request(self._context.info.gids[0], self._pkey, *codes, mgid=mgid)
+        request = join_request(self._context.info.gids[0], self._pkey, *self._codes, mgid=self.mgid)
         return Group.decode((await ask_until_agreed(self._sa, request, refused)).data)
 
     async def _listen(self, group: Group) -> None:

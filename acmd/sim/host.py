@@ -13,6 +13,7 @@ from acmd.host.interfaces import (
     DeviceError,
     EventKind,
     Interface,
+    Link,
     Neighbour,
     NeighbourCallback,
     PortEvent,
@@ -125,6 +126,7 @@ class SimNetwork:
         self._neighbours: dict[tuple[int, Address], Neighbour] = {}
         self._happenings: Inbox[Callable[[], None]] = Inbox()
         self.behind_gateway: set[Address] = set()
+        self.links: dict[int, Link] = {}
         self.table_limit = 1 << 16
         self.prefix_bits: dict[Address, int] = {}  # 16 for any other
         self.settings = {"arp_ignore": 1, "arp_announce": 2, "accept_local": 1}
@@ -136,6 +138,9 @@ class SimNetwork:
 
     def interface_addresses(self) -> list[InterfaceAddress]:
         return [InterfaceAddress(each.ifindex, own, self.prefix_bits.get(own, 16)) for own, each in self._addresses]
+
+    def link(self, ifindex: int) -> Link | None:
+        return self.links.get(ifindex)
 
     def ipv4_setting(self, interface: Interface, name: str) -> int:
         return self.settings.get(name, 0)
@@ -163,7 +168,8 @@ class SimNetwork:
         if kind != IPV4:
             return None
         entries = len(self.marked.union(self._neighbours))
-        return NeighbourTable(entries, self.table_limit // 2, self.table_limit, 0, table_setting(kind))
+        permanent = sum(each.confirmed_at is None for each in self._neighbours.values())
+        return NeighbourTable(entries, self.table_limit // 2, self.table_limit, 0, table_setting(kind), permanent)
 
     async def solicit(self, ifindex: int, address: Address) -> None:
         known = self.neighbour(ifindex, address)

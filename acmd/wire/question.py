@@ -87,6 +87,10 @@ class Target(NamedTuple):
     lid: int = 0
 
 
+def local_port_text(device: str, number: int | None) -> str:
+    return f"{device}/{number}"
+
+
 def parse_local_port(text: str) -> tuple[str, int] | None:
     """The device and number in mlx5_0/1 or mlx5_0:1, or None if the text is not of that form."""
     match = _LOCAL_PORT.fullmatch(text)

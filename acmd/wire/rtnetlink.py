@@ -1,4 +1,4 @@
-"""The rtnetlink messages for addresses, neighbours and routes."""
+"""The rtnetlink messages for links, addresses, neighbours and routes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from acmd.wire.netlink import CREATE, DUMP, EXCLUSIVE, REQUEST, AttributeReader,
 
 NEW_LINK = 16
 DEL_LINK = 17
+GET_LINK = 18
 NEW_ADDRESS = 20
 DEL_ADDRESS = 21
 GET_ADDRESS = 22
@@ -43,6 +44,9 @@ _GROUP_NUMBERS = {
 }
 GROUPS = sum(1 << (number - 1) for number in _GROUP_NUMBERS.values())
 
+LINK = Format(
+    "family" / Int8un, "pad" / Int8un, "type" / Int16un, "ifindex" / Int32un, "flags" / Int32un, "change" / Int32un
+)
 ADDRESS = Format("family" / Int8un, "prefix" / Int8un, "flags" / Int8un, "scope" / Int8un, "ifindex" / Int32un)
 # A launch brings tens of thousands of neighbour messages, and construct would take several times as long for each.
 _NEIGHBOUR = Struct("=BxxxIHBx")  # family, interface index, state and flags
@@ -60,6 +64,9 @@ GONE = (errno.ENOENT, errno.ENODEV)  # the errors for a neighbour that is not th
 
 _FAMILY = {IPV4: 2, IPV6: 10}
 _KIND = {family: kind for kind, family in _FAMILY.items()}
+
+_IFF_UP = 0x1
+_IFF_LOWER_UP = 0x10000
 
 _IFA_ADDRESS = 1
 _IFA_LOCAL = 2
@@ -98,8 +105,16 @@ _RTA_UID = 25
 _RTN_UNICAST = 1
 _RTN_LOCAL = 2
 
+DUMP_LINKS = Message(GET_LINK, REQUEST | DUMP, 0, LINK.build())
 DUMP_ADDRESSES = Message(GET_ADDRESS, REQUEST | DUMP, 0, ADDRESS.build())
 DUMP_NEIGHBOURS = Message(GET_NEIGHBOUR, REQUEST | DUMP, 0, bytes(_NEIGHBOUR.size))
+
+
+class LinkState(Enum):
+    UP = auto()
+    NO_CARRIER = auto()
+    DOWN = auto()
+    GONE = auto()
 
 
 class InterfaceAddress(NamedTuple):
@@ -154,6 +169,7 @@ class NeighbourTable(NamedTuple):
     limit: int  # gc_thresh3
     overflows: int
     setting: str  # the sysctl that holds the limit
+    permanent: int = 0  # those of the entries, in this namespace, that do not count against the limits
 
 
 class NextHop(Enum):
@@ -174,6 +190,18 @@ def _number(value: bytes) -> int:
 
 def _number_attribute(kind: int, value: int) -> bytes:
     return attribute(kind, value.to_bytes(4, sys.byteorder))
+
+
+def decode_link(message: Message) -> tuple[int, LinkState] | None:
+    """The interface's index and state. A message with a family is only about its part in a bridge or a protocol."""
+    raw = LINK.parse(message.payload)
+    if raw.family:
+        return None
+    if message.kind == DEL_LINK:
+        return raw.ifindex, LinkState.GONE
+    if not raw.flags & _IFF_UP:
+        return raw.ifindex, LinkState.DOWN
+    return raw.ifindex, LinkState.UP if raw.flags & _IFF_LOWER_UP else LinkState.NO_CARRIER
 
 
 def decode_address(message: Message) -> AddressChange | None:

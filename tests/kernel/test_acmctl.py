@@ -34,7 +34,7 @@ def test_doctor_finds_a_second_listener_to_the_kernel(guest, running, cleanup):
     script = "import socket; s = socket.socket(16, 3, 20); s.bind((0, 4)); print(1, flush=True); input()"
     cleanup.enter_context(closing(Program(guest, f"python3 -IS -c '{script}'"))).hear()
     (finding,) = [each for each in running.command("doctor")["findings"] if each["check"] == "netlink"]
-    assert finding["outcome"] == "broken" and "another program" in finding["text"]
+    assert finding["outcome"] == "warning" and "another program" in finding["text"]
 
 
 def datagram_to(address):

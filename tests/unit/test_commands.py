@@ -165,6 +165,7 @@ def test_reading_commands_take_json(daemon, command):
         ("ping 198.18.0.7/16", 2, "leave out a prefix length"),
         ("ping fe80::1%ib0", 2, "write ip:fe80::1 --source ib0"),
         ("resolve 198.18.0.7:65536", 2, "not a TCP port"),
+        ("resolve 198.18.0.7:nfs", 2, "not a TCP port; give a number"),
         ("resolve 198.18.0.7:987 --service-id 988", 2, "name different services"),
         ("resolve lid:3 --service-id lustre", 2, "neither a TCP port nor"),
         ("check --rate 210", 2, "not the rate of an InfiniBand link"),

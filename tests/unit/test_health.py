@@ -1,21 +1,26 @@
 """`check`, `status`, `doctor` and the metrics give one verdict, and no fault that is planted here gets an OK."""
 
 import json
+import os
 import re
+import socket
 from unittest.mock import Mock
 
 import pytest
 import trio
 
 from acmd.addresses.launch import LAUNCH_NEIGHBOURS
-from acmd.admin import control, health
-from acmd.host.interfaces import Neighbour
+from acmd.admin import control, health, history
+from acmd.host.interfaces import Link, Neighbour
 from acmd.host.os.sockets import Credentials
 from acmd.serve.handover import Handover
 from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire.address import IPV4
 from acmd.wire.ib import gid_text
+from acmd.wire.rtnetlink import LinkState
+from acmd.wire.sa import INVALID_REQUEST
+from acmd.wire.text import Trouble
 from tests.unit.rig import by_gid, by_ip
 
 BLUE = 0x8001
@@ -43,10 +48,14 @@ def retrain(rig, number, rate_code):
     rig.subnet.set_link(number, up=True)
 
 
-def fill_neighbour_table(rig, confirmed_at=0):
+def set_link(rig, ifindex, state):
+    rig.host.network.links[ifindex] = Link(state, trio.current_time())
+
+
+def fill_neighbour_table(rig, confirmed_at=0, ifindex=1):
     rig.host.network.table_limit = 4096
     for number in range(1000, 1000 + 4096):
-        rig.host.network._neighbours[1, node_ip(number)] = Neighbour(node_gid(number), confirmed_at)
+        rig.host.network._neighbours[ifindex, node_ip(number)] = Neighbour(node_gid(number), confirmed_at)
 
 
 def set_arp(rig, **settings):
@@ -66,6 +75,11 @@ FAULTS = {
         "runs at 50 Gb/s, and has run at 200",
     ),
     "full table": (fill_neighbour_table, "warning", "neighbour table is full, with 4096 of 4096 entries; sysctl -w"),
+    "interface down": (
+        lambda rig: set_link(rig, 99, LinkState.DOWN),
+        "warning",
+        "ib0.8001 is down, though it has the address 198.18.1.1; ip link set ib0.8001 up",
+    ),
     "arp_ignore": (lambda rig: set_arp(rig, arp_ignore=0), "warning", "sysctl -w net.ipv4.conf.all.arp_ignore=1"),
     "arp_announce": (lambda rig: set_arp(rig, arp_announce=1), "warning", "-w net.ipv4.conf.all.arp_announce=2"),
     "accept_local": (lambda rig: set_arp(rig, accept_local=0), "warning", "-w net.ipv4.conf.all.accept_local=1"),
@@ -104,7 +118,8 @@ async def test_all_four_see_the_fault(rails, acmctl, fault, autojump_clock):
     assert code == 1 + is_critical and text in shown, shown
     assert re.search(f"{severity}: .*{re.escape(text)}", (await acmctl(rails, "status"))[1])
     code, shown = await acmctl(rails, "doctor", "--quiet")
-    assert code == is_critical and text in shown and shown.count("\n") == 1, shown
+    lines = 2 if fault in ("slow rail", "all rails slow", "full table") else 1  # A test of doctor's own sees these too.
+    assert code == is_critical and text in shown and shown.count("\n") == lines, shown
     assert list(map(bool, await problem_counts(rails, acmctl))) == [not is_critical, is_critical]
 
 
@@ -144,6 +159,71 @@ async def test_port_that_was_never_up_is_a_warning_only_if_it_has_an_address(sta
     assert rig.problems == ""
 
 
+async def test_slow_rails_are_a_warning_however_many_unless_the_site_expects_them(start, acmctl, autojump_clock):
+    subnet = Subnet(16)
+    subnet.ports[1].rate_code = subnet.ports[2].rate_code = GBPS_50
+    rig = await start(subnet=subnet, host=subnet.host(1, 2, 3), settle_s=2)
+    code, shown = await acmctl(rig, "check")
+    assert code == 1 and "at 50 Gb/s, and 1 other(s) of this node at 200" in shown
+    assert (await acmctl(rig, "check", "--rate", "50"))[0] == 0
+    set_link(rig, 1, LinkState.DOWN)
+    assert (await acmctl(rig, "check", "--rate", "50"))[0] == 1
+
+
+async def test_carrier_is_given_time_and_is_not_reported_beside_its_port(rails, autojump_clock):
+    await trio.sleep(60)
+    set_link(rails, 3, LinkState.NO_CARRIER)
+    assert rails.problems == ""
+    await trio.sleep(health.CARRIER_WITHIN_S + 1)
+    assert "sim2 port 1: ib2 has no carrier, though it has the address 198.18.0.3" in rails.problems
+    rails.subnet.set_link(3, up=False)
+    await trio.sleep(60)
+    assert "not active" in rails.problems and "carrier" not in rails.problems
+    rails.subnet.set_link(3, up=True)
+    await trio.sleep(3)
+    assert rails.problems == ""
+    set_link(rails, 3, LinkState.UP)
+    await trio.sleep(60)
+    assert rails.problems == ""
+
+
+async def test_listener_that_any_user_can_start_drains_no_node(rig, acmctl, monkeypatch, autojump_clock):
+    """Nor does its warning hide that the kernel refuses our replies."""
+    with socket.socket(socket.AF_UNIX) as ours:
+        monkeypatch.setattr(rig.daemon.reporter.health, "netlink", ours)
+        monkeypatch.setattr(health, "listening_inodes", lambda: {os.fstat(ours.fileno()).st_ino, 1})
+        code, shown = await acmctl(rig, "check", "--critical-only")
+        assert code == 0 and shown.startswith("ACMD WARNING: another program") and shown.endswith("netlink -ap\n")
+        monkeypatch.setattr(rig.daemon.reporter, "simulated", False)
+        monkeypatch.setattr("acmd.admin.doctor.try_a_reply", Mock(side_effect=PermissionError(1, "not permitted")))
+        code, shown = await acmctl(rig, "doctor", "--quiet")
+        assert code == 1 and "refuses our replies" in shown and "another program" in shown
+
+
+async def test_warning_in_one_partition_hides_no_finding_in_another(rails, acmctl, autojump_clock):
+    rails.subnet.sa.members.clear()
+    rails.daemon.node.directory.active[0].endpoints[1].peers.refusal = Trouble("refused")
+    findings = json.loads((await acmctl(rails, "doctor", "--json"))[1])["findings"]
+    lost, refused = [each["text"] for each in findings if (each["subject"], each["check"]) == ("sim0/1", "multicast")]
+    assert "the SA does not list" in lost and "refused" in refused
+
+
+async def test_sa_that_will_not_name_members_has_not_dropped_us(rig, acmctl, monkeypatch, autojump_clock):
+    await trio.sleep(2)
+    monkeypatch.setattr(rig.sa, "_join", lambda port, request: INVALID_REQUEST)
+    assert re.search(r"multicast +skipped .*the SA does not say", (await acmctl(rig, "doctor"))[1])
+
+
+async def test_launches_and_changed_paths_push_no_port_event_out_of_the_history(rig, monkeypatch):
+    monkeypatch.setattr(history, "MAX_ENTRIES", 32)
+    recorder = rig.daemon.recorder
+    recorder.port_event("sim0 port 1", "failover")
+    for number in range(100):
+        recorder.port_event(f"ib{number % 8}", f"launch {number}")
+        recorder.path_changed("sim0 port 1", node_gid(number), f"path {number}")
+    assert recorder.history.dropped and "sim0 port 1: failover" in [each.text for each in recorder.history.entries()]
+
+
 async def test_rails_in_their_own_subnets_need_no_arp_settings(start, autojump_clock):
     subnet = Subnet(300)
     host = subnet.host(1, 257)
@@ -163,19 +243,24 @@ async def test_daemon_without_its_keeper_is_a_warning(start, acmctl, autojump_cl
     assert (await acmctl(rig, "check"))[0] == 0
 
 
-async def test_static_neighbours_do_not_fill_the_table(rig, acmctl, autojump_clock):
-    fill_neighbour_table(rig, confirmed_at=None)
+@pytest.mark.parametrize("ifindex", [1, 77], ids=["IPoIB", "Ethernet"])
+async def test_static_neighbours_do_not_fill_the_table(rig, acmctl, ifindex, autojump_clock):
+    fill_neighbour_table(rig, confirmed_at=None, ifindex=ifindex)
     assert (await acmctl(rig, "check"))[0] == 0
 
 
-async def test_overflow_is_a_warning_for_a_while_or_until_the_limit_is_raised(rig, acmctl, monkeypatch, autojump_clock):
-    table = (await rig.host.network.neighbour_table(IPV4))._replace(overflows=7)
+async def test_overflow_is_a_warning_for_a_while_or_until_the_limit_is_raised(start, acmctl, autojump_clock):
+    """Those from before the start may be of any age, and do not count."""
+    subnet = Subnet(16)
+    host = subnet.host(1)
+    table = (await host.network.neighbour_table(IPV4))._replace(overflows=7)
 
     async def read(kind):
         return table if kind == IPV4 else None
 
-    monkeypatch.setattr(rig.host.network, "neighbour_table", read)
-    assert (await acmctl(rig, "check"))[0] == 0
+    host.network.neighbour_table = read
+    rig = await start(subnet=subnet, host=host, settle_s=2)
+    assert rig.problems == ""
     table = table._replace(overflows=8)
     assert "has overflowed" in (await acmctl(rig, "check"))[1]
     await trio.sleep(health.RECENT_S + 1)
@@ -206,7 +291,7 @@ async def test_check_holds_the_node_to_what_the_site_expects(rails, acmctl, argu
     rails.subnet.set_pkeys(2, 0xFFFF, BLUE & 0x7FFF)
     await trio.sleep(2)
     code, shown = await acmctl(rails, "check", "--critical-only", *arguments.split())
-    assert code == (2 if lack else 0) and shown.startswith(f"ACMD CRITICAL: {lack}" if lack else "ACMD WARNING"), shown
+    assert code == (2 if lack else 0) and shown.startswith(f"ACMD CRITICAL: {lack}" if lack else "ACMD OK"), shown
 
 
 async def sa_metrics(rig, acmctl):
@@ -323,6 +408,26 @@ async def test_name_with_only_an_ethernet_address_is_said_to_be_that(rig, acmctl
     assert code == 1 and "route" in shown and "cable" not in shown, shown
 
 
+@pytest.mark.parametrize("command", ["resolve", "explain", "ping"])
+@pytest.mark.parametrize("source", ["ib0", "sim0/1", "198.18.0.1"])
+async def test_source_does_not_put_an_address_on_infiniband(rig, acmctl, hosts, command, source, autojump_clock):
+    hosts["login"] = ["192.0.2.1"]
+    for dest in ("login", "192.0.2.1"):
+        code, shown = await acmctl(rig, command, dest, "--source", source)
+        assert code == 1 and "does not route" in shown and "check that it is up" not in shown, shown
+    assert "does not route" not in (await acmctl(rig, command, "198.18.9.9", "--source", source))[1]
+
+
+async def test_service_with_a_lower_rate_makes_no_peer_slow(start, acmctl, autojump_clock):
+    subnet = Subnet(16)
+    subnet.sa.sl_by_service = {0x0106_0000 + 987: 3}
+    rig = await start(subnet=subnet)
+    await acmctl(rig, "warm")
+    subnet.ports[9].rate_code = GBPS_50  # Only the next answer has it, as if the policy had set it.
+    assert "50 Gb/s" in (await acmctl(rig, "resolve", "198.18.0.9:987"))[1]
+    assert (await acmctl(rig, "slow"))[1].startswith("0 of ")
+
+
 @pytest.mark.parametrize("command", ["ping", "explain"])
 @pytest.mark.parametrize(
     ("arguments", "ifindex"),
@@ -414,6 +519,7 @@ async def test_doctor_fits_on_a_screen_with_its_failures_first(big_node, acmctl,
         "0X0002C90300000013",
         "0x2c90300000013",
         "0002c90300000013",
+        "2c90300000013",
         "0002c90300000013_1",
         "0002:c903:0000:0013",
         "00:02:c9:03:00:00:00:13",
@@ -465,3 +571,22 @@ async def test_all_means_everything_and_a_list_may_come_in_one_argument(rig, acm
     await rig.resolve(by_ip(9))
     assert "1 address(es), 4 path(s)" in (await acmctl(rig, "cache", "all"))[1]
     assert "Flushed 4 path(s)" in (await acmctl(rig, "flush", "ALL"))[1]
+
+
+@pytest.mark.parametrize("command", ["flush", "cache", "history"])
+async def test_misspelt_name_is_refused_among_good_ones(rig, acmctl, hosts, command, autojump_clock):
+    hosts["storage"] = ["198.18.0.9"]
+    assert (await acmctl(rig, command, "storage", "198.18.0.4"))[0] == 0
+    for dests in (["nosuch"], ["198.18.0.4", "nosuch", "storage"]):
+        code, shown = await acmctl(rig, command, *dests)
+        assert code == 2 and "'nosuch' is neither a host name" in shown
+
+
+async def test_history_knows_a_name_that_has_only_failed(rig, acmctl, autojump_clock):
+    await acmctl(rig, "resolve", "nosuch")
+    code, shown = await acmctl(rig, "history", "nosuch")
+    assert code == 0 and "no peer claims" in shown
+
+
+async def test_empty_device_is_refused(rig, acmctl, autojump_clock):
+    assert (await acmctl(rig, "cache", "--device", ""))[0] == 2

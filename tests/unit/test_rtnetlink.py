@@ -11,8 +11,8 @@ from acmd.host.net.rtnetlink import Rtnetlink
 from acmd.wire import rtnetlink
 from acmd.wire.address import IPV4, Address
 from acmd.wire.format import Malformed
-from acmd.wire.netlink import AttributeReader, attribute
-from acmd.wire.rtnetlink import NextHop
+from acmd.wire.netlink import AttributeReader, Message, attribute
+from acmd.wire.rtnetlink import LinkState, NextHop
 
 LOOPBACK = Address.parse("127.0.0.1")
 
@@ -37,6 +37,28 @@ async def test_request_that_waits_for_the_kernels_lock_stalls_no_route_lookup(mo
         assert network.route(LOOPBACK).next_hop is NextHop.LOCAL and not tables
         lock_is_free.set()
     assert 0 < tables[0].limit < 1 << 31
+
+
+async def test_links_are_read_from_the_kernel(nursery):
+    network, read = KernelNetwork(), trio.Event()
+    nursery.start_soon(network.watch, read.set, lambda *_: None)
+    await read.wait()
+    assert network.link(1).state is LinkState.UP  # The loopback interface always has this index.
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "flags", "expected"),
+    [
+        (rtnetlink.NEW_LINK, 0, 0x11043, (7, LinkState.UP)),
+        (rtnetlink.NEW_LINK, 0, 0x1003, (7, LinkState.NO_CARRIER)),
+        (rtnetlink.NEW_LINK, 0, 0x1002, (7, LinkState.DOWN)),
+        (rtnetlink.DEL_LINK, 0, 0x1002, (7, LinkState.GONE)),
+        (rtnetlink.DEL_LINK, 7, 0x11043, None),  # It has only left a bridge.
+    ],
+)
+def test_link_states(kind, family, flags, expected):
+    payload = rtnetlink.LINK.build(family=family, ifindex=7, flags=flags)
+    assert rtnetlink.decode_link(Message(kind, 0, 0, payload)) == expected
 
 
 def test_messages_of_one_length_and_unlike_layouts_are_each_read_right():

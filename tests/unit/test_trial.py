@@ -9,10 +9,13 @@ import trio
 from acmd.config.options import Options
 from acmd.config.settings import Settings
 from acmd.host import identity
+from acmd.host.interfaces import Link
 from acmd.sim.model import node_ip
 from acmd.sim.subnet import Subnet
 from acmd.trial import diagnose
 from acmd.wire.control.diagnosis import AdapterFacts, Diagnose, Outcome
+from acmd.wire.rtnetlink import LinkState
+from acmd.wire.sa import Attribute, Method
 from tests.unit.rig import by_gid
 from tests.unit.test_commands import run
 
@@ -84,6 +87,46 @@ async def test_it_finds_a_planted_fault(subnet, plant, expected, autojump_clock)
     plant(subnet)
     diagnosis = await diagnose(subnet.host(1), Settings(), Diagnose(("198.18.0.9",), table=True))
     assert {each.check for each in diagnosis.findings if each.remedy} - {"paths"} == expected
+
+
+@pytest.mark.parametrize("stall_s", [2.2, 3, 5])
+async def test_slow_join_leaves_nothing(subnet, monkeypatch, stall_s, autojump_clock):
+    """The SA loses joins for a few seconds, as under load, and the doctor goes on with a peer that is down."""
+    take, until = subnet.sa.take, trio.current_time() + stall_s
+
+    def lose_joins(port, lid, data, **how):
+        is_join = data[3] == Method.SET and int.from_bytes(data[16:18], "big") == Attribute.MEMBER_RECORD
+        return None if is_join and trio.current_time() < until else take(port, lid, data, **how)
+
+    monkeypatch.setattr(subnet.sa, "take", lose_joins)
+    subnet.ports[9].answers_arp = False
+    await diagnose(subnet.host(1), Settings(), Diagnose(("198.18.0.9",), table=True))
+    assert left_behind(subnet) == []
+
+
+async def test_daemon_that_starts_meanwhile_stays_in_its_groups(subnet, start, nursery, autojump_clock):
+    subnet.multicast_delay_s = 1.0
+    nursery.start_soon(diagnose, subnet.host(1), Settings(), Diagnose())
+    await trio.sleep(0.3)
+    await start(subnet=subnet)
+    await trio.sleep(60)
+    assert len(subnet.sa.members) == 2
+
+
+@pytest.mark.parametrize("addresses", [(), ("ip:192.0.2.1",)])
+async def test_acm_name_is_skipped_with_the_cause(subnet, addresses, autojump_clock):
+    diagnosis = await diagnose(subnet.host(1), Settings(), Diagnose(("node00005",), addresses=(addresses,)))
+    (finding,) = [each for each in diagnosis.findings if each.check == "peer"]
+    assert finding.outcome is Outcome.SKIPPED and "leaves ACM multicast alone" in finding.text
+
+
+async def test_it_sees_a_small_neighbour_table_and_a_missing_carrier(subnet, autojump_clock):
+    host = subnet.host(1)
+    host.network.table_limit = 128
+    host.network.links[1] = Link(LinkState.NO_CARRIER, trio.current_time())
+    diagnosis = await diagnose(host, Settings(), Diagnose(table=True))
+    carrier, room = [each.text for each in diagnosis.findings if each.outcome.is_bad]
+    assert "ib0 has no carrier" in carrier and "too little room" in room
 
 
 def test_adapter_is_described_from_sysfs(tmp_path, monkeypatch):

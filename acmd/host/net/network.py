@@ -1,4 +1,4 @@
-"""The kernel's IPoIB addresses, routes and neighbours, kept current over rtnetlink.
+"""The kernel's links, IPoIB addresses, routes and neighbours, kept current over rtnetlink.
 
 The tables are dumped once, and then followed by their events. If events are lost, they are dumped again.
 
@@ -22,14 +22,14 @@ from pathlib import Path
 import trio
 
 from acmd.base.containers import Bounded
-from acmd.host.interfaces import Interface, Neighbour, NeighbourCallback
+from acmd.host.interfaces import Interface, Link, Neighbour, NeighbourCallback
 from acmd.host.net import marked_entries
-from acmd.host.net.neighbours import ENTRIES_PER_TURN, NeighbourMirror, read_entries
+from acmd.host.net.neighbours import ENTRIES_PER_TURN, Key, NeighbourMirror, read_entries
 from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.wire import rtnetlink
-from acmd.wire.address import IPV6, Address
+from acmd.wire.address import IP_SIZES, IPV6, Address
 from acmd.wire.netlink import Message, messages
-from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, NeighbourEntry, NeighbourState, NeighbourTable
+from acmd.wire.rtnetlink import InterfaceAddress, IpRoute, LinkState, NeighbourEntry, NeighbourState, NeighbourTable
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +103,11 @@ class KernelNetwork:
         self._events.bind((0, rtnetlink.GROUPS))
         self._events_empty_at = -math.inf
         self._solicited_at = -math.inf
+        self._links: dict[int, Link] = {}
         self._addresses: dict[InterfaceAddress, None] = {}
         self._ipoib_addresses: list[tuple[Address, Interface]] | None = None  # None: sysfs must be read again
         self._neighbours = NeighbourMirror(self._kernel)
+        self._permanent: dict[int, set[Key]] = {size: set() for size in IP_SIZES.values()}  # by the size of an address
         # Routes are cached, since asking the kernel for one costs as much as answering five hits.
         self._routes: Bounded[bytes, IpRoute | None] = Bounded(_MOST_ROUTES)
 
@@ -119,6 +121,9 @@ class KernelNetwork:
 
     def interface_addresses(self) -> list[InterfaceAddress]:
         return list(self._addresses)
+
+    def link(self, ifindex: int) -> Link | None:
+        return self._links.get(ifindex)
 
     def ipv4_setting(self, interface: Interface, name: str) -> int:
         return max(int((_IPV4_SETTINGS / folder / name).read_text()) for folder in ("all", interface.name))
@@ -147,7 +152,8 @@ class KernelNetwork:
         return self._neighbours.on_interface(ifindex)
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
-        return await self._neighbours.table(kind)
+        table = await self._neighbours.table(kind)
+        return table._replace(permanent=len(self._permanent[IP_SIZES[kind]])) if table else None
 
     async def solicit(self, ifindex: int, address: Address) -> None:
         self._solicited_at = trio.current_time()
@@ -185,16 +191,22 @@ class KernelNetwork:
     async def _resynchronise(self) -> None:
         while len(self._receive_events(trio.current_time())) == ENTRIES_PER_TURN:  # These are older than the dumps.
             await trio.lowlevel.checkpoint()
+        links = await self._kernel.ask(rtnetlink.DUMP_LINKS)
         addresses = await self._kernel.ask(rtnetlink.DUMP_ADDRESSES)
         dumped_at = trio.current_time()
         neighbours = await self._kernel.ask(rtnetlink.DUMP_NEIGHBOURS)
         self._routes.clear()
         self._addresses.clear()
         self._ipoib_addresses = None
+        self._links = {
+            ifindex: self._link_in(ifindex, state) for ifindex, state in filter(None, map(rtnetlink.decode_link, links))
+        }
         for message in addresses:
             self._apply(message)
+        for keys in self._permanent.values():
+            keys.clear()
         entries = (rtnetlink.decode_neighbour(message.encode(), dumped_at) for message in neighbours)
-        await self._neighbours.replace(_checked(entry) for entry in entries if entry)
+        await self._neighbours.replace(self._take_in(entry) for entry in entries if entry)
 
     async def _follow_events(self, on_addresses: Callable[[], None]) -> None:
         now = trio.current_time()
@@ -220,7 +232,20 @@ class KernelNetwork:
                 self._apply(event)
             on_addresses()
         for entry in await self._with_true_ages(entries, now) if reads_again else entries:
-            self._neighbours.apply(_checked(entry))
+            self._neighbours.apply(self._take_in(entry))
+
+    def _take_in(self, entry: NeighbourEntry) -> NeighbourEntry:
+        """Keep count of the permanent entries, and return the entry as the mirror is to have it."""
+        permanent = self._permanent[len(entry.ip)]
+        if entry.static and entry.state is not NeighbourState.NOARP:
+            permanent.add((entry.ifindex, entry.ip))
+        elif permanent:
+            permanent.discard((entry.ifindex, entry.ip))
+        return _checked(entry)
+
+    def _link_in(self, ifindex: int, state: LinkState) -> Link:
+        known = self._links.get(ifindex)
+        return known if known and known.state is state else Link(state, trio.current_time())
 
     def _receive_events(self, now: float) -> list[bytes]:
         datagrams = []
@@ -252,6 +277,11 @@ class KernelNetwork:
         self._routes.clear()
         if message.kind in (rtnetlink.NEW_LINK, rtnetlink.DEL_LINK):
             self._ipoib_addresses = None
+            match rtnetlink.decode_link(message):
+                case ifindex, LinkState.GONE:
+                    self._links.pop(ifindex, None)
+                case ifindex, state:
+                    self._links[ifindex] = self._link_in(ifindex, state)
         elif message.kind in (rtnetlink.NEW_ADDRESS, rtnetlink.DEL_ADDRESS):
             self._ipoib_addresses = None
             if change := rtnetlink.decode_address(message):

@@ -135,6 +135,10 @@ class Outcome(Enum):
     WARNING = "warning"  # lookups work, but less well than they could
     BROKEN = "broken"
 
+    @property
+    def is_bad(self) -> bool:
+        return self in (Outcome.WARNING, Outcome.BROKEN)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -158,8 +162,8 @@ class AdapterFacts:
 
 @dataclass(frozen=True)
 class SystemFacts:
-    kernel: str
-    python: str
+    """acmctl adds the kernel and Python, since it must name them even when there is no daemon."""
+
     machine: str
     distribution: str | None
     rdma_core: str | None

@@ -142,7 +142,7 @@ class Difference(PathEntry):
 @dataclass(frozen=True)
 class Listed:
     entries: int
-    recognised: bool = True  # False: the destinations were all names, and none of them is known
+    unknown: tuple[str, ...] = ()  # the destinations that are names which the daemon does not know
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class Verified:
 class Flushed:
     paths: int
     addresses: int
-    recognised: bool = True  # as in `Listed`
+    unknown: tuple[str, ...] = ()  # as in `Listed`
 
 
 @dataclass(frozen=True)

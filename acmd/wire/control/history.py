@@ -58,6 +58,7 @@ HistoryEntry: TypeAlias = PastLookup | PastEvent
 class HistoryExtent:
     started: float  # when the daemon started
     dropped: int  # entries that have made way for newer ones
+    unknown: tuple[str, ...] = ()  # the destinations that are names which neither the history nor a cache has
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from acmd.wire.control.protocol import Command
-from acmd.wire.text import Trouble
+
+SPEED = "speed"  # the test that guesses whether a link is slower than it should be
 
 
 class Severity(Enum):
@@ -27,10 +28,7 @@ class Problem:
     text: str  # the next two in one line
     cause: str = ""
     remedy: str = ""
-
-    @classmethod
-    def of(cls, severity: Severity, trouble: Trouble) -> Problem:
-        return cls(severity, str(trouble), *trouble)
+    check: str = ""  # the name of the test, as in `doctor`
 
 
 @dataclass(frozen=True)
