@@ -45,6 +45,8 @@ log = logging.getLogger(__name__)
 
 # How long an exit waits for the sweep. The driver of a hung adapter may hold the kernel's lock for much longer.
 _LAST_SWEEP_S = 3.0
+_SWEEP_TRIES = 5
+_SWEEP_AGAIN_AFTER_S = 0.2
 
 
 @dataclass(slots=True)
@@ -118,22 +120,23 @@ class Overhearing:
         for each in self._launches.values():
             if each.partition == partition(interface.pkey):
                 each.note_gid(address.value, neighbour.gid)
+        rule = self._rules[ifindex]
+        now = trio.current_time()
+        was_quiet = rule.state is State.QUIET
+        launch = self._launches.get(ifindex)
+        blocks = []
         if neighbour.overheard:
+            blocks = rule.overheard(now)
             self.counts.neighbours += 1
-            if launch := self._launches.get(ifindex):
+            if launch:
                 launch.counts.neighbours += 1
         elif neighbour.confirmed_at is not None:
-            self._gained(interface, address)
-
-    def _gained(self, interface: Interface, address: Address) -> None:
-        rule = self._rules[interface.ifindex]
-        was_quiet = rule.state is State.QUIET
-        if blocks := rule.gained(number_of(address), trio.current_time()):
-            if was_quiet:
-                previous = self._launches.get(interface.ifindex)
-                self._launches[interface.ifindex] = launch = _Launch(interface, rule)
-                self._detected.add((launch, previous))
-            launch = self._launches[interface.ifindex]
+            blocks = rule.gained(number_of(address), now)
+        if was_quiet and rule.state is State.OVERHEARING:
+            previous = launch
+            launch = self._launches[ifindex] = _Launch(interface, rule)
+            self._detected.add((launch, previous))
+        if launch and blocks:
             launch.blocks += blocks
             launch.work.notify()
 
@@ -162,24 +165,32 @@ class Overhearing:
         async with trio.open_nursery() as announcer:
             with _logging_failure(f"overhear ARP on {name}"):
                 await self._network.announce(launch.interface.ifindex)
-                announcer.start_soon(self._keep_announcing, launch.interface)
+                announcer.start_soon(self._keep_announcing, launch)
                 await self._overhear(launch, previous)
             while trio.current_time() < launch.sweep_at:  # After a failure, the next attempt must not come at once.
                 await self._wait_for_work(launch)
             announcer.cancel_scope.cancel()
         launch.rule.end()
-        with _logging_failure(f"withdraw acmd's neighbour entries on {name}"):
-            await self._withdraw(launch, launch.ips)
+        await self._sweep(launch)
         launch.swept.set()
         if self._launches.get(launch.interface.ifindex) is launch:
             del self._launches[launch.interface.ifindex]
         self._report(launch, _outcome(launch.counts))
 
-    async def _keep_announcing(self, interface: Interface) -> None:
-        with _logging_failure(f"announce this node on {interface.name}"):
+    async def _keep_announcing(self, launch: _Launch) -> None:
+        with _logging_failure(f"announce this node on {launch.interface.name}"):
             while True:
                 await trio.sleep(random.uniform(*ANNOUNCE_GAP_S))
-                await self._network.announce(interface.ifindex)
+                if launch.rule.should_announce(trio.current_time()):
+                    await self._network.announce(launch.interface.ifindex)
+
+    async def _sweep(self, launch: _Launch) -> None:
+        """An entry that is left could outlive its address, so a sweep that fails is tried again."""
+        for _ in range(_SWEEP_TRIES):
+            with _logging_failure(f"withdraw acmd's neighbour entries on {launch.interface.name}"):
+                await self._withdraw(launch, launch.ips)
+                return
+            await trio.sleep(_SWEEP_AGAIN_AFTER_S)
 
     async def _overhear(self, launch: _Launch, previous: _Launch | None) -> None:
         if previous:  # Its sweep would take the new entries too.

@@ -19,8 +19,11 @@ def own(text, ifindex=1, broadcast=None):
 def test_eight_neighbours_in_three_seconds_are_a_launch_and_each_block_is_named_once():
     rule = LaunchRule()
     assert not any(rule.gained(ip(f"10.0.{n % 2}.{n}"), n * 0.4) for n in range(7))
-    assert rule.gained(ip("10.0.7.1"), 3) == [ip("10.0.0.0"), ip("10.0.1.0"), ip("10.0.7.0")]
-    assert rule.gained(ip("10.0.7.2"), 4) == []
+    assert rule.gained(ip("10.0.7.1"), 3) == [ip("10.0.0.0")]
+    assert rule.gained(ip("10.0.1.9"), 4) == [ip("10.0.1.0")]
+    assert rule.gained(ip("10.0.1.10"), 4) == []
+    assert not any(rule.overheard(5) for _ in range(21))
+    assert rule.overheard(5) == [ip("10.0.7.0")]  # With 32 neighbours, one is enough for a block.
     assert rule.gained(ip("10.0.8.2"), 11) == [ip("10.0.8.0")]
     assert (rule.state, rule.sweep_at) == (State.OVERHEARING, 12)
 
@@ -37,6 +40,18 @@ def test_a_launch_that_outlasts_the_sweep_is_detected_anew():
     for now in (0, 9):
         assert [rule.gained(ip("10.0.0.1") + n, now) for n in range(8)] == [[]] * 7 + [[ip("10.0.0.0")]]
         assert rule.sweep_at == now + 9
+        for _ in range(256):
+            rule.overheard(now + 8)
+        rule.end()
+
+
+def test_a_small_launch_raises_the_threshold_only_while_neighbours_keep_coming():
+    rule = LaunchRule()
+    for now, needed in ((0, 8), (4, 16), (8, 32), (14, 8)):
+        for n in range(needed):
+            assert rule.state is State.QUIET
+            rule.gained(ip("10.0.0.1") + n, now)
+        assert rule.state is State.OVERHEARING
         rule.end()
 
 

@@ -7,9 +7,11 @@ import trio
 
 from acmd.config.settings import Files
 from acmd.host.interfaces import Neighbour
+from acmd.host.net import marked_entries
 from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire.address import Address
+from acmd.wire.rtnetlink import NeighbourEntry, NeighbourState, delete_request
 from tests.unit.rig import by_ip
 
 
@@ -48,7 +50,7 @@ async def test_a_launch_is_overheard_for_nine_seconds_and_reported(rig, autojump
     assert is_known(rig, 10)
     announcements = rig.host.network.announcements
     await trio.sleep(60)
-    assert 18 <= rig.host.network.announcements == announcements <= 37
+    assert 4 <= rig.host.network.announcements == announcements <= 9  # They end 2 s after the last neighbour.
     counts = overhearing.counts
     assert (counts.launches, counts.entries_added, counts.neighbours) == (1, 254 - 16, 2)
     assert counts.began_at == begun
@@ -147,3 +149,43 @@ async def test_the_kernels_refusal_is_logged_once_a_launch_and_stops_nothing(rig
     assert caplog.messages.count("cannot overhear ARP on ib0: Operation not permitted") == 1
     assert not rig.host.network.marked
     assert (await rig.resolve(by_ip(5))).dgid == node_gid(5)
+
+
+async def test_server_with_steady_arrivals_is_not_always_in_a_launch(rig, autojump_clock):
+    """Three new clients a second ask for it for ten minutes, from 40 blocks."""
+    for number in (256 + n * 997 % 10_000 for n in range(1800)):
+        if (1, node_ip(number)) in rig.host.network.marked:
+            await overhear(rig, number)
+        else:
+            await gain(rig, [number])
+        await trio.sleep(1 / 3)
+    assert rig.daemon.node.overhearing.counts.launches == 1 and rig.host.network.announcements < 40
+
+
+async def test_small_job_across_many_blocks_gets_no_entries(rig, autojump_clock):
+    await gain(rig, range(263, 16 * 257 + 7, 256))
+    await trio.sleep(10)
+    assert rig.daemon.node.overhearing.counts.entries_added == 0 and rig.host.network.announcements <= 9
+
+
+async def test_sweep_that_fails_is_tried_again(rig, monkeypatch, autojump_clock):
+    network = rig.host.network
+    withdraw, failures = network.withdraw_entries, [OSError(errno.ENOBUFS, "No buffer space available")]
+
+    async def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        await withdraw(*arguments)
+
+    monkeypatch.setattr(network, "withdraw_entries", fail_once)
+    await gain(rig)
+    assert network.marked
+    await trio.sleep(10)
+    assert not (failures or network.marked)
+
+
+@pytest.mark.parametrize(("confirmed_s_ago", "is_deleted"), [(0.01, False), (60, True)])
+def test_sweep_keeps_an_entry_that_tcp_has_just_confirmed(confirmed_s_ago, is_deleted):
+    """A confirmation sets the entry's time at once, but its state stays DELAY until a timer fires."""
+    entry = NeighbourEntry(1, bytes([10, 0, 0, 9]), node_gid(9), NeighbourState.DELAY, -confirmed_s_ago, marked=True)
+    assert (marked_entries._withdrawal(entry) == delete_request(1, entry.ip).encode()) == is_deleted

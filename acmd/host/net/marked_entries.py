@@ -37,6 +37,8 @@ from acmd.wire.rtnetlink import (
 # So each state is read again just before the deletion, this many at a time.
 _WITHDRAWN_AT_ONCE = 16
 _TAKEN_OVER = (NeighbourState.REACHABLE, NeighbourState.INCOMPLETE)
+# An entry that TCP has confirmed stays in DELAY for up to this long. One that was only overheard reads as far older.
+_DELAY_S = 5.0
 
 
 def add_empty(kernel: Rtnetlink, ifindex: int, ips: Sequence[bytes]) -> int:
@@ -46,13 +48,16 @@ def add_empty(kernel: Rtnetlink, ifindex: int, ips: Sequence[bytes]) -> int:
 
 def announce(kernel: Rtnetlink, ifindex: int) -> None:
     """Have the kernel ask for the dummy address. A new entry's first request, which names this host, goes at once."""
-    # This fails before Linux 5.0, which would not keep our mark either, and so must get no entry.
+    # The last announcement's entry is deleted first. That also fails on Linux before 5.0, which would not keep our
+    # mark, and so must get no entry.
     withdraw(kernel, [(ifindex, DUMMY_IP)])
     kernel.ask_each([marked_request(ifindex, DUMMY_IP, solicit=True).encode()], [errno.EEXIST, errno.ENOBUFS])
 
 
 def _withdrawal(entry: NeighbourEntry) -> bytes:
-    is_taken_over = entry.state in _TAKEN_OVER and entry.ip != DUMMY_IP
+    """`entry` was read with the present moment as time 0."""
+    is_confirmed = entry.state is NeighbourState.DELAY and entry.confirmed_at > -_DELAY_S
+    is_taken_over = (entry.state in _TAKEN_OVER or is_confirmed) and entry.ip != DUMMY_IP
     return encoded(unmark_request if is_taken_over else delete_request, entry.ifindex, entry.ip)
 
 
