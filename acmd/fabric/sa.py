@@ -259,17 +259,18 @@ class SaClient:
         options = self._context.options
         resend_after_s = self.pace.resend_after_s(begun, options.timeout_s)
         patience_s = max(options.sa_patience_s, resend_after_s)
-        if not _shows_state(request):
-            return await self._transact(request, asker, channels, resend_after_s, patience_s)
         window_in_use = self.pace.window_in_use(self.window.requests, begun)
         token = object()
-        self._waiting_since[token] = begun
+        if _shows_state(request):
+            self._waiting_since[token] = begun
         try:
             reply = await self._transact(request, asker, channels, resend_after_s, patience_s)
         finally:
-            del self._waiting_since[token]
-        if reply:
+            self._waiting_since.pop(token, None)
+        # An SA may ignore a demand for an SL, but its reply to one has stood in the same queue as any query's.
+        if reply and (_shows_state(request) or request.attribute == Attribute.PATH_RECORD):
             self.pace.answered(reply.latency_s, window_in_use, trio.current_time())
+        if reply or not _shows_state(request):
             return reply
         self._target = self._sm  # It may have redirected us to an address that no longer answers.
         if self.pace.heard_at <= begun or self.state is SaState.UNKNOWN:

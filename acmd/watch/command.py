@@ -21,6 +21,7 @@ from acmd.watch.estimate import Estimate
 from acmd.wire import kernel
 from acmd.wire.format import Malformed
 from acmd.wire.netlink import message_at
+from acmd.wire.question import local_port_text
 from acmd.wire.text import printable
 
 _POLL_S = 0.1  # the tap's queue cannot be waited on, and holds far more than the kernel asks in this time
@@ -80,7 +81,7 @@ class Watch:
     def ports(self) -> list[PortReport]:
         return [
             PortReport(
-                port=f"{device}/{number}",
+                port=local_port_text(device, number),
                 queries=counts["queries"],
                 spared=counts["repeats"] + counts["by_tables"],
                 repeats=counts["repeats"],
