@@ -31,7 +31,10 @@ from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, partition
 from acmd.wire.text import Trouble
 
 _MOST_ANNOUNCEMENTS = 16
-NO_ACM_ON_TRIAL = Trouble("acmd --doctor leaves ACM multicast alone", "give an IP address or a GID")
+NO_ACM_ON_TRIAL = Trouble(
+    "acmd --doctor leaves ACM multicast alone",
+    "see that the peer is up and answers ARP; in place of a name, give its IP address or GID",
+)
 
 
 class Endpoint:
