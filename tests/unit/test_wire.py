@@ -182,9 +182,9 @@ def test_point_to_point_address_is_the_local_one():
 
 
 def test_ethernet_neighbour_has_no_gid():
-    attributes = [("NDA_DST", "2001:2::1"), ("NDA_LLADDR", "02:00:00:00:00:01")]
+    attributes = [("NDA_DST", "2001:2::1"), ("NDA_LLADDR", "02:00:00:00:00:01"), ("NDA_CACHEINFO", {"ndm_used": 1})]
     message = from_pyroute2(ndmsg(), 28, attributes, family=socket.AF_INET6, ifindex=3, state=2)
-    assert rtnetlink.decode_neighbour(message)[:3] == (3, Address.parse("2001:2::1"), None)
+    assert rtnetlink.decode_neighbour(message.encode())[:3] == (3, Address.parse("2001:2::1").value, None)
 
 
 def test_control_characters_become_escapes():
