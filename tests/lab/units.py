@@ -83,11 +83,11 @@ class Units:
         self._keeper_listener = self._keeper_listener or self._listen("acmd-keeper.sock", 0o600, socket.SOCK_SEQPACKET)
         self.keeper.start([("acmd-keeper.socket", self._keeper_listener.fileno())])
 
-    def launch_daemon(self, stored: Sequence[tuple[str, int]] = ()) -> None:
-        self.daemon.start([*(("acmd.socket", listener.fileno()) for listener in self.listeners), *stored])
+    def launch_daemon(self) -> None:
+        self.daemon.start([("acmd.socket", listener.fileno()) for listener in self.listeners])
 
-    def start_daemon(self, stored: Sequence[tuple[str, int]] = ()) -> None:
-        self.launch_daemon(stored)
+    def start_daemon(self) -> None:
+        self.launch_daemon()
         wait_for(self._serves, "the daemon")
 
     def _serves(self) -> bool:
