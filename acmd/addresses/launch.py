@@ -20,7 +20,7 @@ Most jobs are small, and a file server gains neighbours all day. Entries and ann
 their cost is kept in proportion to the neighbours that really come:
 
 - Until the launch has brought a few dozen neighbours, only a block that has several of them gets entries.
-- The node announces itself only while new neighbours keep coming.
+- In a small launch, the node announces itself only while new neighbours keep coming.
 - After a launch that stayed small, the next takes twice as many neighbours to begin, until they stop coming.
 """
 
@@ -49,8 +49,8 @@ BLOCK_SIZE = 256
 NEIGHBOURS_FOR_A_BLOCK = 4
 NEIGHBOURS_FOR_ALL_BLOCKS = 32
 # A launch is small if it brings fewer neighbours than one block has entries. The threshold then rises, up to this.
-_HIGHEST_THRESHOLD = BLOCK_SIZE // 2
-_ARRIVALS_END_AFTER_S = 5.0
+HIGHEST_THRESHOLD = BLOCK_SIZE // 2
+ARRIVALS_END_AFTER_S = 5.0
 _LINUX_DEFAULT_LIMIT = 1024
 
 
@@ -67,7 +67,7 @@ class LaunchRule:
         self.sweep_at = math.inf
         self._threshold = LAUNCH_NEIGHBOURS
         self._latest_at = -math.inf  # when the interface last gained a neighbour, overheard or not
-        self._recent: deque[tuple[float, int]] = deque(maxlen=_HIGHEST_THRESHOLD)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=HIGHEST_THRESHOLD)
         # These are about the present launch.
         self._neighbours = 0
         self._by_block: Counter[int] = Counter()
@@ -75,11 +75,12 @@ class LaunchRule:
         self._blocks_with_entries: set[int] = set()
 
     def should_announce(self, now: float) -> bool:
-        return now - self._latest_at <= ANNOUNCE_FOR_S
+        """In a large launch, a peer that was overheard long ago may still have to ask for this node."""
+        return self._neighbours >= BLOCK_SIZE or now - self._latest_at <= ANNOUNCE_FOR_S
 
     def gained(self, address: int, now: float) -> list[int]:
         """Note a new neighbour that was not overheard. Returns the blocks that are to get empty entries now."""
-        if now - self._latest_at > _ARRIVALS_END_AFTER_S:
+        if now - self._latest_at > ARRIVALS_END_AFTER_S:
             self._threshold = LAUNCH_NEIGHBOURS
         self._latest_at = now
         addresses = {address}
@@ -112,7 +113,7 @@ class LaunchRule:
     def end(self) -> None:
         """The sweep begins."""
         is_small = self._neighbours < BLOCK_SIZE
-        self._threshold = min(_HIGHEST_THRESHOLD, 2 * self._threshold) if is_small else LAUNCH_NEIGHBOURS
+        self._threshold = min(HIGHEST_THRESHOLD, 2 * self._threshold) if is_small else LAUNCH_NEIGHBOURS
         self.state = State.QUIET
         self.sweep_at = math.inf
         self._recent.clear()

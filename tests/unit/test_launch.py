@@ -77,3 +77,12 @@ def test_only_addresses_that_a_peer_can_have_get_an_entry(addresses, first, last
 )
 def test_most_of_the_table_is_left_to_the_host(soft_limit, limit, most):
     assert room_in(NeighbourTable(100, soft_limit, limit, 0, "")) == most - 100
+
+
+@pytest.mark.parametrize(("neighbours", "announces"), [(255, False), (256, True)])
+def test_only_a_large_launch_is_announced_after_neighbours_have_stopped_coming(neighbours, announces):
+    rule = LaunchRule()
+    for number in range(neighbours):
+        rule.gained(ip("10.0.0.0") + number, 0)
+    assert rule.should_announce(2)
+    assert rule.should_announce(8) == announces
