@@ -141,6 +141,19 @@ class SaClient:
         if self.is_silent:
             self._timeline.at(max(next_at, self._timeline.now), self._probe_silent_sa)
 
+    def demand_sl(self, on_end, *args):
+        """Some SAs may ignore this request, so only its reply says anything about the SA."""
+        now = self._timeline.now
+        wait_s = self.pace.resend_after_s(now, _TIMEOUT_S)
+        window_in_use = self.pace.window_in_use(self._in_flight + len(self._turns), now)
+
+        def ended(latency_s):
+            if latency_s is not None:
+                self.pace.answered(latency_s, window_in_use, self._timeline.now)
+            on_end(latency_s is not None, *args)
+
+        _Transaction(self._cluster, self._cluster.ask_sa, wait_s, max(_PATIENCE_S, wait_s), math.inf, None, ended)
+
     def ask_table(self, send, on_end):
         wait_s = self.pace.resend_table_after_s(self._timeline.now)
         _Transaction(self._cluster, send, wait_s, _PATIENCE_S + 8 * wait_s, _TABLE_TRIES, None, on_end)
@@ -244,7 +257,7 @@ class Acmd(NoDaemon):
 
     def _test(self, is_answered, first):
         if is_answered:
-            self._sa.ask(self._tested, first)
+            self._sa.demand_sl(self._tested, first)
         else:
             self._tested(False, first)
 

@@ -16,6 +16,7 @@
  * Every node receives every broadcast, so one receive ring stands for all, and a broadcast is heard by all or by none.
  * A rank whose address or route times out is counted, and tries again. Switches lose nothing.
  */
+#include <assert.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -34,8 +35,9 @@
 
 enum daemon { NO_DAEMON, IBACM, ACMD };
 
-static int clients, servers, peers, ranks, daemon_kind, table_limit, room, launch_neighbours, block_size;
-static double launch_within_s, overhear_s, shortest_gap_s, longest_gap_s;
+static int clients, servers, peers, ranks, daemon_kind, table_limit, room, block_size;
+static int launch_neighbours, highest_threshold, neighbours_for_a_block, neighbours_for_all_blocks;
+static double launch_within_s, overhear_s, shortest_gap_s, longest_gap_s, announce_for_s, arrivals_end_after_s;
 static double broadcast_s, query_s, latency_s, longest_queue_s, timeout_s, ipoib_timeout_s;
 static double address_cpu_s, route_cpu_s, event_cpu_s, add_cpu_s, sweep_cpu_s, horizon_s;
 
@@ -63,6 +65,18 @@ struct rank {
 	double asked_at, repeat_at;
 };
 
+struct gain {
+	int peer;
+	double at;
+};
+
+/* One node's view of one block of addresses, in the present launch. */
+struct block {
+	int gains, empty_count;
+	bool has_entries;
+	uint8_t empty[UINT8_MAX + 1]; /* the addresses that have not been overheard yet */
+};
+
 struct node {
 	double starts_at, paths_complete_at, path_gap_s;
 	int first_step, steps, first_waiter;
@@ -71,9 +85,12 @@ struct node {
 	float *entry_made_at; /* a ring of the latest entries, if the table can fill */
 	long entries_made;
 	/* The rest is acmd's overhearing. */
-	bool is_overhearing, is_announcing;
-	int gains, *gained_peer, block_count, *added_blocks;
-	double *gained_at, *overhears_from, worker_free_at;
+	bool is_overhearing, has_dummy_entry;
+	int threshold, gains, neighbours, entries_added;
+	double latest_at, counted_at, sweep_at, worker_free_at;
+	struct gain *recent; /* a ring */
+	struct block *blocks;
+	double *overhears_from; /* for each block */
 };
 
 /* What a node has of one peer. */
@@ -194,48 +211,102 @@ static double work_on_entries(struct node *n, double seconds)
 	return occupy(&n->worker_free_at, seconds);
 }
 
-static void block_added(int block, void *n)
+static void block_added(int number, void *what)
 {
-	((struct node *)n)->overhears_from[block] = now;
+	struct node *n = what;
+	struct block *block = &n->blocks[number];
+	int me = n - node;
+
+	n->overhears_from[number] = now;
+	block->empty_count = 0;
+	for (int peer = number * block_size; peer < nodes && peer < (number + 1) * block_size; peer++)
+		if (peer != me && !(*pair(me, peer) & ENTRY))
+			block->empty[block->empty_count++] = peer % block_size;
 }
 
-static void block_swept(int block, void *n)
+static void block_swept(int number, void *what)
 {
-	((struct node *)n)->overhears_from[block] = INFINITY;
+	struct node *n = what;
+
+	n->overhears_from[number] = INFINITY;
+	n->blocks[number].empty_count = 0;
 }
 
-static void add_block(struct node *n, int block)
+static void add_due_blocks(struct node *n)
 {
-	for (int index = 0; index < n->block_count; index++)
-		if (n->added_blocks[index] == block)
-			return;
-	if ((n->block_count + 1) * block_size > room)
-		return;
-	n->added_blocks[n->block_count++] = block;
-	at(work_on_entries(n, block_size * add_cpu_s), block_added, block, n);
-	occupy(&n->cpu_free_at, block_size * event_cpu_s); /* Each entry is taken to be filled. */
+	int fewest = n->neighbours >= neighbours_for_all_blocks ? 1 : neighbours_for_a_block;
+
+	for (int number = 0; number < blocks; number++) {
+		struct block *block = &n->blocks[number];
+
+		if (block->has_entries || block->gains < fewest || n->entries_added + block_size > room)
+			continue;
+		block->has_entries = true;
+		n->entries_added += block_size;
+		at(work_on_entries(n, block_size * add_cpu_s), block_added, number, n);
+	}
+}
+
+/*
+ * An event for each receiver of each broadcast would be too many. So a node counts what it has overheard only before
+ * it announces itself, and dates that to its previous count.
+ */
+static void count_overheard(int me)
+{
+	struct node *n = &node[me];
+	int filled = 0;
+
+	for (int number = 0; number < blocks; number++) {
+		struct block *block = &n->blocks[number];
+		int kept = 0;
+
+		for (int index = 0; index < block->empty_count; index++)
+			if (heard_at[number * block_size + block->empty[index]] < n->overhears_from[number])
+				block->empty[kept++] = block->empty[index];
+		filled += block->empty_count - kept;
+		block->empty_count = kept;
+	}
+	if (filled) {
+		occupy(&n->cpu_free_at, filled * event_cpu_s);
+		n->neighbours += filled;
+		n->latest_at = fmax(n->latest_at, n->counted_at);
+		add_due_blocks(n);
+	}
+	n->counted_at = now;
 }
 
 static void sweep(int me, void *unused)
 {
 	struct node *n = &node[me];
 
-	for (int index = 0; index < n->block_count; index++)
-		at(work_on_entries(n, block_size * sweep_cpu_s), block_swept, n->added_blocks[index], n);
+	for (int number = 0; number < blocks; number++) {
+		if (n->blocks[number].has_entries)
+			at(work_on_entries(n, block_size * sweep_cpu_s), block_swept, number, n);
+		n->blocks[number].has_entries = false;
+		n->blocks[number].gains = 0;
+	}
+	n->threshold = n->neighbours < block_size ? fmin(highest_threshold, 2 * n->threshold) : launch_neighbours;
 	n->is_overhearing = false;
+	n->entries_added = n->neighbours = n->gains = 0;
 	overhearing--;
-	n->block_count = n->gains = 0;
 }
 
+/* An announcement is a request for an address that nobody has. */
 static void announce(int me, void *unused)
 {
 	struct node *n = &node[me];
+	double next_at = now + shortest_gap_s + drand48() * (longest_gap_s - shortest_gap_s);
 
-	n->is_announcing = n->is_overhearing;
-	if (n->is_announcing) {
+	count_overheard(me);
+	if ((n->neighbours >= block_size || now - n->latest_at <= announce_for_s) && n->has_dummy_entry)
 		broadcast(hear_announcement, me, NULL);
-		at(now + shortest_gap_s + drand48() * (longest_gap_s - shortest_gap_s), announce, me, NULL);
-	}
+	if (next_at < n->sweep_at)
+		at(next_at, announce, me, NULL);
+}
+
+static struct gain *recent_gain(struct node *n, int age)
+{
+	return &n->recent[(n->gains - 1 - age) % highest_threshold];
 }
 
 static void begin_overhearing(int me)
@@ -244,11 +315,13 @@ static void begin_overhearing(int me)
 
 	n->is_overhearing = true;
 	overhearing++;
-	at(now + overhear_s, sweep, me, NULL);
-	if (!n->is_announcing && make_entry(n)) /* An announcement is a request for an address that nobody has. */
-		announce(me, NULL);
-	for (int gain = 0; gain < launch_neighbours; gain++)
-		add_block(n, n->gained_peer[gain] / block_size);
+	n->sweep_at = now + overhear_s;
+	at(n->sweep_at, sweep, me, NULL);
+	n->has_dummy_entry = make_entry(n);
+	announce(me, NULL);
+	for (int age = 0; age < n->threshold; age++, n->neighbours++)
+		n->blocks[recent_gain(n, age)->peer / block_size].gains++;
+	add_due_blocks(n);
 }
 
 /* The node has a new neighbour that it did not overhear. */
@@ -260,13 +333,18 @@ static void gain(int me, int peer)
 	if (daemon_kind != ACMD)
 		return;
 	occupy(&n->cpu_free_at, event_cpu_s);
+	if (now - n->latest_at > arrivals_end_after_s)
+		n->threshold = launch_neighbours;
+	n->latest_at = now;
 	if (n->is_overhearing) {
-		add_block(n, peer / block_size);
+		n->neighbours++;
+		n->blocks[peer / block_size].gains++;
+		add_due_blocks(n);
 		return;
 	}
-	n->gained_at[n->gains % launch_neighbours] = now;
-	n->gained_peer[n->gains++ % launch_neighbours] = peer;
-	if (n->gains >= launch_neighbours && now - n->gained_at[n->gains % launch_neighbours] <= launch_within_s)
+	n->gains++;
+	*recent_gain(n, 0) = (struct gain){ peer, now };
+	if (n->gains >= n->threshold && now - recent_gain(n, n->threshold - 1)->at <= launch_within_s)
 		begin_overhearing(me);
 }
 
@@ -541,7 +619,9 @@ static void read_settings(char **words)
 #define READ(name) name = setting(words, #name)
 	READ(clients), READ(servers), READ(peers), READ(ranks), READ(daemon_kind), READ(horizon_s);
 	READ(table_limit), READ(room), READ(launch_neighbours), READ(launch_within_s), READ(overhear_s), READ(block_size);
-	READ(shortest_gap_s), READ(longest_gap_s);
+	READ(shortest_gap_s), READ(longest_gap_s), READ(announce_for_s), READ(arrivals_end_after_s);
+	READ(highest_threshold), READ(neighbours_for_a_block), READ(neighbours_for_all_blocks);
+	assert(block_size <= UINT8_MAX + 1);
 	READ(broadcast_s), READ(query_s), READ(latency_s), READ(longest_queue_s), READ(timeout_s), READ(ipoib_timeout_s);
 	READ(address_cpu_s), READ(route_cpu_s), READ(event_cpu_s), READ(add_cpu_s), READ(sweep_cpu_s);
 	srand48(setting(words, "seed"));
@@ -560,9 +640,9 @@ static void read_node(int me)
 	n->first_step = drand48() * nodes;
 	n->first_waiter = NOBODY;
 	n->entry_made_at = table_limit < nodes ? zeroed(table_limit, sizeof(float)) : NULL;
-	n->gained_at = zeroed(launch_neighbours, sizeof(double));
-	n->gained_peer = zeroed(launch_neighbours, sizeof(int));
-	n->added_blocks = zeroed(blocks, sizeof(int));
+	n->latest_at = -INFINITY;
+	n->recent = zeroed(highest_threshold, sizeof(struct gain));
+	n->blocks = zeroed(blocks, sizeof(struct block));
 	n->overhears_from = zeroed(blocks, sizeof(double));
 	for (int block = 0; block < blocks; block++)
 		block_swept(block, n);

@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from acmd.addresses.launch import ANNOUNCE_GAP_S, BLOCK_SIZE, LAUNCH_NEIGHBOURS, LAUNCH_WITHIN_S, OVERHEAR_S, room_in
+from acmd.addresses import launch as rule
 from acmd.sim.sa import LONGEST_QUEUE_S, SmHost, Timeline
 from acmd.wire.rtnetlink import NeighbourTable
 from tests.bench.model import chosen, with_acmd
@@ -30,9 +30,9 @@ from tests.unit.programs import IPOIB_TIMEOUT_S, ROUTE_TIMEOUT_S
 BROADCAST_S = 1e-6
 # The node's CPU time, as measured in the guest by `tests.bench.neighbours` and `tests.bench.kernel`. One processor does
 # all of it here, as it does there, although a real node's ranks and kernel have others.
-_ADDRESS_CPU_S = 64e-6  # for rdma_resolve_addr
+_ADDRESS_CPU_S = 66e-6  # for rdma_resolve_addr
 _ROUTE_CPU_S = 211e-6  # for a first question through the kernel and acmd
-_ACMD_CPU_S = {"event_cpu_s": 47e-6, "add_cpu_s": 30e-6, "sweep_cpu_s": 110e-6}  # for each neighbour entry
+_ACMD_CPU_S = {"event_cpu_s": 47e-6, "add_cpu_s": 30e-6, "sweep_cpu_s": 113e-6}  # for each neighbour entry
 
 
 class Daemon(IntEnum):
@@ -116,13 +116,18 @@ def launch(work: Workload, daemon: Daemon, limits: NeighbourTable, horizon_s: fl
         "seed": work.seed,
         "horizon_s": horizon_s,
         "table_limit": limits.limit,
-        "room": room_in(limits),
-        "launch_neighbours": LAUNCH_NEIGHBOURS,
-        "launch_within_s": LAUNCH_WITHIN_S,
-        "overhear_s": OVERHEAR_S,
-        "shortest_gap_s": ANNOUNCE_GAP_S[0],
-        "longest_gap_s": ANNOUNCE_GAP_S[1],
-        "block_size": BLOCK_SIZE,
+        "room": rule.room_in(limits),
+        "launch_neighbours": rule.LAUNCH_NEIGHBOURS,
+        "launch_within_s": rule.LAUNCH_WITHIN_S,
+        "overhear_s": rule.OVERHEAR_S,
+        "shortest_gap_s": rule.ANNOUNCE_GAP_S[0],
+        "longest_gap_s": rule.ANNOUNCE_GAP_S[1],
+        "announce_for_s": rule.ANNOUNCE_FOR_S,
+        "neighbours_for_a_block": rule.NEIGHBOURS_FOR_A_BLOCK,
+        "neighbours_for_all_blocks": rule.NEIGHBOURS_FOR_ALL_BLOCKS,
+        "highest_threshold": rule.HIGHEST_THRESHOLD,
+        "arrivals_end_after_s": rule.ARRIVALS_END_AFTER_S,
+        "block_size": rule.BLOCK_SIZE,
         "broadcast_s": BROADCAST_S,
         "query_s": SmHost(Timeline(), threads=work.threads).cost_s(),
         "latency_s": LATENCY_S,

@@ -3,7 +3,6 @@
 import itertools
 import random
 from functools import partial
-from typing import NamedTuple
 
 import trio
 
@@ -14,7 +13,7 @@ from acmd.wire.ib import GSI_QPN
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Qos, Question
 from acmd.wire.sa import SaMad, path_query
-from tests.unit.rig import Stopwatch, gather
+from tests.unit.rig import gather
 
 # How long the kernel waits for the SA. MPI libraries give rdma_resolve_route 2 s, and IPoIB always takes 1 s.
 ROUTE_TIMEOUT_S = 2.0
@@ -67,12 +66,6 @@ class Kernel:
             channel.close()
 
 
-class Outcome(NamedTuple):
-    seconds: float  # of the slowest node
-    failed_routes: int
-    refusals: int  # the queries that kernels made themselves
-
-
 async def run_rank(kernel, peers, service):
     """Ask for each peer in turn, and hold every path against the simulator's truth."""
     for peer in peers:
@@ -87,18 +80,3 @@ async def run_program(kernel, peers, ranks=16, service=ephemeral_port):
     """The ranks split the peers between them. `service` gives the QoS fields of each question."""
     share = -(-len(peers) // ranks)
     await gather(*(partial(run_rank, kernel, peers[at : at + share], service) for at in range(0, len(peers), share)))
-
-
-async def run_job(kernels, peers, ranks=16, service=ephemeral_port, spread_s=0.1):
-    """Run the program on each of these nodes, which start at random within `spread_s`."""
-
-    async def run(kernel):
-        await trio.sleep(random.uniform(0, spread_s))
-        watch = Stopwatch()
-        await run_program(kernel, [peer for peer in peers if peer != kernel.port.number], ranks, service)
-        return watch.seconds
-
-    for kernel in kernels:
-        kernel.failed_routes = kernel.own_queries = 0
-    seconds = max(await gather(*(partial(run, kernel) for kernel in kernels)))
-    return Outcome(seconds, sum(each.failed_routes for each in kernels), sum(each.own_queries for each in kernels))
