@@ -25,7 +25,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import trio
@@ -61,9 +60,9 @@ Reply: TypeAlias = Callable[[Outcome, float], None]  # It is also told the time.
 
 
 class Waiting:
-    """A request between two attempts."""
+    """A request between two attempts. It is its own callback, which has it attempted again."""
 
-    __slots__ = ("deadline", "inquiry", "reply", "since", "wait", "wake")
+    __slots__ = ("_woken", "deadline", "inquiry", "reply", "since", "wait")
     wait: Wait
     since: float
 
@@ -71,7 +70,10 @@ class Waiting:
         self.inquiry = inquiry
         self.reply = reply
         self.deadline = deadline
-        self.wake = partial(woken.add, self)
+        self._woken = woken
+
+    def __call__(self) -> None:
+        self._woken.add(self)
 
 
 class Resolver:
@@ -171,7 +173,7 @@ class Resolver:
         waiting.wait = wait
         waiting.since = now
         waiting.inquiry.waited_for_sa |= wait.is_for_sa
-        wait.done.callbacks[waiting.wake] = None
+        wait.done.callbacks[waiting] = None
         until = self._waiting[waiting] = min(wait.until, waiting.deadline)
         if until < self._alarm_at:
             self._alarm.deadline = self._alarm_at = until
@@ -180,7 +182,7 @@ class Resolver:
         wait = waiting.wait
         inquiry = waiting.inquiry
         del self._waiting[waiting]
-        del wait.done.callbacks[waiting.wake]
+        del wait.done.callbacks[waiting]
         inquiry.waited_s[wait.step] = inquiry.waited_s.get(wait.step, 0) + now - waiting.since
         if wait.lookup and wait.lookup.has_uncounted_query:
             wait.lookup.has_uncounted_query = False
@@ -192,7 +194,7 @@ class Resolver:
                 await trio.sleep_forever()
             now = trio.current_time()
             for waiting in [each for each, until in self._waiting.items() if until <= now]:
-                waiting.wake()
+                self._woken.add(waiting)
             next_at = min((until for until in self._waiting.values() if until > now), default=math.inf)
             self._alarm_at = max(next_at, now + _SHORTEST_ALARM_GAP_S)
 
