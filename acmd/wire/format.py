@@ -27,21 +27,25 @@ def _code(field: Any) -> str:
 
 
 class Format:
-    """A structure of fixed size. Fields left out of `build` are zero."""
+    """A structure of fixed size. Fields left out of `build` are zero.
 
-    def __init__(self, *fields: Any) -> None:
+    A format that every lookup uses is compiled at once, so that no job's first lookups have to wait for that.
+    """
+
+    def __init__(self, *fields: Any, in_every_lookup: bool = False) -> None:
         self.declared = Struct(*fields)
         self.size: int = self.declared.sizeof()
         self.names: list[str] = [field.name for field in fields]
         self._uses = 0
+        self._compiled: Any = self.declared.compile() if in_every_lookup else None
 
     def _codec(self) -> Any:
-        self._uses += 1
-        return self.declared if self._uses < _USES_BEFORE_COMPILING else self._compiled
-
-    @cached_property
-    def _compiled(self) -> Any:
-        return self.declared.compile()
+        if self._compiled is None:
+            self._uses += 1
+            if self._uses < _USES_BEFORE_COMPILING:
+                return self.declared
+            self._compiled = self.declared.compile()
+        return self._compiled
 
     @cached_property
     def _zeros(self) -> dict[str, Any]:

@@ -22,7 +22,9 @@ FAILED = 0x100
 DEFAULT_TIMEOUT_MS = 2000  # how long the kernel waits for a reply before it asks the SA itself
 LONGEST_TIMEOUT_MS = 200_000
 
-RESOLVE_HEADER = Format("device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un)
+RESOLVE_HEADER = Format(
+    "device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un, in_every_lookup=True
+)
 IP_RESOLVE_HEADER = Format("ifindex" / Int32un)
 PATH_DATA = Format("flags" / Int32un, "reserved" / Int32un, "path" / Bytes(64))
 

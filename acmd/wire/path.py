@@ -29,6 +29,7 @@ RECORD = Format(
     "lifetime" / Int8ub,
     "preference" / Int8ub,
     "reserved" / Bytes(6),
+    in_every_lookup=True,
 )
 _SERVICE_ID = RECORD.span("service_id")
 DGID = RECORD.span("dgid")

@@ -58,6 +58,7 @@ TABLE_STATISTICS = Format("other_counts" / Bytes(10 * 8), "overflows" / Int64un)
 ROUTE = Format(
     *(name / Int8un for name in ("family", "dest_bits", "source_bits", "tos", "table", "protocol", "scope", "type")),
     "flags" / Int32un,
+    in_every_lookup=True,
 )
 
 GONE = (errno.ENOENT, errno.ENODEV)  # the errors for a neighbour that is not there, or whose interface is not

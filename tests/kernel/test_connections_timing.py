@@ -23,7 +23,7 @@ def add_neighbours(guest):
     """Each of IPS becomes a port of its own, from LID 100 on, which only the SA knows of."""
     hardware = guest.run(f"{PEER.ip} -brief link show {PEER.interface}").split()[2].rpartition(":")[0]
     lines = [
-        f"neighbour add {ip} lladdr {hardware}:{lid:02x} dev {FIRST.interface} nud reachable"
+        f"neighbour replace {ip} lladdr {hardware}:{lid:02x} dev {FIRST.interface} nud reachable"
         for lid, ip in enumerate(IPS, 100)
     ]
     guest.run("ip -batch - <<END\n" + "\n".join(lines) + "\nEND")

@@ -38,8 +38,8 @@ GID_A, GID_B = bytes(range(1, 17)), bytes(range(17, 33))
 def test_compiled_formats_agree_with_interpreted_ones(name, data):
     form = FORMATS[name]
     parsed = form.parse(data)
-    assert parsed == form.declared.parse(data) == form._compiled.parse(data)
-    assert form.build(**parsed) == form._compiled.build(parsed) == data[: form.size]
+    assert parsed == form.declared.parse(data) == form.declared.compile().parse(data)
+    assert form.build(**parsed) == form.declared.compile().build(parsed) == data[: form.size]
     with pytest.raises(Malformed):
         form.parse(data[: form.size - 1])
 
