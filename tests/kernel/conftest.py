@@ -13,6 +13,7 @@ import pytest
 from tests.kernel import image
 from tests.kernel.clients import Crowd, RdmaProgram, without_socket
 from tests.kernel.guest import Guest, Program, boot
+from tests.kernel.launch import wait_until_events_are_read
 from tests.kernel.platforms import CHOSEN
 from tests.kernel.service import Service
 from tests.kernel.subnet import Port, Subnet
@@ -84,10 +85,11 @@ def service(request, units, subnet) -> Iterator[Service]:
 
 
 @pytest.fixture
-def running(service, subnet) -> Service:
+def running(guest, service, subnet) -> Service:
     """acmd with its defaults and nothing cached. It may have served earlier tests."""
     if service.shared:
         service.forget()
+        wait_until_events_are_read(guest)  # The reset may have deleted thousands of the last test's neighbours.
     else:
         service.start()
         service.shared = True

@@ -102,6 +102,10 @@ def _event_queue(guest: Guest) -> tuple[int, int]:
     return int(waiting), int(lost)
 
 
+def wait_until_events_are_read(guest: Guest) -> None:
+    guest.wait_until(lambda: _event_queue(guest)[0] == 0)
+
+
 @dataclass(frozen=True)
 class Burst:
     cpu_s: float
@@ -121,7 +125,7 @@ def event_burst(guest: Guest, pid: int, command: str, *, with_hits: bool = True)
     finally:
         guest.run(f"kill -CONT {pid}")
     with closing(timer):
-        guest.wait_until(lambda: _event_queue(guest)[0] == 0)
+        wait_until_events_are_read(guest)
         timed = {"hits": 0, "longest_s": 0}
         if with_hits:
             timer.hear()

@@ -109,14 +109,20 @@ def test_ten_thousand_peers_cost_few_broadcasts_and_an_address_that_moves_meanwh
     assert int(re.findall(rf"{ONE}: overhearing ARP gave (\d+) neighbour", history)[-1]) >= 9_900
 
 
-def test_a_peer_that_waits_for_our_reply_is_resolved_though_the_sa_is_stalled(guest, subnet, acmd):
+@pytest.mark.parametrize("late_peer", ["new in a small launch", "known in a large launch"])
+def test_a_peer_that_waits_for_our_reply_is_resolved_though_the_sa_is_stalled(guest, subnet, acmd, cleanup, late_peer):
+    cleanup.enter_context(crowd_subnet(guest))
     subnet.set_sa(ignore=["acmd", "kernel"])
     assert not resolve_addresses(guest, FIRST.ipv4, 1, PEER).resolved, "outside a launch"
     with closing(Program(guest, on(OTHER_PEER, f"address_timer {FIRST.ipv4} 1 1"))) as peer:
         guest.wait_until(lambda: "STALE" in entry(guest, OTHER_PEER.ipv4))
         begin_launch(guest)
         assert peer.hear()["resolved"]
-    guest.sleep(3)  # The kernel by itself would have given the dummy address up by now.
+    if late_peer == "known in a large launch":
+        guest.run(requests(OWN, CROWD, 300))
+    else:
+        guest.run(f"ip neighbour delete {PEER.ipv4} dev {ONE}")
+    guest.sleep(5)  # The kernel by itself would have given the dummy address up by now.
     guest.run(f"{PEER.ip} neighbour flush all")
     late = resolve_addresses(guest, FIRST.ipv4, 1, PEER)
     assert late.resolved and late.seconds < 0.6
