@@ -236,10 +236,10 @@ static void add_due_blocks(struct node *n)
 {
 	int fewest = n->neighbours >= neighbours_for_all_blocks ? 1 : neighbours_for_a_block;
 
-	for (int number = 0; number < blocks; number++) {
+	for (int number = 0; number < blocks && n->entries_added + block_size <= room; number++) {
 		struct block *block = &n->blocks[number];
 
-		if (block->has_entries || block->gains < fewest || n->entries_added + block_size > room)
+		if (block->has_entries || block->gains < fewest)
 			continue;
 		block->has_entries = true;
 		n->entries_added += block_size;
