@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.wire.rtnetlink import GROUPS
 from tests.kernel.clients import path_request, without_socket
 from tests.kernel.guest import Guest, Program
@@ -115,11 +116,17 @@ class Burst:
 
 
 def event_burst(guest: Guest, pid: int, command: str, *, with_hits: bool = True) -> Burst:
-    """Runs the command while acmd is stopped, and then lets it find all the events at once. See inside/hit_timer.c."""
+    """Runs the command while acmd is stopped, and then lets it find all the events at once. See inside/hit_timer.c.
+
+    The peer's confirmation runs out while the events are being read, so one of the hits waits for an echo.
+    """
     lost = _event_queue(guest)[1]
-    guest.run(f"ib_acme -f g -s {FIRST.gid} -d {PEER.gid}; kill -STOP {pid}")
+    guest.run(f"ib_acme -f g -s {FIRST.gid} -d {PEER.gid}; acmctl ping {PEER.gid}; kill -STOP {pid}")
+    confirmed_at = guest.now()
     try:
         guest.run(f"{command}; sleep 0.3", timeout_s=15)
+        if with_hits:
+            guest.sleep(confirmed_at + CONFIRMED_FOR_S - 0.4 - guest.now())
         timer = Program(guest, f"hit_timer {path_request(PEER).hex()}" if with_hits else "cat")
         before_s = cpu_s(guest)
     finally:

@@ -39,6 +39,9 @@ _ARPHRD_INFINIBAND = 32
 _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _RESYNC_PAUSE_S = 0.1
+# A lookup that needs an echo takes about ten turns of the event loop. Without this pause between the batches of a
+# backlog, it would wait for a batch in each of those turns.
+_BACKLOG_PAUSE_S = 0.001
 _PROMPT_S = 0.25  # an event that may have been queued for longer does not tell the neighbour's age
 _UNCONFIRMED_S = 10.0  # a neighbour of this age is confirmed before use, however much older it may be
 _SOLICITING_S = 5.0  # no lookup waits longer for the answer to its ARP or ND
@@ -233,6 +236,8 @@ class KernelNetwork:
             on_addresses()
         for entry in await self._with_true_ages(entries, now) if reads_again else entries:
             self._neighbours.apply(self._take_in(entry))
+        if is_backlog:
+            await trio.sleep(_BACKLOG_PAUSE_S)
 
     def _take_in(self, entry: NeighbourEntry) -> NeighbourEntry:
         """Keep count of the permanent entries, and return the entry as the mirror is to have it."""
