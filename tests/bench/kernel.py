@@ -31,6 +31,7 @@ MEASURES = (
     f"A first question, {FEW_PEERS} peers one at a time",
     f"A first question, {MANY_PEERS} peers one at a time",
     f"A first question, {MANY_PEERS} peers at once",
+    "A first question that a cached table answers",
 )
 
 
@@ -81,6 +82,8 @@ def measure(guest: Guest, subnet: Subnet, daemon) -> list[float]:
     for peers, together in ((FEW_PEERS, False), (MANY_PEERS, False), (MANY_PEERS, True)):
         with daemon(guest):  # anew, so that each pays for any table that it uses
             first.append(microseconds_per_route(guest, 100, peers, together=together))
+            if together:
+                first.append(microseconds_per_route(guest, 100 + peers, peers, together=False))
     assert {query.asker for query in subnet.take_path_queries()} == {"acmd"} or daemon is stock_ibacm
     return [*repeated, *first]
 

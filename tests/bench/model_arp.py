@@ -28,8 +28,8 @@ from tests.unit.programs import IPOIB_TIMEOUT_S, ROUTE_TIMEOUT_S
 
 # What one broadcast costs each receiver's kernel. This is a guess.
 BROADCAST_S = 1e-6
-# The node's CPU time, as measured in the guest by `tests.bench.neighbours` and `tests.bench.kernel`. One processor does
-# all of it here, as it does there, although a real node's ranks and kernel have others.
+# The node's CPU time, after the guest's figures from `tests.bench.neighbours` and `tests.bench.kernel`. One processor
+# does all of it here, as it does there, although a real node's ranks and kernel have others.
 _ADDRESS_CPU_S = 66e-6  # for rdma_resolve_addr
 _ROUTE_CPU_S = 211e-6  # for a first question through the kernel and acmd
 _ACMD_CPU_S = {"event_cpu_s": 47e-6, "add_cpu_s": 30e-6, "sweep_cpu_s": 113e-6}  # for each neighbour entry
