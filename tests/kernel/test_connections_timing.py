@@ -63,7 +63,7 @@ def peers_that_have_gone(guest, subnet, idle):
     assert time_routes(guest, gid_of(100), 25).found == 25
     subnet.set_sa(ports=99)
     idle(PAST_CONFIRMATION_S)
-    return time_routes(guest, gid_of(100), 25, together=False)
+    return time_routes(guest, gid_of(100), 25, at_once=1)
 
 
 @pytest.fixture(scope="module")

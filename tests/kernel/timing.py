@@ -13,11 +13,11 @@ class Timing:
     found: int
     seconds: float
     longest_call_s: float
-    """Measured only for routes that are asked for together."""
+    """Measured only for routes that are all asked for at once."""
 
 
 class RouteTimer(Program):
-    """See inside/route_timer.c. `first` is an IPv4 address or a GID."""
+    """See inside/route_timer.c. `first` is an IPv4 address or a GID. By default all routes are asked for at once."""
 
     def __init__(
         self,
@@ -26,15 +26,15 @@ class RouteTimer(Program):
         peers: int,
         *,
         rounds: int = 1,
-        together: bool = True,
+        at_once: int | None = None,
         kernel_only: bool = False,
         timeout_ms: int = 2000,
         service: int = 7471,
         service_step: int = 0,
     ) -> None:
-        how = "together" if together else "in-turn"
+        at_once = at_once or peers * rounds
         source = FIRST.gid if ":" in first else FIRST.ipv4
-        command = f"route_timer {how} {source} {first} {peers} {rounds} {timeout_ms} {service} {service_step}"
+        command = f"route_timer {at_once} {source} {first} {peers} {rounds} {timeout_ms} {service} {service_step}"
         super().__init__(guest, without_socket(command) if kernel_only else command)
         self.hear(120)
 

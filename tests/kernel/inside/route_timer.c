@@ -1,12 +1,13 @@
 /*
- * usage: route_timer together|in-turn SOURCE FIRST PEERS ROUNDS TIMEOUT_MS SERVICE SERVICE_STEP
+ * usage: route_timer AT_ONCE SOURCE FIRST PEERS ROUNDS TIMEOUT_MS SERVICE SERVICE_STEP
  *
- * Times rdma_resolve_route with stock librdmacm, as an event loop or a blocking program would call it.
+ * Times rdma_resolve_route with stock librdmacm, with up to AT_ONCE routes under way. That is 1 for a blocking program.
  * SOURCE and FIRST are both IPv4 addresses or both GIDs. The PEERS destinations count up from FIRST, and each round
  * asks for all of them. The destination's port begins at SERVICE, and grows by SERVICE_STEP with each route.
  *
  * It resolves the addresses, prints {}, and waits for a line of input. It then resolves the routes, and prints how many
- * it found, how long they took, and the longest time for which one call blocked.
+ * it found, how long they took, and the longest time for which one call blocked. That is timed only with all routes
+ * at once, since reading the clock is slow in the guest.
  */
 #include <arpa/inet.h>
 #include <infiniband/ib.h>
@@ -67,7 +68,7 @@ int main(int argc, char **argv)
 {
 	if (argc != 9)
 		return 2;
-	int together = !strcmp(argv[1], "together"), peers = atoi(argv[4]), count = peers * atoi(argv[5]);
+	int at_once = atoi(argv[1]), peers = atoi(argv[4]), count = peers * atoi(argv[5]);
 	int timeout_ms = atoi(argv[6]), service = atoi(argv[7]), service_step = atoi(argv[8]), found = 0;
 	struct rdma_cm_id **ids = calloc(count, sizeof(*ids));
 	double started, longest_call = 0;
@@ -88,16 +89,16 @@ int main(int argc, char **argv)
 
 	started = now();
 	for (int i = 0; i < count; i++) {
-		double called = together ? now() : 0;
+		double called = at_once == count ? now() : 0;
 
+		if (i >= at_once)
+			found += next_event_is_success();
 		if (rdma_resolve_route(ids[i], timeout_ms))
 			abort();
-		if (!together)
-			found += next_event_is_success();
-		else if (now() - called > longest_call)
+		if (at_once == count && now() - called > longest_call)
 			longest_call = now() - called;
 	}
-	for (int i = 0; together && i < count; i++)
+	for (int i = 0; i < at_once; i++)
 		found += next_event_is_success();
 	printf("{\"found\": %d, \"seconds\": %f, \"longest_call_s\": %f}\n", found, now() - started, longest_call);
 	return 0;

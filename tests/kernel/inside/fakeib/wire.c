@@ -5,6 +5,8 @@
  *
  * A multicast packet goes to every queue pair that is attached with its MGID and MLID, the sender's too.
  *
+ * No adapter has the LIDs from first_made_up_lid up, if that is set. The fabric itself answers an echo to one of those.
+ *
  * UD carries sends of up to one MTU, and drops one for which no receive is posted. RC carries sends, RDMA writes and
  * RDMA reads, each as one packet of any size. It never retries, but a message waits for a receive to be posted.
  */
@@ -21,13 +23,16 @@ struct packet {
 	struct qp *from;
 	const struct ib_send_wr *wr;
 	const struct rdma_ah_attr *to;
-	u32 qpn, qkey, len;
-	u16 pkey;
+	u32 from_qpn, qpn, qkey, len;
+	u16 from_lid, pkey;
 	struct ib_grh grh;	/* A UD receive gets it just before the payload. */
 	u8 payload[];
 };
 
 static DEFINE_KFIFO(tapped, char, 65536);
+
+static unsigned int first_made_up_lid;
+module_param(first_made_up_lid, uint, 0600);
 
 static bool is_rc(const struct qp *qp)
 {
@@ -44,16 +49,25 @@ static bool is_multicast(const struct packet *p)
 	return p->to->ib.dlid >= FIRST_MULTICAST_LID;
 }
 
-/* The kind under which the tap notes a packet, or NULL. An echo is a Get of the CM's class. */
-static const char *kind_of(const struct packet *p)
+/* An echo is a Get of the CM's class. */
+static bool is_echo(const struct packet *p)
 {
 	const struct ib_mad_hdr *mad = (const void *)p->payload;
+
+	if (is_rc(p->from) || p->qpn != 1 || p->len < sizeof(*mad))
+		return false;
+	return mad->mgmt_class == IB_MGMT_CLASS_CM && mad->method == IB_MGMT_METHOD_GET;
+}
+
+/* The kind under which the tap notes a packet, or NULL. */
+static const char *kind_of(const struct packet *p)
+{
 	const __be16 *ipoib_protocol = (const void *)p->payload;
 
 	if (is_rc(p->from))
 		return "rc";
-	if (p->qpn == 1 && p->len >= sizeof(*mad))
-		return mad->mgmt_class == IB_MGMT_CLASS_CM && mad->method == IB_MGMT_METHOD_GET ? "echo" : NULL;
+	if (p->qpn == 1)
+		return is_echo(p) ? "echo" : NULL;
 	if (p->qkey & PRIVILEGED_QKEY)
 		return is_multicast(p) ? "multicast" : NULL;
 	return p->len >= sizeof(*ipoib_protocol) && *ipoib_protocol == htons(ETH_P_ARP) ? "arp" : NULL;
@@ -132,8 +146,8 @@ static bool receive_message(struct qp *qp, const struct packet *p, enum ib_wc_op
 			return false;
 		}
 	}
-	w->wc.src_qp = p->from->ib.qp_num;
-	w->wc.slid = to(hca, p->from->ib.device)->lid;
+	w->wc.src_qp = p->from_qpn;
+	w->wc.slid = p->from_lid;
 	w->wc.sl = p->to->sl;
 	w->wc.pkey_index = pkey_index(qp, p->pkey);
 	w->wc.wc_flags = has_grh(p) && !is_rc(qp) ? IB_WC_GRH : 0;
@@ -182,11 +196,28 @@ static enum ib_wc_status finish_read(struct packet *p)
 	return IB_WC_SUCCESS;
 }
 
+/* Turns the echo into the refusal that a peer's kernel would send, and hands that to the sender. */
+static void answer_echo(struct packet *p)
+{
+	struct ib_mad_hdr *mad = (void *)p->payload;
+
+	mad->method = IB_MGMT_METHOD_GET_RESP;
+	mad->status = cpu_to_be16(IB_MGMT_MAD_STATUS_UNSUPPORTED_METHOD_ATTRIB);
+	swap(p->grh.sgid, p->grh.dgid);
+	p->from_lid = p->to->ib.dlid;
+	p->from_qpn = p->qpn;
+	receive_message(p->from, p, IB_WC_RECV);
+}
+
 static enum ib_wc_status deliver(struct packet *p)
 {
 	bool taken = false;
 	struct qp *qp;
 
+	if (first_made_up_lid && p->to->ib.dlid >= first_made_up_lid && is_echo(p)) {
+		answer_echo(p);
+		return IB_WC_SUCCESS;
+	}
 	list_for_each_entry(qp, &fabric_qps, link)
 		if (is_addressed(qp, p) && accepts(qp, p))
 			taken |= receive(qp, p);
@@ -219,6 +250,8 @@ static int address(struct packet *p)
 	if (index >= PKEYS)
 		return -EINVAL;
 	p->pkey = to(hca, qp->ib.device)->pkeys[index];
+	p->from_lid = to(hca, qp->ib.device)->lid;
+	p->from_qpn = qp->ib.qp_num;
 	if (is_rc(qp)) {
 		p->to = &qp->attr.ah_attr;
 		p->qpn = qp->attr.dest_qp_num;
