@@ -5,7 +5,8 @@
 
 /*
  * A program that spins on a completion queue would starve its peer, which shares the guest's one processor.
- * So after this many empty polls in a row, each further one sleeps. Programs that wait for events never get so far.
+ * So after this many empty polls in a row, each further one sleeps. The count begins again when the program asks for
+ * an event or posts a send, since it is then not spinning.
  */
 #define SPIN_POLLS 8
 #define SPIN_SLEEP_US 200

@@ -342,6 +342,7 @@ static int send_one(struct qp *qp, const struct ib_send_wr *wr)
 		return -ENOMEM;
 	}
 	spin_lock_irqsave(&fabric_lock, f);
+	to(cq, qp->ib.send_cq)->empty_polls = 0;
 	if (flushed)
 		w->wc.status = IB_WC_WR_FLUSH_ERR;
 	if (p) {
