@@ -27,7 +27,7 @@ from acmd.lookup.context import Counters
 from acmd.node.node import Node
 from acmd.node.resolver import Resolver
 from acmd.serve.clients import Clients
-from acmd.serve.handover import Handover, UncleanStop
+from acmd.serve.handover import NO_KEEPER, Handover, UncleanStop
 from acmd.serve.kernel import KernelClients
 from acmd.serve.listeners import Listeners, address_text
 from acmd.serve.memo import Memo
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 
 _STATUS_SETTLE_S = 1.0
 _UNCLEAN_STOP = "the previous acmd did not stop cleanly"
-_NO_KEEPER = Trouble("there is no keeper, so connected programs die when acmd ends", "see acmd-keeper.socket")
 
 
 @dataclass
@@ -140,9 +139,7 @@ class Daemon:
 
     def _notes(self) -> list[Trouble]:
         resources = self._resources
-        return (
-            resources.notes + resources.listeners.failures + ([_NO_KEEPER] if resources.handover.lacks_keeper else [])
-        )
+        return resources.notes + resources.listeners.failures + ([NO_KEEPER] if resources.handover.lacks_keeper else [])
 
     def _status_line(self) -> str:
         problems = self.reporter.problems()

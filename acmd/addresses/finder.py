@@ -78,7 +78,7 @@ class AddressFinder:
         self._owners = owners
         self._invalidate = invalidate
         self.confirmed_for_s = min(CONFIRMED_FOR_S, life_s(options.addr_timeout_s))
-        self._arp_wait_s = min(ARP_WAIT_S, options.sa_patience_s)
+        self._arp_wait_s = min(ARP_WAIT_S, options.sa_timeout_s)
         self._neighbours = Neighbours(network, self.confirmed_for_s)
         self._pending: PendingLookups[_LookupKey, None] = PendingLookups(lifetime, Step.ADDRESS, counters)
         self._arp_budgets = BroadcastBudgets(UNANSWERED_BURST, UNANSWERED_ARPS_PER_S)
@@ -95,8 +95,6 @@ class AddressFinder:
 
     def kernel_can_find(self, dest: Address, outlet: Outlet) -> bool:
         """Whether the kernel has the neighbour, or could send an ARP for an address that we do not know either."""
-        if not outlet.is_ipoib:
-            return False
         if self._neighbours.find(dest, outlet):
             return True
         owner = self.known(dest, outlet)
@@ -108,8 +106,6 @@ class AddressFinder:
         return owner.confirmed_at is None or now - owner.confirmed_at < self.confirmed_for_s
 
     def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float) -> Owner | Wait:
-        if terms.cached_only:
-            return self._from_neighbour_table(dest, outlet)
         owner = self.known(dest, outlet)
         if owner and self._is_confirmed(owner, now):
             return owner
@@ -123,7 +119,7 @@ class AddressFinder:
             raise ResolveError(Status.ENODATA, Step.ADDRESS, cause, f"try acmctl explain {dest}")
         return wait._replace(until=until)
 
-    def _from_neighbour_table(self, dest: Address, outlet: Outlet) -> Owner:
+    def from_neighbour_table(self, dest: Address, outlet: Outlet) -> Owner:
         """The kernel would use a neighbour in its table however old it is, so such a one needs no confirmation."""
         found = self._neighbours.find(dest, outlet)
         if found is None:
@@ -162,7 +158,7 @@ class AddressFinder:
 
     def _start_or_join(self, key: _LookupKey, outlet: Outlet, owner: Owner | None, terms: Terms) -> Wait:
         """Start or join the lookup that finds the address, or that confirms its owner."""
-        if isinstance(self._pending.recent_failure(key), BudgetExhausted):  # another asker may have some budget left
+        if isinstance(self._pending.recent_failure(key), BudgetExhausted):  # The budget may have grown since.
             del self._pending.failures[key]
         if owner is None:
             work = partial(self._look_up, key, outlet, terms.asker)

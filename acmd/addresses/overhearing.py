@@ -167,9 +167,12 @@ class Overhearing:
                 await self._network.announce(launch.interface.ifindex)
                 announcer.start_soon(self._keep_announcing, launch)
                 await self._overhear(launch, previous)
-            while trio.current_time() < launch.sweep_at:  # After a failure, the next attempt must not come at once.
-                await self._wait_for_work(launch)
             announcer.cancel_scope.cancel()
+        if trio.current_time() < launch.sweep_at:
+            # After a failure nobody withdraws an ambiguous entry, so none may stay. The next attempt has to wait.
+            await self._sweep(launch)
+            while trio.current_time() < launch.sweep_at:
+                await self._wait_for_work(launch)
         launch.rule.end()
         await self._sweep(launch)
         launch.swept.set()

@@ -49,7 +49,7 @@ from acmd.wire.control.diagnosis import (
 from acmd.wire.control.status import SPEED
 from acmd.wire.ib import FULL_MEMBER, NO_GID, RATE_GBPS, UNICAST_LIDS, gid_text, parse_gid
 from acmd.wire.path import DGID, PathRecord, dlid_of, pkey_of
-from acmd.wire.question import TCP_SERVICES, Origin, Qos, Question, Target, local_port_text
+from acmd.wire.question import LUSTRE_PORT, TCP_SERVICES, Origin, Qos, Question, Target, local_port_text
 from acmd.wire.sa import NO_RECORDS, path_query, status_text
 from acmd.wire.sa_records import acm_mgid, leave_request, membership_query
 from acmd.wire.text import Trouble
@@ -61,7 +61,7 @@ _ENTRIES_SEARCHED = 64  # for those peers; single answers come first, and a tabl
 _REPORT = "report this, with acmctl doctor --json"
 # These are the questions that the kernel puts for each. A policy that exists is likely to name one of them.
 _SERVICES = {
-    "Lustre": Qos(TCP_SERVICES + 987, qos_class=0),
+    "Lustre": Qos(TCP_SERVICES + LUSTRE_PORT, qos_class=0),
     "NFS": Qos(TCP_SERVICES + 20049, qos_class=0),
     "NVMe-oF": Qos(TCP_SERVICES + 4420, qos_class=0),
     "iSER": Qos(TCP_SERVICES + 3260, qos_class=0),
@@ -169,7 +169,7 @@ class _PortDoctor:
     async def _switch(self) -> Finding:
         finding = partial(self._finding, "switch")
         switch = self._port.switch
-        with trio.move_on_after(2 * self._options.sa_patience_s + 1):  # The SA may ignore both of its requests.
+        with trio.move_on_after(2 * self._options.sa_timeout_s + 1):  # The SA may ignore both of its requests.
             await switch.first_try.wait()
         if switch.lid is None:
             limit = self._limit(UNKNOWN_SWITCH)

@@ -36,10 +36,9 @@ from acmd.wire.control.diagnosis import NODE, Finding, Outcome
 from acmd.wire.control.status import SPEED, Problem, Severity
 from acmd.wire.ib import RATE_GBPS, partition
 from acmd.wire.rtnetlink import LinkState, NeighbourTable
-from acmd.wire.text import Trouble
+from acmd.wire.text import RECENT_S, Trouble
 
 CHECK_THE_LINK = "check this port's cable and its switch port with iblinkinfo"
-RECENT_S = 900.0  # An overflow or an internal error leaves no state behind, and stays a warning for this long.
 # Reading the neighbour table takes the kernel's RTNL lock, which the driver of a hung adapter may hold for a minute.
 _LOOK_WITHIN_S = 0.25
 _LOOK_LASTS_S = 60.0

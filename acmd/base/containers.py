@@ -19,19 +19,23 @@ def batches(items: Iterable[V], size: int) -> Iterator[list[V]]:
         yield batch
 
 
+def oldest_keys(full: dict[K, V]) -> list[K]:
+    """The keys to evict. They go many at a time, since to find a dict's first key passes over all deleted before it."""
+    return list(islice(full, len(full) // 64 + 1))
+
+
 class Bounded(dict[K, V]):
+    """A dictionary in which `put` makes room by dropping what was put longest ago."""
+
     def __init__(self, limit: int) -> None:
         super().__init__()
         self.limit = limit
-        self.evictions = 0
 
     def put(self, key: K, value: V) -> None:
         self.pop(key, None)
         if len(self) >= self.limit:
-            # Many at a time: finding a dict's first key costs as much as the keys deleted before it.
-            for old in list(islice(self, self.limit // 16 + 1)):
+            for old in oldest_keys(self):
                 del self[old]
-                self.evictions += 1
         self[key] = value
 
 

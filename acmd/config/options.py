@@ -207,7 +207,7 @@ class Options:
     on_trial: bool = False
 
     @property
-    def sa_patience_s(self) -> float:
+    def sa_timeout_s(self) -> float:
         return self.timeout_s * (self.retries + 1)
 
 

@@ -12,9 +12,8 @@ import socket
 from contextlib import suppress
 
 from acmd.wire.ib import LINK_LOCAL_PREFIX, gid_text
-from acmd.wire.question import TCP_SERVICES, host_of_nid
+from acmd.wire.question import LUSTRE_PORT, TCP_SERVICES, host_of_nid
 
-LUSTRE_PORT = 987
 TCP_PORTS = range(1, 65536)
 
 # A GUID, as ibstat, OpenSM's log, UFM and ibv_devinfo write it. UFM names a port by adding its number.

@@ -37,8 +37,8 @@ _FASTEST_GROWTH = 2
 _LATENCY_HOLDS_S = 6.0
 
 # If the SA is dead and was not slow just before, the kernel's own query starts so much later than with no daemon.
-_SHORTEST_PATIENCE_S = 0.4
-_LONGEST_PATIENCE_S = 3.0
+_SHORTEST_HOLD_S = 0.4
+_LONGEST_HOLD_S = 3.0
 
 # Too low a guess would make small jobs fetch tables that cost more than they save. Too high a guess only delays the
 # first table, which then gives the true number.
@@ -124,9 +124,9 @@ class Pace:
 
     def _longest_queue_s(self) -> float:
         """A generous bound on the queue of a launch, which has a query from each port and some tables."""
-        return min(_LONGEST_PATIENCE_S, max(_SHORTEST_PATIENCE_S, 4 * self._size.ports * _QUERY_S))
+        return min(_LONGEST_HOLD_S, max(_SHORTEST_HOLD_S, 4 * self._size.ports * _QUERY_S))
 
-    def patience_s(self, now: float) -> float:
+    def kernel_hold_s(self, now: float) -> float:
         """How long we hold the kernel's requests while the SA is silent. The kernel then asks the SA itself.
 
         In a crowd there is no such limit, since all ranks of all nodes would then turn to the SA together.
@@ -136,7 +136,7 @@ class Pace:
     def resend_after_s(self, now: float, timeout_s: float) -> float:
         """How long a request waits before it is sent again. `timeout_s` is the option `timeout`.
 
-        Jitter adds up to half, and one resend must still go before our patience ends. Any sooner, and the resends into
+        Jitter adds up to half, and one resend must still go before that hold ends. Any sooner, and the resends into
         somebody else's long queue would more than double what a job of a few peers costs the SA.
         """
         return max(min(timeout_s, self._longest_queue_s() / 1.5), 3 * self.latency_s(now))

@@ -134,18 +134,18 @@ class SaClient:
         is_late = trio.current_time() - self._unheard_since > _REPORTED_SILENCE_S
         return self.silence if self.is_silent or is_late else None
 
-    def overdue_at(self, now: float) -> float:
+    def refuse_kernel_at(self, now: float) -> float:
         """When the kernel's requests stop waiting for the SA and are refused, unless it is heard before then."""
         if self.is_silent:
             return -math.inf
         since = min(now, self._unheard_since)
-        return since + self.pace.patience_s(since)
+        return since + self.pace.kernel_hold_s(since)
 
-    def given_up_at(self, now: float) -> float:
+    def serve_stale_at(self, now: float) -> float:
         """When an outdated answer becomes better than none, unless the SA is heard before then."""
         if self.is_silent:
             return -math.inf
-        return max(self.overdue_at(now), min(now, self._unheard_since) + _OUTDATED_AFTER_S)
+        return max(self.refuse_kernel_at(now), min(now, self._unheard_since) + _OUTDATED_AFTER_S)
 
     async def watch(self) -> None:
         """Find the SA, soon or as soon as a client needs it, and find it again whenever it is lost."""
@@ -249,8 +249,8 @@ class SaClient:
         if self.umad is None or self.state is not SaState.UP:
             return None
         resend_after_s = self.pace.resend_table_after_s(trio.current_time())
-        patience_s = self._context.options.sa_patience_s + 8 * resend_after_s
-        reply = await self._transact(request, asker, repeat(self.umad, _TABLE_TRIES), resend_after_s, patience_s)
+        give_up_after_s = self._context.options.sa_timeout_s + 8 * resend_after_s
+        reply = await self._transact(request, asker, repeat(self.umad, _TABLE_TRIES), resend_after_s, give_up_after_s)
         return reply.mad if reply and not reply.mad.status else None
 
     async def _single(self, request: SaMad, asker: Process, channels: Iterable[Channel]) -> Reply | None:
@@ -258,13 +258,13 @@ class SaClient:
         begun = trio.current_time()
         options = self._context.options
         resend_after_s = self.pace.resend_after_s(begun, options.timeout_s)
-        patience_s = max(options.sa_patience_s, resend_after_s)
+        give_up_after_s = max(options.sa_timeout_s, resend_after_s)
         window_in_use = self.pace.window_in_use(self.window.requests, begun)
         token = object()
         if _shows_state(request):
             self._waiting_since[token] = begun
         try:
-            reply = await self._transact(request, asker, channels, resend_after_s, patience_s)
+            reply = await self._transact(request, asker, channels, resend_after_s, give_up_after_s)
         finally:
             self._waiting_since.pop(token, None)
         # An SA may ignore a demand for an SL, but its reply to one has stood in the same queue as any query's.
@@ -278,11 +278,11 @@ class SaClient:
         return None
 
     async def _transact(
-        self, request: SaMad, asker: Process, channels: Iterable[Channel], wait_s: float, patience_s: float
+        self, request: SaMad, asker: Process, channels: Iterable[Channel], wait_s: float, give_up_after_s: float
     ) -> Reply | None:
         """Send on each channel in turn, with exponential back-off, until a reply is neither BUSY nor a redirect."""
         begun = trio.current_time()
-        deadline = begun + patience_s
+        deadline = begun + give_up_after_s
         is_table = request.method == Method.GET_TABLE
         redirects = 0
         with self._transactions.open(request) as transaction:

@@ -1,4 +1,12 @@
-"""One port's requests on their way to the SA: the window that admits them, and the matching of replies to them."""
+"""One port's requests on their way to the SA: the window that admits them, and the matching of replies to them.
+
+The window bounds how many requests are in flight, so that thousands of ports together do not flood the SA. `pace.py`
+sets its size. A request that finds it full waits for its turn, and the users take turns.
+
+An admitted request is a transaction. Each time that it is sent it gets a new transaction ID, so that a reply shows
+which send it answers, and with that the SA's latency. A reply counts only if it comes from the LID that was asked.
+`sa.py` decides when to send again.
+"""
 
 from __future__ import annotations
 

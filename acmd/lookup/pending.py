@@ -28,7 +28,8 @@ FAILURE_MEMORY_S = 1.5
 K = TypeVar("K", bound=Hashable)
 R = TypeVar("R")
 
-# For each user. A NODELAY client is not slowed by its own lookups, and would start them without end.
+# These are for each user. A NODELAY client is not slowed by its own lookups, and would start them without end.
+# The kernel asks for all users, so its requests have a larger limit of their own, in `serve/kernel.py`.
 MAX_PENDING = 4096
 MAX_UNAWAITED = 512
 # Once all users together have that many, each may still have a few.
@@ -88,7 +89,7 @@ class PendingLookups(Generic[K, R]):
         limit = MAX_PENDING if terms.may_wait else MAX_UNAWAITED
         if len(self.running) >= MAX_PENDING_OF_ALL:
             limit = _ASSURED_PENDING
-        return not self._lifetime.ended and self._by_user[terms.asker.uid] < limit
+        return not self._lifetime.ended and (terms.is_kernel or self._by_user[terms.asker.uid] < limit)
 
     def join(self, key: K, work: Callable[[], Awaitable[R]], terms: Terms = _OWN_TERMS) -> PendingLookup[R]:
         """`work` is called only if no lookup for that key is under way."""

@@ -36,7 +36,7 @@ class Terms(NamedTuple):
     asker: Process = DAEMON
     caller: Caller = Caller.TOOL
     may_wait: bool = True  # If not, a miss is refused, and looked up for next time.
-    cached_only: bool = False  # A miss that the kernel can deal with is refused, and not looked up.
+    prefers_kernel: bool = False  # A miss that the kernel can take over is refused, and not looked up.
     not_before: float = -math.inf  # A path that the SA gave earlier than this does not count.
 
     @property

@@ -17,12 +17,12 @@ from acmd.config.options import Options
 from acmd.fabric.sa import SaState
 from acmd.lookup.errors import PassedOn, ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
-from acmd.lookup.terms import CONFIRMED_FOR_S, Caller, Terms
+from acmd.lookup.terms import CONFIRMED_FOR_S, Caller
 from acmd.node.directory import Source
 from acmd.node.inquiry import Answer, Inquiry, Tally
 from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
-from acmd.paths.finder import Found
+from acmd.paths.finder import NOT_AT_HAND, Found
 from acmd.paths.keys import PathKey
 from acmd.paths.qos import Verdict
 from acmd.wire.acm import Status
@@ -39,7 +39,7 @@ _UNDER_A_POLICY = "the SA has a QoS policy, so librdmacm's requests are left to 
 
 def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     """Raises ResolveError if there will be no answer, and PassedOn if the kernel is to ask instead."""
-    inquiry.kernel_would_ask = inquiry.terms.cached_only
+    inquiry.kernel_would_ask = inquiry.terms.prefers_kernel
     try:
         outcome = _attempt(node, inquiry, now)
         if not (inquiry.kernel_would_ask and isinstance(outcome, Wait)):
@@ -47,7 +47,7 @@ def attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
     except SaUnavailable:
         if not inquiry.kernel_would_ask:
             raise
-    raise passed_on("the path is not at hand, so the request is left to the kernel")
+    raise passed_on(NOT_AT_HAND)
 
 
 def _attempt(node: Node, inquiry: Inquiry, now: float) -> Answer | Wait:
@@ -128,20 +128,18 @@ def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | W
             node.directory.check_port_is_certain(question.dest, source)
 
     own_gid = node.directory.own_gid(question.dest, source) if question.dest else None
-    if terms.cached_only and question.dest:
+    if terms.prefers_kernel and question.dest:
         inquiry.kernel_would_ask = _kernel_can_find(question.dest, question, source, is_own=bool(own_gid))
         if source.outlet.is_ipoib and not (question.source or options.getaddrinfo_paths):
             # Only rdma_getaddrinfo asks without a source. It lists an AF_IB result first as soon as it gets a path,
             # and rsockets and libfabric fail on that.
             raise passed_on("rdma_getaddrinfo gets no path without a source, unless getaddrinfo_paths is set")
-        if not inquiry.kernel_would_ask:  # Then the steps of this attempt may wait, as they would for any client.
-            terms = terms._replace(cached_only=False)
     inquiry.owner = Owner(own_gid, Origin.OWN) if own_gid else None
     dgid = own_gid or question.dgid
     is_local = dgid in info.gids if dgid != NO_GID else info.owns_lid(question.dlid)
     if is_local and options.loopback_prot == "local" and (not question.dlid or info.owns_lid(question.dlid)):
-        return _find_own(options, inquiry, terms, source, dgid, now)
-    return _find_at_sa(options, inquiry, terms, source, dgid, now)
+        return _find_own(options, inquiry, source, dgid, now)
+    return _find_at_sa(options, inquiry, source, dgid, now)
 
 
 def _kernel_can_find(dest: Address, question: Question, source: Source, *, is_own: bool) -> bool:
@@ -151,10 +149,9 @@ def _kernel_can_find(dest: Address, question: Question, source: Source, *, is_ow
     return is_own or source.endpoint.finder.kernel_can_find(dest, source.outlet)
 
 
-def _find_at_sa(
-    options: Options, inquiry: Inquiry, terms: Terms, source: Source, dgid: Gid, now: float
-) -> Found | Wait:
+def _find_at_sa(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
     question = inquiry.question
+    terms = inquiry.terms
     paths = source.port.paths
     needs_service = terms.caller is Caller.LIBRDMACM and options.qos_refuse_librdmacm
     if needs_service and paths.qos.verdict is Verdict.POLICY:  # That verdict lasts, so the address need not be found.
@@ -162,7 +159,7 @@ def _find_at_sa(
 
     owner = inquiry.owner
     if question.dest and not owner:
-        found = source.endpoint.finder.get(question.dest, source.outlet, terms, now)
+        found = _find_owner(inquiry, question.dest, source, now)
         if isinstance(found, Wait):
             return found
         owner = inquiry.owner = found
@@ -180,10 +177,17 @@ def _find_at_sa(
     if owner and owner.group_path and owner.confirmed_at is not None and source.gid == source.port.info.gids[0]:
         confirmation = Confirmation(owner.confirmed_at, Origin.MULTICAST)
         return Found(owner.group_path, Origin.MULTICAST_GROUP, confirmation, math.inf)
-    return paths.get(key, terms, now)
+    return paths.get(key, terms, now, cached_only=inquiry.kernel_would_ask)
 
 
-def _find_own(options: Options, inquiry: Inquiry, terms: Terms, source: Source, dgid: Gid, now: float) -> Found | Wait:
+def _find_owner(inquiry: Inquiry, dest: Address, source: Source, now: float) -> Owner | Wait:
+    finder = source.endpoint.finder
+    if inquiry.kernel_would_ask:
+        return finder.from_neighbour_table(dest, source.outlet)
+    return finder.get(dest, source.outlet, inquiry.terms, now)
+
+
+def _find_own(options: Options, inquiry: Inquiry, source: Source, dgid: Gid, now: float) -> Found | Wait:
     """A port's path to itself comes from the SA like any other, unless the SA is silent.
 
     Stock ibacm builds the path to an own name or address by itself. We build the same bytes where they are right, which
@@ -194,7 +198,7 @@ def _find_own(options: Options, inquiry: Inquiry, terms: Terms, source: Source, 
     port = source.port
     if (dest and not dest.is_ip) or port.sa.is_silent:
         return _loopback(inquiry, source, dgid, now)
-    if not port.paths.qos.is_current(now) and (wait := port.paths.await_qos_verdict(None, terms, now)):
+    if not port.paths.qos.is_current(now) and (wait := port.paths.await_qos_verdict(None, inquiry.terms, now)):
         until = (wait.lookup.started_at if wait.lookup else now) + OWN_PATH_WAIT_S
         if now < until:
             return wait._replace(until=until, survives_failure=True)
@@ -202,7 +206,7 @@ def _find_own(options: Options, inquiry: Inquiry, terms: Terms, source: Source, 
             return _loopback(inquiry, source, dgid, now)
     if dest and not port.sa.qos and source.pkey & FULL_MEMBER:
         return _loopback(inquiry, source, dgid, now)
-    found = _find_at_sa(options, inquiry, terms, source, dgid, now)
+    found = _find_at_sa(options, inquiry, source, dgid, now)
     # The SA may turn out to be silent.
     return found._replace(survives_failure=True) if isinstance(found, Wait) else found
 

@@ -1,4 +1,19 @@
-"""Assigns this node's addresses to its endpoints, and chooses the endpoint from which a lookup starts."""
+"""Assigns this node's addresses to its endpoints, and chooses the endpoint from which a lookup starts.
+
+An endpoint is one port in one partition. It has the addresses of its IPoIB interfaces, and those that the address file
+gives it. Where the file and a live interface disagree, the interface counts.
+
+The first of these that a question has chooses its endpoint:
+
+1. A source address. The endpoint that has it is used.
+2. A destination IP address, and no port. The kernel's route to it decides, as it would in rdma_resolve_addr.
+3. A port, SGID or SLID, or nothing at all. Each active port that fits is a candidate. If the question leaves the port
+   open, those in the destination's subnet are tried in turn, since two fabrics may share a subnet prefix.
+
+A P_Key in the question then chooses among that port's partitions.
+
+Some ports show the prefix fe80:: although the SM has given them another, so that prefix matches any.
+"""
 
 from __future__ import annotations
 

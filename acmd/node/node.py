@@ -64,8 +64,7 @@ class Node:
         self._host = host
         self._counters = counters
         self._observer = observer
-        self._on_invalidation = invalidate
-        self.invalidations = 0
+        self._invalidate = invalidate
         self.settings = settings  # its problems include those that only the adapters reveal
         self._file_problems = settings.problems
         self.adapters = Adapters(host, self._make_port, self._rebuild)
@@ -83,10 +82,6 @@ class Node:
     def changed(self) -> Latch:
         """A latch that is set at the next change of ports, addresses or settings."""
         return self._changes.next
-
-    def _invalidate(self) -> None:
-        self.invalidations += 1
-        self._on_invalidation()
 
     def _make_port(self, nursery: trio.Nursery, device: Device, info: PortInfo) -> Port:
         return Port(

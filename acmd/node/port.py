@@ -133,8 +133,10 @@ class Port:
             self.restart()
 
     def stop(self) -> None:
+        """End the active port. The requests that this wakes must no longer find it in the directory."""
         self._begin_anew()
         self._memory.close_queue_pairs()
+        self._on_change()
 
     def _begin_anew(self) -> None:
         self._lifetime.end()
@@ -241,7 +243,6 @@ class Port:
         self._sm_lid = 0
         self.stop()
         self._lifetime.spawn(self._retry)
-        self._on_change()
 
     async def _retry(self) -> None:
         await trio.sleep(RETRY_S)

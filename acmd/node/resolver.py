@@ -115,7 +115,7 @@ class Resolver:
             cause = "not cached or not confirmed yet"
             return self._failed(inquiry, ResolveError(Status.ENODATA, outcome.step, cause, "it is being looked up"))
         longest_s = (
-            LONGEST_HOLD_S if inquiry.terms.is_kernel else 2 * self._node.settings.options.sa_patience_s + SLACK_S
+            LONGEST_HOLD_S if inquiry.terms.is_kernel else 2 * self._node.settings.options.sa_timeout_s + SLACK_S
         )
         waiting = Waiting(inquiry, reply, now + longest_s, self._woken)
         self._observer.waiting(inquiry)

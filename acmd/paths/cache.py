@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
 
+from acmd.base.containers import oldest_keys
 from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import Table
 from acmd.wire.ib import GUID, LINK_LOCAL_PREFIX, UNICAST_LIDS, Gid
@@ -33,8 +33,7 @@ class Singles:
         if key in self.entries:
             self.remove(key)
         if len(self.entries) >= MAX_SINGLE_PATHS:
-            # Many at a time: finding a dict's first key costs as much as the keys deleted before it.
-            for old in list(islice(self.entries, MAX_SINGLE_PATHS // 64)):
+            for old in oldest_keys(self.entries):
                 self.remove(old)
                 self.evictions += 1
         self.entries[key] = entry

@@ -13,6 +13,7 @@ rule may go by the P_Key that a request names. Such a partition is then left to 
 from __future__ import annotations
 
 import logging
+import math
 import random
 from collections.abc import Collection
 
@@ -30,7 +31,7 @@ from acmd.wire.ib import DEFAULT_PARTITION, FULL_MEMBER, Gid, partition
 from acmd.wire.path import RECORD, pkey_of, pkeys_in
 from acmd.wire.question import Origin
 from acmd.wire.sa import SaMad
-from acmd.wire.text import Trouble
+from acmd.wire.text import RECENT_S, Trouble
 
 # After a table that was refused, ignored or cut short, the next is put off with exponential back-off.
 _FIRST_BACK_OFF_S = 30.0
@@ -74,7 +75,12 @@ class Fetcher:
             self._nameable |= others  # A limited member sees few ports through the default partition.
         self._lacking_ports: set[int] = set()  # A table has shown that these partitions may not be named.
         self._back_off: dict[int, tuple[float, float]] = {}  # by P_Key: its length, and when it ends
-        self.trouble: Trouble | None = None
+        self._refused_at = -math.inf  # if the latest request brought no table
+
+    @property
+    def trouble(self) -> Trouble | None:
+        """The next request may be days away, so a refusal is not held against the SA until then."""
+        return NO_TABLE if trio.current_time() - self._refused_at < RECENT_S else None
 
     def may_fetch(self, name: TableKey, now: float) -> bool:
         if self._qos.service_matters and partition(name.pkey) in self._lacking_ports:
@@ -116,10 +122,10 @@ class Fetcher:
         records = records_in(reply)
         if not (reply and records):
             if not self._sa.trouble:  # Otherwise the SA answers nothing, and tables are not the matter.
-                self.trouble = NO_TABLE
+                self._refused_at = trio.current_time()
                 self._put_off(asked, NO_TABLE)
             return None
-        self.trouble = None
+        self._refused_at = -math.inf
         is_inferred = False
         if not named:
             firsts = set(map(partition, pkeys_in(records)))

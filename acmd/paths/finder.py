@@ -59,6 +59,7 @@ _MOST_GONE = 4096
 # While the SA does not answer, a path that is overdue may be repeated for this long before that is judged again.
 _UNANSWERED_REPEAT_S = 1.0
 
+NOT_AT_HAND = "the path is not at hand, so the request is left to the kernel"
 POLICY = Trouble(
     "the SA has a QoS policy, or routes with lash, dfsssp or nue, so no table is shared and each service needs its own",
     "read the SM's qos-policy.conf, and set share_tables always only if no rule's source group has just some ports of "
@@ -82,7 +83,7 @@ class Found:
     repeat_until: float  # Until then the same question may get this answer without coming here, unless invalidated.
 
 
-class Verified(NamedTuple):
+class Verification(NamedTuple):
     """Whether a cached path agrees with the SA's, and the SA's path, if it has one."""
 
     agrees: bool
@@ -118,33 +119,42 @@ class PathFinder:
         self._turns: dict[PathKey, Turn] = {}  # for each of those lookups
         self._own_work: PendingLookups[str, object] = PendingLookups(*pending)
         self._requests: PendingLookups[SaMad, SaMad] = PendingLookups(*pending)
-        self._verifications: PendingLookups[PathKey, Verified] = PendingLookups(*pending)
+        self._verifications: PendingLookups[PathKey, Verification] = PendingLookups(*pending)
 
     def await_qos_verdict(self, key: PathKey | None, terms: Terms, now: float) -> Wait | None:
         """For when the verdict is not current: what to wait for, or None if the last one has to do."""
         sa = self._sa
         is_up = sa.state is SaState.UP
-        if sa.is_silent or (is_up and now >= sa.given_up_at(now)):
+        if sa.is_silent or (is_up and now >= sa.serve_stale_at(now)):
             return None
         lookup = self.qos.find_out(terms.asker, key)
         until = self._held_until(terms, now, has_path=key is not None and self.cache.get(key) is not None)
         if is_up:
-            until = min(until, sa.given_up_at(now))
+            until = min(until, sa.serve_stale_at(now))
         return Wait(Step.PATH, lookup.done, until, lookup, is_for_sa=True)
 
-    def get(self, key: PathKey, terms: Terms, now: float) -> Found | Wait:
-        """Return the path if it keeps to both ages. Otherwise start what it needs, and return what to wait for."""
+    def get(self, key: PathKey, terms: Terms, now: float, *, cached_only: bool = False) -> Found | Wait:
+        """Return the path if it keeps to both ages. Otherwise start what it needs, and return what to wait for.
+
+        With `cached_only` nothing is started, and PassedOn is raised instead.
+        """
         entry = self.cache.get(key, now)
         if entry is None or entry.given_at < terms.not_before or entry.given_at < now - self._life_s:
+            if cached_only:
+                raise passed_on(NOT_AT_HAND)
             return self._preloading(now) or self._look_up(key, entry, terms, now)
         good_until = entry.given_at + SA_AGE_S
         if now >= good_until:  # The SA must give it again. The old path serves only if the SA gives no reply at all.
-            if now < (given_up_at := self._sa.given_up_at(now)):
+            if now < (serve_stale_at := self._sa.serve_stale_at(now)):
+                if cached_only:
+                    raise passed_on(NOT_AT_HAND)
                 wait = self._look_up(key, entry, terms, now, has_path=True)
-                return wait._replace(until=given_up_at, survives_failure=True)
+                return wait._replace(until=serve_stale_at, survives_failure=True)
             good_until = now + _UNANSWERED_REPEAT_S
         confirmation = self.confirmation(entry, now)
         if now - confirmation.at >= CONFIRMED_FOR_S:
+            if cached_only:
+                raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
             return self._confirm(key, entry, confirmation, terms, now)
         self.confirmations.note_served(entry.path, confirmation, now)
         repeat_until = min(confirmation.at + CONFIRMED_FOR_S, good_until, entry.given_at + self._life_s)
@@ -157,8 +167,6 @@ class PathFinder:
         return self.confirmations.latest(entry)
 
     def _confirm(self, key: PathKey, entry: CachedPath, last: Confirmation, terms: Terms, now: float) -> Found | Wait:
-        if terms.cached_only:
-            raise passed_on("the path is not confirmed yet, so the request is left to the kernel")
         if echo := self.confirmations.echo_first(entry.path, terms.asker.uid, now, last_resort=self._sa.is_silent):
             return Wait(Step.PATH, echo.ended)
         # With neither echoes nor the SA, an old path is more use than none: the kernel would get no answer either.
@@ -172,13 +180,11 @@ class PathFinder:
     # ---- Misses ----
 
     def _held_until(self, terms: Terms, now: float, *, has_path: bool) -> float:
-        """Until when a request may wait for an SA that says nothing. Raises PassedOn if it may not wait at all.
+        """Until when a request may wait for an SA that says nothing. Raises PassedOn if that time has come.
 
         The kernel is soon left to ask the SA itself, unless we have an outdated path to fall back on.
         """
-        if terms.cached_only:
-            raise passed_on("the path is not at hand, so the request is left to the kernel")
-        until = self._sa.overdue_at(now) if terms.is_kernel and not has_path else math.inf
+        until = self._sa.refuse_kernel_at(now) if terms.is_kernel and not has_path else math.inf
         if now >= until:
             raise passed_on("the SA is not answering, so the kernel asks it instead")
         return until
@@ -191,7 +197,7 @@ class PathFinder:
             raise no_answer(self._sa.silence)
         is_gone = now - self._gone_at.get((key.dgid, key.pkey), -math.inf) < _GONE_FOR_S
         if terms.is_kernel and is_gone and not self._misses.recent_failure(key):
-            raise passed_on("the SA had no path to this peer a moment ago, so the kernel asks it instead")
+            raise passed_on("the SA lately had no path to this peer, so the kernel asks it instead")
         until = self._held_until(terms, now, has_path=has_path)
         lookup = self._misses.miss(key, partial(self._miss, key, cached, terms), terms).lookup
         assert lookup
@@ -284,13 +290,13 @@ class PathFinder:
     async def probe(self, asker: Process) -> bool:
         return bool(await self._own_work.join("check", partial(self._sa.probe, asker)).outcome())
 
-    async def verify(self, key: PathKey, entry: CachedPath, asker: Process) -> Verified:
+    async def verify(self, key: PathKey, entry: CachedPath, asker: Process) -> Verification:
         """Compare an entry with the SA's answer, and put the cache right."""
 
-        async def verify() -> Verified:
+        async def verify() -> Verification:
             async with self._sa.turn(Turn(asker.uid)):
                 path = await self.answers.refresh(key, asker)
-            return Verified(not await self.answers.is_change(key, entry, path), path)
+            return Verification(not await self.answers.is_change(key, entry, path), path)
 
         return await self._verifications.join(key, verify).outcome()
 

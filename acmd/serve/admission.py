@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # A user's budget. Three users who all leak at once still leave room under the unit's limit of 65,536 descriptors.
 MAX_SERVED = 16384
-MAX_HELD = 20480  # served or half-closed
+MAX_CONNECTIONS = 20480  # served or half-closed
 _RESERVED_DESCRIPTORS = 192  # for adapters, files and acmctl, however many clients come
 _PER_TURN = 64
 _STRANGERS = 0xFFFFFFFF  # the user ID under which all TCP clients from other machines or namespaces are counted
@@ -53,8 +53,8 @@ def user_budget() -> Budget:
 
 def _budget_under(descriptor_limit: int) -> Budget:
     """Under a low descriptor limit the budget shrinks in proportion, so that one user holds at most half."""
-    held = min(MAX_HELD, descriptor_limit // 2)
-    return Budget(served=held * MAX_SERVED // MAX_HELD, held=held)
+    held = min(MAX_CONNECTIONS, descriptor_limit // 2)
+    return Budget(served=held * MAX_SERVED // MAX_CONNECTIONS, held=held)
 
 
 class _HalfClosed(NamedTuple):

@@ -22,8 +22,11 @@ from acmd.keeper.systemd import inherited_sockets
 from acmd.serve.clients import Clients
 from acmd.serve.connection import Parked
 from acmd.serve.keeper_link import KeeperLink
+from acmd.wire.text import Trouble
 
 log = logging.getLogger(__name__)
+
+NO_KEEPER = Trouble("there is no keeper, so connected programs die when acmd ends", "see acmd-keeper.socket")
 
 
 @dataclass
@@ -77,7 +80,7 @@ class Handover:
 
     async def run(self, clients: Clients) -> None:
         if self.lacks_keeper:
-            log.warning("there is no keeper, so connected programs die when acmd ends; see acmd-keeper.socket")
+            log.warning("%s", NO_KEEPER)
         clients.start_accepting()
         if self._keeper:
             await self._keeper.run(clients)

@@ -144,7 +144,7 @@ class KernelClients:
         may_be_referred = self._referrals.expected and caller is Caller.CONNECTION
         asker = (self._referrals.claim(wanted.question.dgid) if may_be_referred else None) or KERNEL
         is_over_limit = len(self._held) >= MAX_HELD and self._held_by_user[asker.uid] >= MAX_HELD * _SMALL_SHARE
-        return Terms(asker, caller, cached_only=is_over_limit)
+        return Terms(asker, caller, prefers_kernel=is_over_limit)
 
     def _ask(self, request: _Request) -> Waiting | None:
         now = trio.current_time()

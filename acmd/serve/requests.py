@@ -1,4 +1,12 @@
-"""Turns one ACM request into its reply. This is where the resolver's errors become wire statuses."""
+"""Turns one ACM request into its reply. This is where the resolver's errors become wire statuses.
+
+A resolve goes to the resolver. Requests for counters and endpoints are answered here, in ibacm's terms.
+
+A request does not say who sent it, and librdmacm must be treated differently from a tool such as ib_acme: it blocks its
+program while it waits, but asks the kernel when it is refused. So a request counts as librdmacm's if it has that form
+and did not come on ib_acme's own socket. Two kinds are refused without a lookup: librdmacm's under the option
+`hide_from_librdmacm`, and a container's if the answer would rest on the host's addresses or routes.
+"""
 
 from __future__ import annotations
 
@@ -112,8 +120,8 @@ class Requests:
         if audience is Audience.CONTAINED and self._depends_on_host(request.question):
             return None
         caller = Caller.LIBRDMACM if is_librdmacm else Caller.TOOL
-        cached_only = is_librdmacm and audience in self._go_on_to_kernel and not request.has_hint
-        return Inquiry(request.question, Terms(client.process, caller, not request.nodelay, cached_only))
+        prefers_kernel = is_librdmacm and audience in self._go_on_to_kernel and not request.has_hint
+        return Inquiry(request.question, Terms(client.process, caller, not request.nodelay, prefers_kernel))
 
     def _depends_on_host(self, question: Question) -> bool:
         """Whether the answer rests on the host's addresses and routes, which mean nothing inside a container.

@@ -47,7 +47,7 @@ ENTRY = Format(
     "flags" / Int32un,
     "type" / Int16un,
     "reserved" / Int16un,
-    "info" / Bytes(FIELD_SIZE),  # an address or a path,
+    "info" / Bytes(FIELD_SIZE),  # an address or a path
     in_every_lookup=True,
 )
 COUNTER = Format("value" / Int64ub)

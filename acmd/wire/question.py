@@ -26,6 +26,7 @@ NO_QOS = Qos()
 # The last 16 bits of rdma_cm's service ID are a port. Linux draws ephemeral ports from this one up.
 EPHEMERAL_PORTS = range(32768, 65536)
 TCP_SERVICES = 0x0106_0000  # the service ID of TCP port 0
+LUSTRE_PORT = 987
 
 
 class Question(NamedTuple):

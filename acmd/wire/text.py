@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+# A trouble that was seen once, and leaves no state to look at, stays a warning for this long.
+RECENT_S = 900.0
+
 
 class Trouble(NamedTuple):
     """What is wrong, and what an operator can do about it."""

@@ -24,7 +24,7 @@ from tests.bench.model_workload import Place, Qos
 
 _OPTIONS = Options()
 _TIMEOUT_S = _OPTIONS.timeout_s
-_PATIENCE_S = _OPTIONS.sa_patience_s
+_PATIENCE_S = _OPTIONS.sa_timeout_s
 _ECHO_S = 2 * HOP_S
 # These are as in the code that this file stands in for.
 _TABLE_TRIES = 3
@@ -85,11 +85,11 @@ class SaClient:
         self.pace = Pace(size)
         self.is_silent = False
 
-    def overdue_at(self, now):
+    def refuse_kernel_at(self, now):
         if self.is_silent:
             return -math.inf
         since = max(self._waiting_since[0], self.pace.heard_at) if self._waiting_since else now
-        return since + self.pace.patience_s(since)
+        return since + self.pace.kernel_hold_s(since)
 
     def turn(self, function, *args):
         """Call the function when the window has room. It must lead to one call of `release`."""
@@ -210,7 +210,7 @@ class Acmd(NoDaemon):
 
     def look_up(self, lookup):
         now = lookup.begun_at
-        if now >= self._sa.overdue_at(now):
+        if now >= self._sa.refuse_kernel_at(now):
             self.refuse(lookup)
             return
         self._held[lookup] = None
@@ -232,7 +232,7 @@ class Acmd(NoDaemon):
         """When the oldest request will be refused, unless the SA is heard before then."""
         if not self._held:
             return math.inf
-        return min(next(iter(self._held)).begun_at + LONGEST_HOLD_S, self._sa.overdue_at(self.timeline.now))
+        return min(next(iter(self._held)).begun_at + LONGEST_HOLD_S, self._sa.refuse_kernel_at(self.timeline.now))
 
     def _set_alarm(self):
         if (at := self._refusal_at()) < self._alarm_at:

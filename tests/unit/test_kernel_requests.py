@@ -10,6 +10,7 @@ import trio
 
 from acmd.host.interfaces import EventKind, PortEvent
 from acmd.host.os.askers import Process
+from acmd.lookup import pending
 from acmd.lookup.terms import Terms
 from acmd.node.inquiry import Inquiry
 from acmd.node.resolver import LONGEST_HOLD_S
@@ -225,6 +226,27 @@ async def test_request_is_left_to_the_kernel_after_the_longest_hold(start, kerne
         last = kernel.send(number)
         await trio.sleep(0.001)
     assert await kernel.reply(last) is None and watch.seconds == pytest.approx(LONGEST_HOLD_S, abs=0.5)
+
+
+async def test_the_kernel_is_held_for_more_peers_than_one_user_may_ask_for(rig, kernel, monkeypatch, autojump_clock):
+    monkeypatch.setattr(pending, "MAX_PENDING", 2)
+    rig.sa.latency_s = 0.1
+    sequences = {number: kernel.send(number) for number in range(5, 11)}
+    assert [(await kernel.reply(each)).dlid for each in sequences.values()] == list(map(rig.lid, sequences))
+
+
+@pytest.mark.parametrize("order_of_tasks", range(8))
+async def test_request_that_waits_for_an_echo_is_refused_when_its_adapter_goes(
+    rig, kernel, order_of_tasks, autojump_clock
+):
+    await kernel.ask(5)
+    await trio.sleep(11)
+    rig.subnet.echo_delay_s = 0.01
+    sequence = kernel.send(5)
+    await trio.sleep(0.002)
+    rig.host.set_present("sim0", present=False)
+    watch = Stopwatch()
+    assert await kernel.reply(sequence) is None and watch.seconds < 0.1
 
 
 async def test_past_the_limit_a_miss_is_left_to_the_kernel(rig, kernel, monkeypatch, autojump_clock):

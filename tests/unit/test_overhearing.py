@@ -151,6 +151,18 @@ async def test_the_kernels_refusal_is_logged_once_a_launch_and_stops_nothing(rig
     assert (await rig.resolve(by_ip(5))).dgid == node_gid(5)
 
 
+async def test_no_entry_outlasts_a_failure_to_add_more(start, monkeypatch, autojump_clock):
+    async def refuse(ifindex, ips):
+        raise OSError(errno.ENOBUFS, "No buffer space available")
+
+    rig = await start(subnet=Subnet(600))
+    await gain(rig)
+    assert await overhear(rig, 30)
+    monkeypatch.setattr(rig.host.network, "add_empty_entries", refuse)
+    await gain(rig, range(300, 306))
+    assert not (rig.host.network.marked or await overhear(rig, 31, port=30))
+
+
 async def test_server_with_steady_arrivals_is_not_always_in_a_launch(rig, autojump_clock):
     """Three new clients a second ask for it for ten minutes, from 40 blocks."""
     for number in (256 + n * 997 % 10_000 for n in range(1800)):

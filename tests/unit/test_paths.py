@@ -310,6 +310,15 @@ async def test_next_job_finds_its_idle_entries_confirmed(rig, autojump_clock):
     assert [(await rig.resolve(by_gid(number))).dlid for number in range(2, 30)] == list(range(102, 130))
 
 
+async def test_refused_table_is_a_problem_only_for_a_while(rig, autojump_clock):
+    rig.sa.tables = "refuse"
+    await rig.control(command="warm")
+    await trio.sleep(14 * 60)
+    assert "no path table" in rig.problems
+    await trio.sleep(2 * 60)
+    assert not rig.problems
+
+
 async def test_redirect_to_a_dead_address_is_not_followed_for_ever(rig, autojump_clock):
     rig.sa.silent = True
     await rig.attempt(by_gid(5))

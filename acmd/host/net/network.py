@@ -26,6 +26,7 @@ from acmd.host.interfaces import Interface, Link, Neighbour, NeighbourCallback
 from acmd.host.net import marked_entries
 from acmd.host.net.neighbours import ENTRIES_PER_TURN, Key, NeighbourMirror, read_entries
 from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
+from acmd.host.os.sockets import force_receive_buffer
 from acmd.wire import rtnetlink
 from acmd.wire.address import IP_SIZES, IPV6, Address
 from acmd.wire.netlink import Message, messages
@@ -48,7 +49,6 @@ _SOLICITING_S = 5.0  # no lookup waits longer for the answer to its ARP or ND
 _MOST_ROUTES = 65536  # one for each port of a full subnet
 # The kernel doubles this, and charges about 1 KiB for each event that waits. So it holds a whole table's events.
 _EVENT_BUFFER_BYTES = 32 << 20
-_SO_RCVBUFFORCE = 33
 
 
 def _pkey(folder: Path) -> int:
@@ -102,7 +102,7 @@ class KernelNetwork:
         self._kernel = RtnetlinkThread()
         self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
         with suppress(PermissionError):  # with a small buffer, `watch` has to read the tables again more often
-            self._events.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _EVENT_BUFFER_BYTES)
+            force_receive_buffer(self._events, _EVENT_BUFFER_BYTES)
         self._events.bind((0, rtnetlink.GROUPS))
         self._events_empty_at = -math.inf
         self._solicited_at = -math.inf

@@ -8,11 +8,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from acmd.host.os.sockets import force_receive_buffer
 from acmd.wire import netlink
 from acmd.wire.kernel import DEFAULT_TIMEOUT_MS, FAILED, GROUP_MASK, NETLINK_RDMA, RESOLVE, timeout_request
 
-_SO_RCVBUFFORCE = 33
-_ACKNOWLEDGE = 0x04
 _CLOCK_MONOTONIC_COARSE = 6
 # A request that overflows the buffer costs its sender the kernel's whole wait. The kernel doubles this figure and
 # charges about 1 KiB for each unread request, so there is room for some 30,000.
@@ -23,7 +22,7 @@ def open_kernel_socket(inherited: socket.socket | None) -> socket.socket:
     kernel = inherited or socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_RDMA)
     try:
         # This needs CAP_NET_ADMIN, as each reply does. To listen without it would stall every query on the node.
-        kernel.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _RECEIVE_BUFFER)
+        force_receive_buffer(kernel, _RECEIVE_BUFFER)
         if not inherited:
             kernel.bind((0, GROUP_MASK))
     except OSError:
@@ -58,7 +57,7 @@ def listening_inodes() -> set[int]:
 def try_a_reply() -> None:
     """Send a reply that matches no query, and raise OSError if the kernel refuses to take replies from us."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_RDMA) as trial:
-        trial.sendto(netlink.Message(RESOLVE, FAILED | _ACKNOWLEDGE, 0, b"").encode(), (0, 0))
+        trial.sendto(netlink.Message(RESOLVE, FAILED | netlink.ACKNOWLEDGE, 0, b"").encode(), (0, 0))
         acknowledgement = netlink.message_at(trial.recv(4096))  # the kernel wrote it during the send
     if (code := netlink.ERROR_CODE.parse(acknowledgement.payload).code) < 0:
         raise OSError(-code, os.strerror(-code))

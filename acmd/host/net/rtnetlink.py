@@ -16,10 +16,9 @@ from typing import TypeVar
 
 from acmd.base.containers import batches
 from acmd.host.os.threads import Worker
-from acmd.wire.netlink import DONE, DUMP, DUMP_INTERRUPTED, ERROR, HEADER, Message, error_number, messages
+from acmd.wire.netlink import ACKNOWLEDGE, DONE, DUMP, DUMP_INTERRUPTED, ERROR, HEADER, Message, error_number, messages
 
 DATAGRAM_SIZE = 1 << 16
-_ACKNOWLEDGE = 0x04
 _DUMP_ATTEMPTS = 5
 _REQUESTS_PER_SEND = 64  # Their replies must fit the socket's buffer.
 
@@ -40,7 +39,7 @@ class Rtnetlink:
 
     def _exchange(self, request: Message) -> Iterator[Message]:
         self._sequence = self._sequence % 0xFFFFFFFF + 1
-        flags = request.flags if request.flags & DUMP == DUMP else request.flags | _ACKNOWLEDGE
+        flags = request.flags if request.flags & DUMP == DUMP else request.flags | ACKNOWLEDGE
         self._socket.send(request._replace(flags=flags, sequence=self._sequence).encode())
         while True:
             for reply in messages(self._socket.recv(DATAGRAM_SIZE)):

@@ -1,4 +1,4 @@
-"""Who is at the other end of a connection: the process, its user and its network namespace."""
+"""What the socket module lacks: who is at the other end of a connection, and a buffer past the host's limit."""
 
 from __future__ import annotations
 
@@ -11,6 +11,12 @@ import trio
 from acmd.wire.sock_diag import NETLINK_SOCK_DIAG, owner_in, tcp_query
 
 _CREDENTIALS = struct.Struct("iII")
+_SO_RCVBUFFORCE = 33
+
+
+def force_receive_buffer(receiver: socket.socket, size: int) -> None:
+    """This ignores net.core.rmem_max, and so raises PermissionError without CAP_NET_ADMIN."""
+    receiver.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
 
 
 class Credentials(NamedTuple):

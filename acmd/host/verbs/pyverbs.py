@@ -44,7 +44,11 @@ class UnknownLayout(Exception):
 
 @cache
 def load() -> Any:
-    """Import pyverbs, or return None. sys.path is left alone, so no other package comes from the distribution."""
+    """Import pyverbs, or return None.
+
+    Only the distribution has it. To put that directory on sys.path would let its other packages replace ours, so this
+    follows importlib's recipe for importing from a given place.
+    """
     spec = importlib.machinery.PathFinder.find_spec("pyverbs", [*sys.path, *_DISTRIBUTION_DIRECTORIES])
     if spec is None or spec.loader is None:
         return None
@@ -53,7 +57,8 @@ def load() -> Any:
         spec.loader.exec_module(package)
         for name in _MODULES:
             importlib.import_module(f"pyverbs.{name}")
-    except ImportError:  # built for another Python, or another libibverbs
+    except ImportError:  # It was built for another Python, or another libibverbs.
+        del sys.modules["pyverbs"]
         return None
     return package
 

@@ -13,6 +13,7 @@ from acmd.host.interfaces import DeviceError, Packet, PortInfo, Remote
 from acmd.host.os.threads import Worker
 from acmd.host.verbs.channel import AdapterChannel
 from acmd.host.verbs.libibverbs import load_library
+from acmd.wire.echo import CM_CLASS, CM_VERSION
 from acmd.wire.ib import NO_GID
 from acmd.wire.sa import MAD_SIZE, SA_CLASS, SA_VERSION, Method
 from acmd.wire.umad import UMAD_HEADER
@@ -39,7 +40,7 @@ class Agent(NamedTuple):
 
 SA_REPLIES = Agent(SA_CLASS, SA_VERSION, rmpp_version=1)
 SA_REPORTS = SA_REPLIES._replace(reports=True)
-CM_REPLIES = Agent(management_class=0x07, class_version=2)
+CM_REPLIES = Agent(CM_CLASS, CM_VERSION)
 
 
 @cache
