@@ -307,7 +307,7 @@ class _PortDoctor:
         finding = partial(self._finding, "table")
         singly = "a launch then costs the SA a query a peer; see the SM's log"
         reply = await self._uncached.table(self._name, self._asker)
-        if not (paths := paths_in(records_in(reply))):
+        if not (paths := paths_in(b"".join(records_in(reply))) if reply else []):
             return finding(Outcome.WARNING, *NO_TABLE)
         samples = paths[:: -(-len(paths) // TABLE_SAMPLES)]
         differing = [gid_text(path[DGID]) for path in samples if not await self._is_confirmed(path)]

@@ -35,6 +35,33 @@ class PortCounters:
     by_partition: defaultdict[int, RequestCounts] = field(default_factory=lambda: defaultdict(RequestCounts))
 
 
+@dataclass(slots=True)
+class Tally:
+    """Where one endpoint's answers are counted: either those to the kernel, or those to programs."""
+
+    counters: RequestCounts
+    uses: memoryview  # by DLID
+    for_kernel: bool
+
+    def add_hits(self, dlid: int, hits: int) -> None:
+        """Count answers that did not wait for the SA."""
+        self.counters.hits += hits
+        self._add_spared(hits)
+        self.uses[dlid] += hits
+
+    def add_miss(self, dlid: int, *, own_query: bool) -> None:
+        """Count an answer that waited for the SA. It may have come with a table, or with another request's query."""
+        self.counters.others += 1
+        self._add_spared(0 if own_query else 1)
+        self.uses[dlid] += 1
+
+    def _add_spared(self, queries: int) -> None:
+        if self.for_kernel:
+            self.counters.spared_kernel += queries
+        else:
+            self.counters.spared_programs += queries
+
+
 class Counters:
     """The counters of the whole node. They outlive ports and adapters, so that they never run backwards."""
 

@@ -17,7 +17,7 @@ from acmd.fabric.groups import cancel_traps, subscribe_to_traps
 from acmd.fabric.sa import SaClient, SaState
 from acmd.fabric.switch import Switch
 from acmd.host.interfaces import DeviceError, Network, QueuePair
-from acmd.lookup.context import PortContext
+from acmd.lookup.context import PortContext, Tally
 from acmd.lookup.errors import SaUnavailable
 from acmd.node.channels import Channels
 from acmd.node.memory import PortMemory
@@ -52,6 +52,7 @@ class Endpoint:
         open_queue_pair: Callable[[], Awaitable[QueuePair]],
         memory: PortMemory,
         sharing: Sharing | None,
+        uses: memoryview,
     ) -> None:
         port = context.info
         options = context.options
@@ -61,6 +62,7 @@ class Endpoint:
         self.pkey = pkey
         self.label = f"{port.label} partition {pkey:#06x}"
         self.counters = counters.by_partition[partition(pkey)]
+        self.tallies = {for_kernel: Tally(self.counters, uses, for_kernel) for for_kernel in (False, True)}
         self.own = OwnAddresses()
         self.peers = Peers(context, pkey, sa, self.own.__contains__)
         owners = Owners(context, pkey, self.own, self.peers, sa)
@@ -137,7 +139,7 @@ class ActivePort:
         for number, pkey in info.partitions.items():
             open_queue_pair = partial(channels.open_for_peers, pkey)
             self.endpoints[number] = Endpoint(
-                context, pkey, network, sa, open_queue_pair, memory, sharing if shares else None
+                context, pkey, network, sa, open_queue_pair, memory, sharing if shares else None, self.paths.cache.uses
             )
         self.first_endpoint = next(iter(self.endpoints.values()))
         # A lookup with no P_Key uses the default partition only from a full member: two limited ones cannot talk.

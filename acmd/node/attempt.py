@@ -19,7 +19,7 @@ from acmd.lookup.errors import PassedOn, ResolveError, SaUnavailable, passed_on
 from acmd.lookup.pending import Wait
 from acmd.lookup.terms import CONFIRMED_FOR_S, Caller
 from acmd.node.directory import Source
-from acmd.node.inquiry import Answer, Inquiry, Tally
+from acmd.node.inquiry import Answer, Inquiry
 from acmd.node.node import Node
 from acmd.paths.confirmations import Confirmation
 from acmd.paths.finder import NOT_AT_HAND, Found
@@ -86,15 +86,14 @@ def _attempt_from(node: Node, inquiry: Inquiry, source: Source, now: float) -> A
     found = _find(node, inquiry, source, now)
     if isinstance(found, Wait):
         return found
-    port = source.port
     # Without a GRH the kernel fails the connection on such a port, and only a hop limit gives it one.
-    path = with_grh(found.path) if port.info.grh_required else found.path
+    path = with_grh(found.path) if source.port.info.grh_required else found.path
     repeat_until = found.repeat_until
     if inquiry.owner and inquiry.owner.confirmed_at is not None:
         repeat_until = min(repeat_until, inquiry.owner.confirmed_at + source.endpoint.finder.confirmed_for_s)
     chosen_source = None if inquiry.question.source else source.address
-    tally = Tally(source.endpoint.counters, port.paths.cache.uses, dlid_of(path), inquiry.terms.is_kernel)
-    return Answer(path, chosen_source, repeat_until, tally, found)
+    tally = source.endpoint.tallies[inquiry.terms.is_kernel]
+    return Answer(path, chosen_source, repeat_until, tally, dlid_of(path), found)
 
 
 def _ask_verbatim(inquiry: Inquiry, record: PathRecord, source: Source, now: float) -> Answer | Wait:
@@ -112,8 +111,7 @@ def _ask_verbatim(inquiry: Inquiry, record: PathRecord, source: Source, now: flo
         status = Status.EINVAL if reply.status == INVALID_REQUEST else Status.ENODATA
         raise ResolveError(status, Step.PATH, status_text(reply.status))
     found = Found(reply.data[: RECORD.size], Origin.SA, Confirmation(now, Origin.SA), -math.inf)
-    tally = Tally(source.endpoint.counters, source.port.paths.cache.uses, dlid=0, for_kernel=False)
-    return Answer(found.path, None, found.repeat_until, tally, found)
+    return Answer(found.path, None, found.repeat_until, source.endpoint.tallies[False], dlid=0, found=found)
 
 
 def _find(node: Node, inquiry: Inquiry, source: Source, now: float) -> Found | Wait:

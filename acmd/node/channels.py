@@ -8,7 +8,7 @@ from functools import partial
 
 import trio
 
-from acmd.fabric.echoes import MAX_IN_FLIGHT, TRIES
+from acmd.fabric.echoes import MAX_IN_FLIGHT
 from acmd.host.interfaces import Channel, Device, DeviceError, QueuePair
 from acmd.lookup.context import PortContext
 from acmd.node.memory import PortMemory
@@ -17,6 +17,7 @@ from acmd.wire.sharing import LARGEST_PACKET
 log = logging.getLogger(__name__)
 
 _SA_RECEIVE_DEPTH = 128
+_ECHO_RECEIVE_DEPTH = 2 * MAX_IN_FLIGHT  # It holds a reply to each echo, and a late one to its try before.
 _SHARING_RECEIVE_DEPTH = 256  # It holds the parts that were asked for, and many announcements beside them.
 
 
@@ -73,7 +74,7 @@ class Channels:
             return None
         index = port.pkeys.index(port.partitions[number])
         if transport == "verbs":
-            return await self._open("echoes", partial(self._device.open_queue_pair, port, index, MAX_IN_FLIGHT * TRIES))
+            return await self._open("echoes", partial(self._device.open_queue_pair, port, index, _ECHO_RECEIVE_DEPTH))
         return await self._open("echoes", partial(self._device.open_echo_umad, port, index))
 
     async def open_for_sharing(self, pkey: int) -> QueuePair:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Final
 
 from acmd.addresses.owners import Owner
+from acmd.lookup.context import Tally
 from acmd.lookup.errors import ResolveError
 from acmd.lookup.pending import PendingLookup
 from acmd.lookup.terms import Terms
 from acmd.node.directory import Source
 from acmd.paths.finder import Found
 from acmd.wire.address import Address
-from acmd.wire.control.status import RequestCounts
 from acmd.wire.path import PathRecord
 from acmd.wire.question import Question, Step
 from acmd.wire.sa import SaMad
@@ -45,39 +45,12 @@ class Inquiry:
 
 
 @dataclass(slots=True)
-class Tally:
-    """Where the uses of one answer are counted."""
-
-    counters: RequestCounts
-    uses: memoryview
-    dlid: int
-    for_kernel: bool
-
-    def add_hits(self, hits: int) -> None:
-        """Count answers that did not wait for the SA."""
-        self.counters.hits += hits
-        self._add_spared(hits)
-        self.uses[self.dlid] += hits
-
-    def add_miss(self, *, own_query: bool) -> None:
-        """Count an answer that waited for the SA. It may have come with a table, or with another request's query."""
-        self.counters.others += 1
-        self._add_spared(0 if own_query else 1)
-        self.uses[self.dlid] += 1
-
-    def _add_spared(self, queries: int) -> None:
-        if self.for_kernel:
-            self.counters.spared_kernel += queries
-        else:
-            self.counters.spared_programs += queries
-
-
-@dataclass(slots=True)
 class Answer:
     path: bytes
     chosen_source: Address | None  # if the question gave none
     repeat_until: float  # until then a server may give it again by itself, unless it is told of an invalidation
     tally: Tally
+    dlid: int  # under which its uses are counted, or 0
     found: Found  # where it came from
 
 

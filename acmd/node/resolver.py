@@ -107,7 +107,7 @@ class Resolver:
         except ResolveError as error:
             return self._failed(inquiry, error)
         if isinstance(outcome, Answer):
-            outcome.tally.add_hits(1)
+            outcome.tally.add_hits(outcome.dlid, 1)
             return outcome
         if inquiry.owner and outcome.is_for_sa:
             self._counters_of(inquiry).address_hits += 1
@@ -228,9 +228,9 @@ class Resolver:
             log.debug("%s: resolved (%s)", inquiry.question.dest_text, answer.found.origin.value)
         address_from_sa = inquiry.owner and inquiry.owner.origin is Origin.ATS and Step.ADDRESS in inquiry.waited_s
         if inquiry.waited_for_sa or address_from_sa:
-            answer.tally.add_miss(own_query=inquiry.had_own_query)
+            answer.tally.add_miss(answer.dlid, own_query=inquiry.had_own_query)
         else:
-            answer.tally.add_hits(1)
+            answer.tally.add_hits(answer.dlid, 1)
         self._observer.ended(inquiry, None)
 
     def _failed(self, inquiry: Inquiry, error: ResolveError) -> ResolveError:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import trio
 
@@ -42,18 +42,20 @@ NO_TABLE = Trouble(
 )
 
 
-def records_in(reply: SaMad | None) -> bytes:
-    """The whole records of a table, without any padding between them."""
-    if reply is None or reply.stride < RECORD.size:
-        return b""
-    end = len(reply.data) - len(reply.data) % reply.stride
-    if reply.stride == RECORD.size:
-        return reply.data[:end]
-    return b"".join(reply.data[at : at + RECORD.size] for at in range(0, end, reply.stride))
+def path_count(reply: SaMad) -> int:
+    return len(reply.table) // reply.stride if reply.stride >= RECORD.size else 0
 
 
-def paths_in(records: bytes) -> list[bytes]:
-    return [records[at : at + RECORD.size] for at in range(0, len(records), RECORD.size)]
+def records_in(reply: SaMad) -> Iterator[bytes]:
+    """The whole records of a table, in batches, and without any padding between them."""
+    count = path_count(reply)
+    for first in range(0, count, PATHS_AT_A_TIME):
+        batch = bytes(reply.table[first * reply.stride : min(count, first + PATHS_AT_A_TIME) * reply.stride])
+        yield batch if reply.stride == RECORD.size else b"".join(paths_in(batch, reply.stride))
+
+
+def paths_in(records: bytes, stride: int = RECORD.size) -> list[bytes]:
+    return [records[at : at + RECORD.size] for at in range(0, len(records), stride)]
 
 
 class Fetcher:
@@ -119,8 +121,7 @@ class Fetcher:
         number = partition(asked.pkey)
         named = named or number in self._nameable
         reply = await self._sa.ask_table((asked if named else asked._replace(pkey=0)).query, asker)
-        records = records_in(reply)
-        if not (reply and records):
+        if not (reply and path_count(reply)):
             if not self._sa.trouble:  # Otherwise the SA answers nothing, and tables are not the matter.
                 self._refused_at = trio.current_time()
                 self._put_off(asked, NO_TABLE)
@@ -128,29 +129,35 @@ class Fetcher:
         self._refused_at = -math.inf
         is_inferred = False
         if not named:
-            firsts = set(map(partition, pkeys_in(records)))
+            firsts = await _partitions_in(reply)
             if self._qos.service_matters:
                 (self._nameable if firsts == {number} else self._lacking_ports).add(number)
                 return await self.fetch(asked, asker, expected) if firsts == {number} else None
             is_inferred = may_infer and not firsts <= {number, DEFAULT_PARTITION}
         table = Table(Origin.TABLE, asked_at, is_inferred=is_inferred)
-        await _fill(table, records, None if named or is_inferred else number)
+        await _fill(table, reply, None if named or is_inferred else number)
         lacking = [gid for gid in expected if not table.lists(gid)]
-        if len(reply.data) % reply.stride or len(lacking) > len(expected) / 4:
+        if len(reply.table) % reply.stride or len(lacking) > len(expected) / 4:
             self._put_off(asked, f"a table of {len(table)} paths lacks peers, so paths are asked for singly")
             return None
         self._back_off.pop(asked.pkey, None)
-        self.note_size(asked, len(records) // RECORD.size, named=named)
+        self.note_size(asked, path_count(reply), named=named)
         self._answers.prune(table, mark)
         self._context.report(f"loaded {len(table)} paths in {trio.current_time() - asked_at:.2f} s")
         return table
 
 
-async def _fill(table: Table, records: bytes, only_partition: int | None) -> None:
+async def _partitions_in(reply: SaMad) -> set[int]:
+    pkeys = set()
+    for batch in records_in(reply):
+        pkeys |= pkeys_in(batch)
+        await trio.lowlevel.checkpoint()
+    return set(map(partition, pkeys))
+
+
+async def _fill(table: Table, reply: SaMad, only_partition: int | None) -> None:
     """Add the paths to the table, and let clients be served meanwhile."""
-    batch_size = PATHS_AT_A_TIME * RECORD.size
-    for at in range(0, len(records), batch_size):
-        batch = records[at : at + batch_size]
+    for batch in records_in(reply):
         if only_partition is not None:
             batch = b"".join(path for path in paths_in(batch) if partition(pkey_of(path)) == only_partition)
         table.add_paths(batch)

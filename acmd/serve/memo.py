@@ -5,6 +5,8 @@ looks the request's bytes up here. The memo is derived state only, and can be em
 right: any invalidation anywhere empties all of it, and each reply leaves it when its answer's `repeat_until` comes.
 
 A hit must not even read the clock or touch a counter. So replies leave in groups, and are counted in batches.
+Python's full garbage collections stop the daemon for as long as it takes to visit every object that can hold another,
+so a reply has as few of those as it can.
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import TypeAlias
 
-from acmd.node.inquiry import Answer, Tally
+from acmd.lookup.context import Tally
+from acmd.node.inquiry import Answer
 
 MAX_REPLIES = 16384  # for each audience
 _STEP_S = 0.25  # replies leave in groups, at most this much too early
@@ -26,6 +29,7 @@ class _Reply(bytes):
     """A reply that knows where its hits are counted."""
 
     tally: Tally
+    dlid: int
 
 
 class Memo:
@@ -36,7 +40,8 @@ class Memo:
 
     def __init__(self) -> None:
         self._replies: defaultdict[Hashable, Replies] = defaultdict(dict)
-        self._leaving: defaultdict[float, list[tuple[Replies, bytes]]] = defaultdict(list)
+        # For each time, these are the requests whose replies leave then, by audience.
+        self._leaving: defaultdict[float, defaultdict[Hashable, list[bytes]]] = defaultdict(lambda: defaultdict(list))
         self.expires_at = math.inf
         self.served: list[bytes] = []  # the replies that `settle` has yet to count
 
@@ -55,14 +60,17 @@ class Memo:
             return
         kept = replies[request] = _Reply(reply)
         kept.tally = answer.tally
+        kept.dlid = answer.dlid
         leaves_at = answer.repeat_until - answer.repeat_until % _STEP_S
-        self._leaving[leaves_at].append((replies, request))
+        self._leaving[leaves_at][audience].append(request)
         self.expires_at = min(self.expires_at, leaves_at)
 
     def expire(self, now: float) -> None:
         while self.expires_at <= now:
-            for replies, request in self._leaving.pop(self.expires_at):
-                replies.pop(request, None)
+            for audience, requests in self._leaving.pop(self.expires_at).items():
+                replies = self._replies[audience]
+                for request in requests:
+                    replies.pop(request, None)
             self.expires_at = min(self._leaving, default=math.inf)
 
     def settle(self) -> None:
@@ -70,7 +78,7 @@ class Memo:
         if self.served:
             for reply, hits in Counter(self.served).items():
                 assert isinstance(reply, _Reply)
-                reply.tally.add_hits(hits)
+                reply.tally.add_hits(reply.dlid, hits)
             self.served.clear()
 
     def clear(self) -> None:

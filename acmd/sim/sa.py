@@ -375,4 +375,6 @@ def _reply(request: SaMad, data_or_status: bytes | int) -> SaMad:
     reply = request._replace(method=Method(request.method).response)
     if isinstance(data_or_status, int):
         return reply._replace(status=data_or_status)
-    return reply._replace(data=data_or_status, stride=RECORD.size)
+    if request.method == Method.GET_TABLE:
+        return reply._replace(table=memoryview(data_or_status), stride=RECORD.size)
+    return reply._replace(data=data_or_status)

@@ -11,7 +11,7 @@ from construct import Bytes, Int8un, Int16un, Int32un
 from acmd.wire.address import Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID, Gid
-from acmd.wire.netlink import HEADER, REQUEST, SEQUENCE, Message, attribute, attributes, message_at
+from acmd.wire.netlink import HEADER, REQUEST, SEQUENCE, AttributeReader, Message, attribute, message_at
 from acmd.wire.path import DGID, FOR_CONNECTION, FOR_DATAGRAMS, RECORD
 from acmd.wire.question import Qos, Question
 
@@ -56,35 +56,33 @@ class GidWanted(NamedTuple):
     dest: Address
 
 
-def _known_attributes(payload: bytes, at: int) -> dict[int, bytes]:
-    known = {}
-    for kind, value in attributes(payload, at).items():
-        size = _SIZES.get(kind & _NUMBER_BITS)
-        if size == len(value):
-            known[kind & _NUMBER_BITS] = value
-        elif size or kind & _MANDATORY:
-            raise Malformed(f"attribute {kind:#x} is unknown or of the wrong size")
-    return known
+def _checked(kind: int, size: int) -> int:
+    number = kind & _NUMBER_BITS
+    if size != _SIZES.get(number) and (number in _SIZES or kind & _MANDATORY):
+        raise Malformed(f"attribute {kind:#x} is unknown or of the wrong size")
+    return number
 
 
-def _number(value: bytes | None) -> int | None:
-    return None if value is None else int.from_bytes(value, sys.byteorder)
+_PATH_ATTRIBUTES = AttributeReader(
+    RESOLVE_HEADER.size, _SGID, _DGID, _PKEY, _SERVICE_ID, _QOS_CLASS, _TCLASS, check=_checked
+)
+_IP_ATTRIBUTES = AttributeReader(IP_RESOLVE_HEADER.size, _IPV4, _IPV6, check=_checked)
 
 
 def _decode_resolve(payload: bytes) -> PathWanted:
     header = RESOLVE_HEADER.parse(payload)
-    found = _known_attributes(payload, RESOLVE_HEADER.size)
-    if _DGID not in found or header.path_use not in _FLAGS_BY_USE:
+    sgid, dgid, pkey, service_id, qos_class, traffic_class = _PATH_ATTRIBUTES.read(payload)
+    flags = _FLAGS_BY_USE.get(header["path_use"])
+    if not (dgid and flags):
         raise Malformed("a path request has no destination, or an unknown use")
-    qos_class = _number(found.get(_QOS_CLASS))
-    question = Question(
-        sgid=found.get(_SGID, NO_GID),
-        dgid=found[_DGID],
-        pkey=_number(found.get(_PKEY)) or 0,
-        qos=Qos(_number(found.get(_SERVICE_ID)), qos_class and qos_class & 0xFFF, _number(found.get(_TCLASS))),
-        port=(header.device.partition(b"\0")[0].decode(errors="replace"), header.port),
+    qos = Qos(
+        int.from_bytes(service_id, sys.byteorder) if service_id else None,
+        int.from_bytes(qos_class, sys.byteorder) & 0xFFF if qos_class else None,
+        traffic_class[0] if traffic_class else None,
     )
-    return PathWanted(question, _FLAGS_BY_USE[header.path_use])
+    port = header["device"].partition(b"\0")[0].decode(errors="replace"), header["port"]
+    question = Question(sgid=sgid or NO_GID, dgid=dgid, pkey=int.from_bytes(pkey, sys.byteorder), qos=qos, port=port)
+    return PathWanted(question, flags)
 
 
 def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
@@ -100,9 +98,9 @@ def decode_kernel_request(datagram: bytes) -> PathWanted | GidWanted | None:
         return _decode_resolve(payload)
     if message.kind == IP_RESOLVE:
         ifindex = IP_RESOLVE_HEADER.parse(payload).ifindex
-        found = _known_attributes(payload, IP_RESOLVE_HEADER.size)
-        if packed := found.get(_IPV4) or found.get(_IPV6):
-            return GidWanted(ifindex, Address.of_ip(packed))
+        ipv4, ipv6 = _IP_ATTRIBUTES.read(payload)
+        if ipv4 or ipv6:
+            return GidWanted(ifindex, Address.of_ip(ipv4 or ipv6))
     raise Malformed(f"request {message.kind:#x} is unknown or incomplete")
 
 

@@ -98,11 +98,13 @@ class AttributeReader:
     """Reads two or more chosen attributes from each of very many messages, several times faster than `attributes`.
 
     The kernel lays out messages of one length alike, so the places found in one are checked and used for the next.
+    `check` is given each attribute's kind and size in a new layout. It returns the kind without its flags, or raises.
     """
 
-    def __init__(self, at: int, *kinds: int) -> None:
+    def __init__(self, at: int, *kinds: int, check: Callable[[int, int], int] = lambda kind, size: kind) -> None:
         self._at = at
         self._kinds = kinds
+        self._check = check
         self._layouts: dict[int, _Layout] = {}
 
     def read(self, message: bytes) -> tuple[bytes, ...]:
@@ -120,8 +122,10 @@ class AttributeReader:
             length, kind = _ATTRIBUTE.unpack_from(message, at)
             if not (length >= _ATTRIBUTE.size and at + _aligned(length) <= len(message)):
                 raise Malformed("a netlink attribute overruns its message")
-            places[kind] = slice(at + _ATTRIBUTE.size, at + length)
+            places[self._check(kind, length - _ATTRIBUTE.size)] = slice(at + _ATTRIBUTE.size, at + length)
             codes += f"HH{_aligned(length) - _ATTRIBUTE.size}x"
             at += _aligned(length)
+        if at < len(message):
+            raise Malformed("a netlink attribute overruns its message")
         heads = Struct(codes)
         return _Layout(heads, heads.unpack_from(message), itemgetter(*(places[kind] for kind in self._kinds)))

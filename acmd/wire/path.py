@@ -149,7 +149,7 @@ def is_routed(path: bytes) -> bool:
 
 
 def pkeys_in(records: bytes) -> set[int]:
-    """The P_Keys that occur in a whole table."""
+    """The P_Keys that occur in these records."""
     pairs = set(zip(records[PKEY.start :: RECORD.size], records[PKEY.start + 1 :: RECORD.size], strict=True))
     return {high << 8 | low for high, low in pairs}
 

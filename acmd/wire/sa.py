@@ -101,6 +101,7 @@ class SaMad(NamedTuple):
     tid: int = 0
     status: int = 0
     stride: int = 0  # from one record of a table to the next, in bytes
+    table: memoryview = memoryview(b"")  # It may have megabytes, and to copy those would hold clients up.
 
     @classmethod
     def decode(cls, mad: bytes) -> SaMad:
@@ -109,15 +110,15 @@ class SaMad(NamedTuple):
         version, management_class, _, method, status, tid, attribute, stride_words, mask = _USED.unpack_from(mad)
         if (version, management_class) != (1, SA_CLASS):
             raise Malformed("not an SA MAD")
-        data = mad[HEADER.size :]
-        if method != _TABLE:
-            data = data.ljust(MAD_SIZE - HEADER.size, b"\0")  # some SAs send no more than the record
-        return cls(method, attribute, data, mask, tid, status, stride_words * 8)
+        data = mad[HEADER.size : MAD_SIZE].ljust(MAD_SIZE - HEADER.size, b"\0")  # Some SAs send only the record.
+        if method == _TABLE:
+            return cls(method, attribute, data, mask, tid, status, stride_words * 8, memoryview(mad)[HEADER.size :])
+        return cls(method, attribute, data, mask, tid, status)
 
     def encode(self) -> bytes:
-        method, attribute, data, mask, tid, status, stride = self
-        mad = _USED.pack(1, SA_CLASS, SA_VERSION, method, status, tid, attribute, stride // 8, mask) + data
-        return mad if method == _TABLE else mad.ljust(MAD_SIZE, b"\0")
+        method, attribute, data, mask, tid, status, stride, table = self
+        header = _USED.pack(1, SA_CLASS, SA_VERSION, method, status, tid, attribute, stride // 8, mask)
+        return header + table if method == _TABLE and not status else (header + data).ljust(MAD_SIZE, b"\0")
 
 
 class ClassPortInfo(NamedTuple):

@@ -21,6 +21,7 @@ from tests.kernel.launch import (
     cpu_s,
     crowd_subnet,
     event_burst,
+    on,
     our_entries,
     packets_sent,
     requests,
@@ -28,7 +29,7 @@ from tests.kernel.launch import (
     set_neighbours,
 )
 from tests.kernel.service import Service
-from tests.kernel.subnet import FIRST, Subnet
+from tests.kernel.subnet import FIRST, PEER, Subnet
 
 PEERS = 10_000
 EVENTS = 20_000
@@ -38,6 +39,8 @@ def launch(guest: Guest, subnet: Subnet, *, with_acmd: bool) -> list[str]:
     """Fifty peers ask for the node, all broadcast for some other node, and then a program resolves them all."""
     subnet.reset()
     with crowd_subnet(guest):
+        # The peer answers for 16 addresses at once, and IPoIB keeps only three packets while it waits for a path.
+        guest.run(on(PEER, f"busybox ping -c 1 {OWN}"))
         sent = packets_sent(guest)
         used_s = [cpu_s(guest) if with_acmd else 0]
 

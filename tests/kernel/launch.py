@@ -12,7 +12,7 @@ from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.wire.rtnetlink import GROUPS
 from tests.kernel.clients import path_request, without_socket
 from tests.kernel.guest import Guest, Program
-from tests.kernel.subnet import FIRST, PEER, Port
+from tests.kernel.subnet import FIRST, PEER, Event, Port
 
 SYSCTLS = Path(__file__).parents[2] / "conf/10-acmd.conf"
 LINUX_DEFAULTS = "net.ipv4.neigh.default.gc_thresh2 = 512\nnet.ipv4.neigh.default.gc_thresh3 = 1024"
@@ -118,10 +118,12 @@ class Burst:
 def event_burst(guest: Guest, pid: int, command: str, *, with_hits: bool = True) -> Burst:
     """Runs the command while acmd is stopped, and then lets it find all the events at once. See inside/hit_timer.c.
 
-    The peer's confirmation runs out while the events are being read, so one of the hits waits for an echo.
+    The peer's confirmation runs out while the events are being read, so one of the hits waits for an echo. The port is
+    restarted beforehand, which makes that echo the dearest kind: its first, for which it opens a queue pair.
     """
     lost = _event_queue(guest)[1]
-    guest.run(f"ib_acme -f g -s {FIRST.gid} -d {PEER.gid}; acmctl ping {PEER.gid}; kill -STOP {pid}")
+    guest.run(f"{FIRST.event_command(Event.SM_CHANGE)}; sleep 1")
+    guest.run(f"acmctl flush {PEER.gid}; ib_acme -f g -s {FIRST.gid} -d {PEER.gid}; kill -STOP {pid}")
     confirmed_at = guest.now()
     try:
         guest.run(f"{command}; sleep 0.3", timeout_s=15)

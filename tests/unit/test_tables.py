@@ -364,7 +364,7 @@ def test_table_skips_repeated_guids_bad_lids_and_a_cut_record(stride):
     listed = [(9, 10), (3, 4), (9, 11), (5, 0), (6, 0xC000), (7, 8)]
     records = (PathRecord(node_gid(number), node_gid(1), lid, 2).encode().ljust(stride) for number, lid in listed)
     table = Table(Origin.TABLE, 0)
-    table.add_paths(records_in(SaMad(0, 0, b"".join(records)[:-1], stride=stride)))
+    table.add_paths(b"".join(records_in(SaMad(0, 0, stride=stride, table=memoryview(b"".join(records)[:-1])))))
     name = TableKey(node_gid(1), 2, 0)
     found = {number: entry.path for number in range(12) if (entry := table.find(name.path_to(node_gid(number))))}
     assert {number: PathRecord.decode(path).dlid for number, path in found.items()} == {3: 4, 9: 10}

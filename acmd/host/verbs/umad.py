@@ -92,8 +92,8 @@ class UmadChannel(AdapterChannel):
         if self._library.umad_send(self._fd, self._agent, self._buffer, len(data), math.ceil(reply_within_s * 1000), 0):
             raise DeviceError(f"umad_send: {os.strerror(ctypes.get_errno())}")
 
-    def _read(self) -> bytes | None:
-        """A header and its MAD."""
+    def _read(self) -> tuple[bytes, bytes] | None:
+        """A header and its MAD, which is copied only once, since it may be a table of megabytes."""
         size = ctypes.c_int(MAD_SIZE)
         buffer = self._buffer
         # A table stays queued, and `size` is then what it needs.
@@ -103,19 +103,21 @@ class UmadChannel(AdapterChannel):
             return None
         if result < 0:
             raise DeviceError(f"umad_recv: {os.strerror(-result)}")
-        return buffer.raw[: UMAD_HEADER.size + size.value]
+        with memoryview(buffer) as message:
+            return bytes(message[: UMAD_HEADER.size]), bytes(message[UMAD_HEADER.size :][: size.value])
 
     def _collect(self) -> bool:
         for _ in range(_READ_BATCH):
             message = self._read()
             if message is None:
                 return True
-            if any(message[_STATUS]):  # our own request, handed back unanswered
+            header, mad = message
+            if any(header[_STATUS]):  # our own request, handed back unanswered
                 continue
-            lid = int.from_bytes(message[_LID], "big")
-            qpn = int.from_bytes(message[_QPN], "big")
-            gid = message[_GID] if message[_HAS_GRH_AT] else NO_GID
-            self._arrived.append(Packet(message[UMAD_HEADER.size :], Remote(lid, qpn, message[_SL_AT], gid)))
+            lid = int.from_bytes(header[_LID], "big")
+            qpn = int.from_bytes(header[_QPN], "big")
+            gid = header[_GID] if header[_HAS_GRH_AT] else NO_GID
+            self._arrived.append(Packet(mad, Remote(lid, qpn, header[_SL_AT], gid)))
         return False
 
     def _note_readable(self) -> None:
