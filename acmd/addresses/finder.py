@@ -98,16 +98,13 @@ class AddressFinder:
         if self._neighbours.find(dest, outlet):
             return True
         owner = self.known(dest, outlet)
-        if owner and self._is_confirmed(owner, trio.current_time()):
+        if owner and self._neighbours.is_recent(owner.confirmed_at, trio.current_time()):
             return False
         return bool(self._neighbours.links(dest, outlet))
 
-    def _is_confirmed(self, owner: Owner, now: float) -> bool:
-        return owner.confirmed_at is None or now - owner.confirmed_at < self.confirmed_for_s
-
     def get(self, dest: Address, outlet: Outlet, terms: Terms, now: float) -> Owner | Wait:
         owner = self.known(dest, outlet)
-        if owner and self._is_confirmed(owner, now):
+        if owner and self._neighbours.is_recent(owner.confirmed_at, now):
             return owner
         key = _LookupKey(dest, self._neighbours.links(dest, outlet), terms.asker.uid)
         wait = self._start_or_join(key, outlet, owner, terms)
@@ -130,7 +127,7 @@ class AddressFinder:
     def confirmed_gid(self, dest: Address) -> Gid | None:
         """Look in the hosts file and in what peers have lately said. This neither waits nor starts a lookup."""
         owner = self.known(dest, Outlet())
-        return owner.gid if owner and self._is_confirmed(owner, trio.current_time()) else None
+        return owner.gid if owner and self._neighbours.is_recent(owner.confirmed_at, trio.current_time()) else None
 
     def entries(self, ifindexes: tuple[int, ...]) -> list[tuple[Address, Owner]]:
         neighbours = [

@@ -66,8 +66,12 @@ class Neighbours:
         """The interfaces on which the kernel would send ARP or ND for the address."""
         return tuple(ifindex for ifindex in outlet.ifindexes if dest.is_ip and self._is_on_link(dest, outlet, ifindex))
 
+    def is_recent(self, confirmed_at: float | None, now: float) -> bool:
+        """None stands for what an administrator has set, which needs no confirmation."""
+        return confirmed_at is None or now - confirmed_at < self._confirmed_for_s
+
     def _is_fresh(self, neighbour: Neighbour) -> bool:
-        return neighbour.confirmed_at is None or trio.current_time() - neighbour.confirmed_at < self._confirmed_for_s
+        return self.is_recent(neighbour.confirmed_at, trio.current_time())
 
     def _is_usable(self, neighbour: Neighbour) -> bool:
         """A neighbour that we took out of the table cannot be probed, so it counts only while it is fresh."""

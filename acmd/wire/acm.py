@@ -6,8 +6,8 @@ flags say whether that is the source or the destination. A resolve takes one of 
 - If its first entry is a path, that record is the whole question. With QUERY_SA, it goes to the SA as it is.
 - Otherwise it has one destination and at most one source. A path after them is the caller's hint.
 
-`request_size` cuts the stream into requests. It reads only the header's first bytes, since it also runs for the
-requests that the memo answers. `decode_request` parses the entries of all others with construct.
+`request_size` cuts the stream into requests, by the version, opcode and length at the start of each. `decode_request`
+then parses a request's entries with construct. A request that the memo answers needs neither.
 
 A stream that cannot be framed raises `Malformed`, and is lost. A framed request that makes no sense raises
 `BadRequest`, with the status that ibacm gives it, and the connection goes on.
@@ -26,8 +26,8 @@ from construct import Bytes, Int8ub, Int16ub, Int16un, Int32un, Int64ub
 from acmd.wire.address import FIELD_SIZE, IP_SIZES, NAME, Address
 from acmd.wire.format import Format, Malformed
 from acmd.wire.ib import NO_GID
-from acmd.wire.path import DGID, FOR_CONNECTION, RECORD, SGID, PathRecord
-from acmd.wire.question import Qos, Question
+from acmd.wire.path import DGID, FOR_CONNECTION, SGID, PathRecord
+from acmd.wire.question import Question
 
 VERSION = 1
 RESOLVE, PERF_QUERY, EP_QUERY = 1, 2, 3
@@ -147,18 +147,12 @@ def request_size(stream: bytes) -> int:
     """The size of the request at the head of `stream`, or 0 while it is incomplete."""
     if len(stream) < HEADER.size:
         return 0
-    size = _checked_length(stream[: _LENGTH.stop])
-    return size if len(stream) >= size else 0
-
-
-@lru_cache(maxsize=64)
-def _checked_length(header: bytes) -> int:
-    if header[0] != VERSION or not RESOLVE <= header[1] & OPERATION_BITS <= EP_QUERY:
-        raise Malformed(f"version {header[0]} or opcode {header[1]:#x} is unknown")
-    size = message_length(header)
+    if stream[0] != VERSION or not RESOLVE <= stream[1] & OPERATION_BITS <= EP_QUERY:
+        raise Malformed(f"version {stream[0]} or opcode {stream[1]:#x} is unknown")
+    size = message_length(stream)
     if not HEADER.size <= size <= MAX_REQUEST:
         raise BadLength(f"a length of {size} is outside {HEADER.size} to {MAX_REQUEST}")
-    return size
+    return size if len(stream) >= size else 0
 
 
 # Stock clients all send transaction ID 0, so headers take few values.
@@ -247,15 +241,12 @@ def _is_hint(record: bytes) -> bool:
 
 
 def _decode_path_request(flags: int, info: bytes, size: int) -> Resolve | SaQuery:
+    record = PathRecord.decode(info)
     if not flags & QUERY_SA:
-        record = RECORD.parse(info)
-        qos = Qos(record["service_id"] or None, record["class_and_sl"] >> 4 or None, record["traffic_class"] or None)
-        ends = record["sgid"], record["dgid"], record["slid"], record["dlid"]
-        question = Question(None, None, *ends, record["pkey"], qos)
-        return _resolve(question, flags, not record["reversible_and_count"] & 0x7F, _is_hint(info))
+        return _resolve(question_of(record), flags, not record.paths, _is_hint(info))
     if size != HEADER.size + ENTRY.size:
         raise BadRequest(Status.EINVAL)
-    return SaQuery(PathRecord.decode(info))
+    return SaQuery(record)
 
 
 def _resolve(question: Question, flags: int, fits_librdmacm: bool, has_hint: bool) -> Resolve:

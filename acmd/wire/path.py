@@ -83,11 +83,14 @@ class PathRecord(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> PathRecord:
-        raw = RECORD.parse(data)
+        raw = RECORD.parse(data)  # Its fields are several times quicker to read by key than by attribute.
+        qos_class, sl = divmod(raw["class_and_sl"], 1 << 4)
+        reversible, paths = divmod(raw["reversible_and_count"], 1 << 7)
+        flow_label, hop_limit = divmod(raw["flow_and_hops"], 1 << 8)
         return cls(
-            raw.dgid, raw.sgid, raw.dlid, raw.slid, raw.pkey, raw.class_and_sl & 0xF, raw.mtu, raw.rate, raw.lifetime,
-            raw.reversible_and_count > 0x7F, raw.reversible_and_count & 0x7F, raw.service_id, raw.class_and_sl >> 4,
-            raw.traffic_class, raw.flow_and_hops >> 8 & 0xFFFFF, raw.flow_and_hops & 0xFF, raw.preference,
+            raw["dgid"], raw["sgid"], raw["dlid"], raw["slid"], raw["pkey"], sl, raw["mtu"], raw["rate"],
+            raw["lifetime"], bool(reversible), paths, raw["service_id"], qos_class, raw["traffic_class"],
+            flow_label & 0xFFFFF, hop_limit, raw["preference"],
         )  # fmt: skip
 
     def encode(self) -> bytes:

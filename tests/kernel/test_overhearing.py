@@ -26,6 +26,7 @@ from tests.kernel.launch import (
 )
 from tests.kernel.subnet import FIRST, OTHER_PEER, PARTITION, PEER, SECOND
 from tests.kernel.test_addresses import make_bond
+from tests.kernel.test_package import POSTINST
 
 ONE = FIRST.interface
 MOVE_BOUND_S = 10
@@ -141,19 +142,19 @@ def test_an_address_that_is_sent_from_another_port_is_not_kept(guest, subnet, ac
     assert connected_lid(guest, subnet, serve, OTHER_PEER.ipv4, OTHER_PEER) == OTHER_PEER.lid
 
 
-def test_nothing_is_left_after_a_restart_a_kill_or_a_stop(guest, service):
-    """An upgrade restarts the service. What the host's own traffic has confirmed meanwhile stays, as the kernel's."""
+def test_nothing_is_left_after_an_upgrade_a_kill_or_a_stop(guest, service):
+    """What the host's own traffic has confirmed meanwhile stays, as the kernel's."""
     service.override("Restart=no")
     guest.run(f"ip neighbour add 10.0.1.60 dev {ONE} nud none protocol {OUR_MARK}")
     service.start()
     assert not our_entries(guest), "an earlier process's entry"
-    for ending in ("restart", "kill --signal KILL", "stop"):
+    for ending in (f"{POSTINST} 0.3.0", "systemctl kill --signal KILL acmd.service", "systemctl stop acmd.service"):
         service.start()
         guest.run(f"ip neighbour flush dev {ONE}; {OTHER_PEER.ip} neighbour flush all")
         begin_launch(guest)
         speak(guest, PEER)
         assert is_overheard(guest, PEER.ipv4) and pings(guest, OTHER_PEER.ipv4)
-        guest.run(f"systemctl {ending} acmd.service")
+        guest.run(ending)
         guest.wait_until(lambda: service.show("ActiveState") != "deactivating" and not our_entries(guest), 5)
         assert not entry(guest, PEER.ipv4) and not entry(guest, "192.0.0.8")
         assert "REACHABLE" in entry(guest, OTHER_PEER.ipv4)

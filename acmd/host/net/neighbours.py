@@ -7,7 +7,7 @@ is asked for or is news.
 The kernel cannot reclaim an entry for about 30 s after it was resolved, and once gc_thresh3 such entries exist, the
 host can reach no new neighbour on any interface. With Linux's default of 1,024, one command that resolves a list of
 peers would cause that. So when the table is crowded, we take the entries that our own lookups caused out of it again,
-and remember their answers here.
+and remember their answers here. The package's own limits are seldom reached, but a pip install has Linux's.
 """
 
 from __future__ import annotations
