@@ -18,7 +18,7 @@ waits only briefly for an address that the kernel could find.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -129,13 +129,12 @@ class AddressFinder:
         owner = self.known(dest, Outlet())
         return owner.gid if owner and self._neighbours.is_recent(owner.confirmed_at, trio.current_time()) else None
 
-    def entries(self, ifindexes: tuple[int, ...]) -> list[tuple[Address, Owner]]:
-        neighbours = [
-            (address, Owner(neighbour.gid, Origin.NEIGHBOUR, neighbour.confirmed_at))
-            for ifindex in ifindexes
-            for address, neighbour in self._neighbours.on_interface(ifindex)
-        ]
-        return neighbours + list(self.learned.items())
+    def entries(self, ifindexes: tuple[int, ...]) -> Iterator[tuple[Address, Owner]]:
+        """The neighbours, and then the learned addresses. The caller may await between them."""
+        for ifindex in ifindexes:
+            for address, neighbour in self._neighbours.on_interface(ifindex):
+                yield address, Owner(neighbour.gid, Origin.NEIGHBOUR, neighbour.confirmed_at)
+        yield from self.learned.copy().items()
 
     def forget(self, dest: Address | None) -> None:
         """Drop what was learned about one address, or about all."""

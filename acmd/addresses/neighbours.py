@@ -88,8 +88,8 @@ class Neighbours:
                 return ifindex, found
         return None
 
-    def on_interface(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
-        return [(address, found) for address, found in self._network.neighbours(ifindex) if self._is_usable(found)]
+    def on_interface(self, ifindex: int) -> Iterator[tuple[Address, Neighbour]]:
+        return ((address, found) for address, found in self._network.neighbours(ifindex) if self._is_usable(found))
 
     def changed(self, dest: Address) -> None:
         for wake in self._watchers.get(dest, ()):

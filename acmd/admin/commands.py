@@ -15,7 +15,7 @@ from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
 from acmd.admin.explain import Tracer
 from acmd.admin.history import as_seen_by
-from acmd.admin.listing import Peers, Selection, listing
+from acmd.admin.listing import Peers, Selection, guid_of, listing
 from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
 from acmd.admin.rates import slow_peers
@@ -51,13 +51,15 @@ from acmd.wire.control.diagnosis import (
     SetLogLevel,
 )
 from acmd.wire.control.entries import (
+    AlikeAddresses,
     AlikePaths,
-    CacheEntry,
+    CacheItem,
     Compared,
     Difference,
     Flush,
     Flushed,
     GetNames,
+    KnownNames,
     ListCache,
     Listed,
     ListSlow,
@@ -73,7 +75,7 @@ from acmd.wire.control.entries import (
 from acmd.wire.control.history import GetHistory, HistoryEntry, HistoryExtent, PastEvent
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetMetrics, GetStatus, Probe, Probed, StatusReport
-from acmd.wire.ib import GUID, parse_gid
+from acmd.wire.ib import parse_gid
 from acmd.wire.question import TCP_SERVICES, Qos
 
 PROBE_TIMEOUT_S = 1.5  # `acmctl check` must end within 3 s
@@ -227,9 +229,11 @@ class LookupCommands:
         await call.wait_for_budget()
         return await self.tracer.ping(question, call.caller)
 
-    async def find_names(self, command: GetNames, call: Call[None]) -> tuple[PeerName, ...]:
+    async def find_names(self, command: GetNames, call: Call[KnownNames]) -> tuple[PeerName, ...]:
         if command.all_known:
-            return tuple(await self.names.all_known())
+            for names in await self.names.all_known():
+                await call.send_items([names])
+            return ()
         try:
             gids = [parse_gid(text) for text in command.gids]
         except ValueError as error:
@@ -249,7 +253,7 @@ class CacheCommands:
     caches: Caches
     targets: Targets
 
-    async def cache(self, command: ListCache, call: Call[CacheEntry | AlikePaths]) -> Listed:
+    async def cache(self, command: ListCache, call: Call[CacheItem]) -> Listed:
         place = self.targets.place(command.device) if command.device is not None else None
         selection = Selection(
             kind=command.kind,
@@ -259,16 +263,16 @@ class CacheCommands:
             peers=None if command.dest is None else await self._peers(command.dest),
         )
         count = 0
-        for entries in listing(self.targets.node, selection, compact=command.compact):
+        for entries in listing(self.targets.node, selection, grouped=command.grouped):
             await (call.send_items(entries) if entries else trio.lowlevel.checkpoint())
-            count += sum(len(each) if isinstance(each, AlikePaths) else 1 for each in entries)
+            count += sum(len(each) if isinstance(each, AlikeAddresses | AlikePaths) else 1 for each in entries)
         return Listed(count, await self.targets.unknown_names(command.dest))
 
     async def _peers(self, dest: str | tuple[str, ...]) -> Peers:
         peers = Peers(set(), set(), set())
         for target in self.targets.parse_all(dest):
             peers.addresses.update(filter(None, [target.address]))
-            peers.guids.update(gid[GUID] for gid in self.caches.gids_of(target))
+            peers.guids.update(map(guid_of, self.caches.gids_of(target)))
             peers.lids.add(target.lid)
             await trio.lowlevel.checkpoint()
         return peers

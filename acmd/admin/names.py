@@ -21,7 +21,7 @@ from acmd.lookup.errors import ResolveError
 from acmd.lookup.terms import Terms
 from acmd.node.node import Node
 from acmd.wire.address import Address
-from acmd.wire.control.entries import MOST_DESCRIPTIONS, PeerName
+from acmd.wire.control.entries import MOST_DESCRIPTIONS, KnownNames, PeerName
 from acmd.wire.ib import Gid, gid_text
 from acmd.wire.node_record import NodeRecord, node_query
 
@@ -32,7 +32,9 @@ _IGNORED_FOR_S = 60.0
 # A node sets its description when it boots, so one that was given is kept for this long.
 DESCRIPTION_LIFE_S = 600.0
 _DESCRIPTIONS_KEPT = 4096
-_ADDRESSES_PER_TURN = 4096  # about a millisecond's work, after which clients are served
+# Each of these is a millisecond's work or two, after which clients are served.
+_ADDRESSES_PER_TURN = 1024
+_NAMES_PER_TURN = 512
 
 
 class Names:
@@ -58,13 +60,13 @@ class Names:
                 names.append(PeerName(gid_text(gid), record.description, record.is_switch))
         return names
 
-    async def all_known(self) -> list[PeerName]:
+    async def all_known(self) -> Iterator[KnownNames]:
         """Every name that this node has, at the cost of one search. That is for a listing of the whole subnet."""
-        names = []
-        for batch in batches((await self._addresses_of(None)).items(), _ADDRESSES_PER_TURN // 8):
-            names += [PeerName(gid_text(gid), str(address)) for gid, address in batch]
-            await trio.lowlevel.checkpoint()
-        return names
+        found = await self._addresses_of(None)
+        return (
+            KnownNames(tuple(map(gid_text, gids)), tuple(str(found[gid]) for gid in gids))
+            for gids in batches(found, _NAMES_PER_TURN)
+        )
 
     async def _addresses_of(self, wanted: set[Gid] | None) -> dict[Gid, Address]:
         """For each port, its first name or else its first IP address. A link-local address only repeats the GID."""
@@ -80,9 +82,9 @@ class Names:
 
     def _of_endpoints(self) -> Iterator[tuple[Address, Gid]]:
         for port in self._node.directory.active:
-            for endpoint in port.endpoints.values():
+            for endpoint in list(port.endpoints.values()):
                 yield from [(address, own.gid) for address, own in endpoint.own.addresses.items()]
-                yield from [(address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes)]
+                yield from ((address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes))
 
     async def _describe(self, gids: list[Gid], asker: Process) -> None:
         with trio.move_on_after(SA_WAIT_S) as wait:

@@ -15,11 +15,12 @@ from statistics import median_high
 import trio
 
 from acmd.admin.caches import ENTRIES_PER_TURN, age_s, path_entry
+from acmd.admin.listing import guid_of
 from acmd.base.containers import batches
 from acmd.node.active import ActivePort
 from acmd.paths.keys import PathKey, TableKey
 from acmd.wire.control.entries import Compared, SlowPeer
-from acmd.wire.ib import CODE_BITS, GUID, PREFIX, RATE_GBPS
+from acmd.wire.ib import CODE_BITS, PREFIX, RATE_GBPS
 from acmd.wire.path import DGID, RATE, pkey_of
 
 _PEERS_PER_TURN = 4096  # This is about two milliseconds' work, after which clients are served.
@@ -27,10 +28,6 @@ _PEERS_PER_TURN = 4096  # This is about two milliseconds' work, after which clie
 
 def _gbps(path: bytes) -> float:
     return RATE_GBPS.get(path[RATE] & CODE_BITS, 0)
-
-
-def _guid(gid: bytes) -> int:
-    return int.from_bytes(gid[GUID], "big")
 
 
 class _Rates:
@@ -51,7 +48,7 @@ class _Rates:
         for keys in batches(list(self._cache.singles.entries), _PEERS_PER_TURN // 8):
             for key in keys:
                 if entry := self._cache.get(key):
-                    guid = _guid(entry.path[DGID])
+                    guid = guid_of(entry.path[DGID])
                     self.gbps[guid] = max(known(guid, 0), _gbps(entry.path))
                     replaced[self._cache.table_name(key._replace(pkey=key.pkey or pkey_of(entry.path)))].add(guid)
                     self._single_keys.setdefault(guid, []).append(key)
@@ -69,7 +66,7 @@ class _Rates:
                 }
                 await trio.lowlevel.checkpoint()
         for own in self._port.info.gids:
-            self.gbps.pop(_guid(own), None)
+            self.gbps.pop(guid_of(own), None)
 
     def describe(self, guid: int, usual_gbps: float) -> SlowPeer | None:
         """None if no path with that rate can be served, as when it has been dropped meanwhile."""

@@ -1,6 +1,8 @@
 """cache: the cached addresses and paths.
 
-A table comes as groups of alike paths. What is the same in a group is formatted once, since there may be 160,000 paths.
+There may be 160,000 paths, so the daemon sends groups of alike entries. What is the same in a group is formatted once,
+and so is each value that many rows have, such as a peer's GID on every rail. A group is turned into text as it arrives,
+while the daemon prepares the next. Only the peers' names are added at the end, when it is known which are needed.
 """
 
 from __future__ import annotations
@@ -8,16 +10,25 @@ from __future__ import annotations
 import gc
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache as memoised
 from itertools import chain
+from typing import NamedTuple
 
 from acmd.ctl import units
 from acmd.ctl.connection import Batches, Daemon, refuse_misspelt
 from acmd.ctl.names import Names, with_name
-from acmd.ctl.output import Block, Table, show
-from acmd.wire.control.entries import AddressEntry, AlikePaths, CacheEntry, ListCache, PathEntry
+from acmd.ctl.output import Block, GroupedTable, RowGroup, show
+from acmd.wire.control.entries import (
+    AddressEntry,
+    AlikeAddresses,
+    AlikePaths,
+    CacheEntry,
+    CacheItem,
+    ListCache,
+    PathEntry,
+)
 from acmd.wire.control.protocol import as_json
 from acmd.wire.ib import PREFIX, gid_text, parse_gid
 from acmd.wire.question import EPHEMERAL_PORTS, Origin
@@ -25,7 +36,38 @@ from acmd.wire.question import EPHEMERAL_PORTS, Origin
 # Where a PathRecord in hexadecimal has the peer's GUID and LID.
 _GUID_DIGITS = slice(32, 48)
 _LID_DIGITS = slice(80, 84)
-_gid_text = memoised(gid_text)  # Each rail has the same peers.
+_ADDRESS_HEADINGS = ["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"]
+_PATH_HEADINGS = ["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"]
+
+_decimal: Callable[[int], str] = memoised(str)
+_guid_digits: Callable[[int], str] = memoised("{:016x}".format)
+_lid_digits: Callable[[int], str] = memoised("{:04x}".format)
+
+
+@memoised
+def _gid_text_under(prefix: bytes) -> Callable[[int], str]:
+    return memoised(lambda guid: gid_text(prefix + guid.to_bytes(8, "big")))
+
+
+class _Paths(NamedTuple):
+    """The columns of a group of alike paths. A path that came by itself is a group of one."""
+
+    first: PathEntry
+    gids: list[str]
+    guids: Sequence[int]
+    lids: Sequence[int]
+    uses: Sequence[int]
+    ages_s: Sequence[float]
+    is_single: bool = False
+
+    @classmethod
+    def of(cls, item: PathEntry | AlikePaths) -> _Paths:
+        if isinstance(item, PathEntry):
+            guid = int(item.path.record[_GUID_DIGITS], 16)
+            return cls(item, [item.path.dgid], [guid], [item.path.dlid], [item.uses], [item.age_s], is_single=True)
+        guids, lids, uses, ages_s = item.columns()
+        gids = list(map(_gid_text_under(parse_gid(item.first.path.dgid)[PREFIX]), guids))
+        return cls(item.first, gids, guids, lids, uses, ages_s)
 
 
 def _service(entry: CacheEntry) -> str:
@@ -42,127 +84,174 @@ def where(entry: CacheEntry, name: str | None = None) -> list[object]:
     return [with_name(entry.dest, name) + _service(entry), units.port(entry), units.pkey(entry.pkey)]
 
 
-def _confirmed(by: Origin | None, age_s: float | None) -> str:
-    return f"{by.value}, {units.duration(age_s)}" if by and age_s is not None else "-"
+# ---- Tables ----
+
+
+def _confirmed(by: Origin | None, ages_s: Sequence[float | None]) -> str | list[str]:
+    if by is None:
+        return "-"
+    source = by.value
+    texts = {age_s: "-" if age_s is None else f"{source}, {units.duration(age_s)}" for age_s in set(ages_s)}
+    return texts[ages_s[0]] if len(texts) == 1 else [texts[age_s] for age_s in ages_s]
 
 
 def _texts(*cells: object) -> list[str]:
     return ["-" if cell is None else str(cell) for cell in cells]
 
 
-def _address_row(entry: AddressEntry) -> list[str]:
-    return _texts(*where(entry), entry.gid, entry.origin.value, _confirmed(entry.origin, entry.age_s))
+class _Tables:
+    """The listing for people."""
+
+    def __init__(self) -> None:
+        self._addresses: list[RowGroup] = []
+        self._paths: list[RowGroup] = []  # These lack their first column, which has the names.
+
+    def add_addresses(self, alike: AlikeAddresses) -> None:
+        _, port, pkey = _texts(*where(alike.first))
+        origin = alike.first.origin
+        confirmed = _confirmed(origin, alike.ages_s)
+        self._addresses.append([list(alike.dests), port, pkey, list(alike.gids), origin.value, confirmed])
+
+    def add_paths(self, paths: _Paths) -> None:
+        first = paths.first
+        _, port, pkey = _texts(*where(first))
+        lids = list(map(_decimal, paths.lids))
+        route = _texts(first.path.sl, first.path.mtu_bytes, units.rate(first.path.rate_gbps))
+        uses = list(map(_decimal, paths.uses))
+        confirmed = _confirmed(first.confirmed_by, paths.ages_s)
+        self._paths.append([port, pkey, lids, *route, first.origin.value, uses, confirmed])
+
+    def show(self, all_paths: list[_Paths], names: Names) -> None:
+        named = memoised(lambda gid: with_name(gid, names.of(gid)))
+
+        def dests(paths: _Paths) -> list[str]:
+            if paths.is_single:  # It may have been asked for by LID.
+                return _texts(where(paths.first, names.of(paths.gids[0]))[0])
+            service = _service(paths.first)
+            return [dest + service for dest in map(named, paths.gids)]
+
+        of_paths = [[dests(paths), *others] for paths, others in zip(all_paths, self._paths, strict=True)]
+        blocks: list[Block] = []
+        if self._addresses:
+            blocks += [GroupedTable(_ADDRESS_HEADINGS, self._addresses), ""]
+        if of_paths:
+            blocks += [GroupedTable(_PATH_HEADINGS, of_paths), ""]
+        addresses = sum(len(group[0]) for group in self._addresses)
+        show(*blocks, f"{addresses} address(es), {sum(len(paths.gids) for paths in all_paths)} path(s)")
 
 
-def _path_row(entry: PathEntry, names: Names) -> list[str]:
-    path = entry.path
-    route = [path.dlid, path.sl, path.mtu_bytes, units.rate(path.rate_gbps)]
-    confirmed = _confirmed(entry.confirmed_by, entry.age_s)
-    return _texts(*where(entry, names.of(path.dgid)), *route, entry.origin.value, entry.uses, confirmed)
+# ---- JSON ----
 
 
-def _gids(paths: PathEntry | AlikePaths) -> list[str]:
-    if isinstance(paths, PathEntry):
-        return [paths.path.dgid]
-    prefix = parse_gid(paths.first.path.dgid)[PREFIX]
-    return [_gid_text(prefix + guid) for guid, _, _, _ in paths.peers()]
+def _members(record: object, *, without: Sequence[str]) -> str:
+    """A dataclass in JSON, without its braces and without some of its fields."""
+    return as_json({key: value for key, value in vars(record).items() if key not in without})[1:-1]
 
 
-def _path_rows(paths: PathEntry | AlikePaths, gids: list[str], names: Names) -> list[Sequence[str]]:
-    if isinstance(paths, PathEntry):
-        return [_path_row(paths, names)]
-    first = paths.first
-    _, port, pkey, _, sl, mtu, rate, origin, _, _ = _path_row(first, names)
-    service = _service(first)
-    confirmed = memoised(lambda age_s: _confirmed(first.confirmed_by, age_s))
+def _addresses_json(alike: AlikeAddresses) -> list[str]:
+    place = _members(alike.first, without=("dest", "gid", "origin", "age_s"))
+    origin = as_json(alike.first.origin)
     return [
-        (
-            with_name(gid, names.of(gid)) + service,
-            port,
-            pkey,
-            str(lid),
-            sl,
-            mtu,
-            rate,
-            origin,
-            str(uses),
-            confirmed(age),
-        )
-        for gid, (_, lid, uses, age) in zip(gids, paths.peers(), strict=True)
+        f'{{{place}, "dest": {as_json(dest)}, "gid": "{gid}", "origin": {origin}, '
+        f'"age_s": {"null" if age_s is None else age_s}}}'
+        for dest, gid, age_s in zip(alike.dests, alike.gids, alike.ages_s, strict=True)
     ]
 
 
-def _path_json(paths: PathEntry | AlikePaths, gids: list[str], names: Names) -> Iterator[str]:
-    if isinstance(paths, PathEntry):
-        yield as_json({**vars(paths), "name": names.of(paths.path.dgid)})
-        return
-    # The values that differ are put before those that the group has in common.
-    first = paths.first
-    of_entry = as_json(
-        {key: value for key, value in vars(first).items() if key not in ("dest", "age_s", "uses", "path")}
-    )
-    of_path = as_json({key: value for key, value in vars(first.path).items() if key not in ("dgid", "dlid", "record")})
-    record = first.path.record
-    before, between, after = (
-        record[: _GUID_DIGITS.start],
-        record[_GUID_DIGITS.stop : _LID_DIGITS.start],
-        record[_LID_DIGITS.stop :],
-    )
-    for gid, (guid, lid, uses, age_s) in zip(gids, paths.peers(), strict=True):
-        name = as_json(name) if (name := names.of(gid)) else "null"
-        yield (
-            f'{{"dest": "{gid}", "name": {name}, "age_s": {age_s:.6f}, "uses": {uses}, "path": {{"dgid": "{gid}", '
-            f'"dlid": {lid}, "record": "{before}{guid.hex()}{between}{lid:04x}{after}", {of_path[1:]}, {of_entry[1:]}'
+def _paths_json(paths: _Paths, name_json: Callable[[str], str]) -> list[str]:
+    """The values that differ are put before those that the group has in common."""
+    of_entry = _members(paths.first, without=("dest", "age_s", "uses", "path"))
+    of_path = _members(paths.first.path, without=("dgid", "dlid", "record"))
+    record = paths.first.path.record
+    before = record[: _GUID_DIGITS.start]
+    between = record[_GUID_DIGITS.stop : _LID_DIGITS.start]
+    rest = f'{record[_LID_DIGITS.stop :]}", {of_path}}}, {of_entry}}}'
+    age_json = memoised("{:.6f}".format)
+    rows = zip(paths.gids, paths.guids, paths.lids, paths.uses, paths.ages_s, strict=True)
+    return [
+        f'{{"dest": "{gid}", "name": {name_json(gid)}, "age_s": {age_json(age_s)}, "uses": {_decimal(uses)}, '
+        f'"path": {{"dgid": "{gid}", "dlid": {_decimal(lid)}, '
+        f'"record": "{before}{_guid_digits(guid)}{between}{_lid_digits(lid)}{rest}'
+        for gid, guid, lid, uses, age_s in rows
+    ]
+
+
+class _Json:
+    """The listing for scripts: an array with an entry on each line, and the addresses first."""
+
+    def __init__(self) -> None:
+        self._addresses: list[list[str]] = []
+
+    def add_addresses(self, alike: AlikeAddresses) -> None:
+        self._addresses.append(_addresses_json(alike))
+
+    def add_paths(self, paths: _Paths) -> None:
+        """Nothing can be prepared, since each line begins with a name."""
+
+    def show(self, all_paths: list[_Paths], names: Names) -> None:
+        name_json = memoised(lambda gid: as_json(name) if (name := names.of(gid)) else "null")
+        of_paths = (
+            [as_json({**vars(paths.first), "name": names.of(paths.gids[0])})]
+            if paths.is_single
+            else _paths_json(paths, name_json)
+            for paths in all_paths
         )
+        separator = "[\n"
+        for lines in chain(self._addresses, of_paths):
+            sys.stdout.write(separator)
+            sys.stdout.write(",\n".join(lines))
+            separator = ",\n"
+        print("\n]" if self._addresses or all_paths else "[]")
 
 
-def _identity(entry: CacheEntry | AlikePaths) -> object:
-    """Two batches of destinations may name the same entry."""
-    assert not isinstance(entry, AlikePaths)
+# ---- The command ----
+
+
+def _identity(entry: CacheItem) -> object:
+    assert isinstance(entry, CacheEntry)
     return *where(entry), entry.origin, entry.path if isinstance(entry, PathEntry) else entry.gid
 
 
-def _entries(daemon: Daemon, arguments: Namespace) -> tuple[list[CacheEntry | AlikePaths], tuple[str, ...]]:
-    """The entries, and the names that are misspelt."""
-    received: list[CacheEntry | AlikePaths] = []
+def _receive(daemon: Daemon, arguments: Namespace, on_item: Callable[[CacheItem], None]) -> tuple[str, ...]:
+    """Pass on each entry once, and return the names that are misspelt."""
     origin = Origin(arguments.origin.replace("-", " ")) if arguments.origin else None
     batches = Batches(arguments.dest)
-    command = ListCache(None, arguments.kind, arguments.device, arguments.pkey, origin, compact=len(batches.each) == 1)
+    command = ListCache(None, arguments.kind, arguments.device, arguments.pkey, origin)
+    if len(batches.each) == 1:
+        return batches.misspelt([daemon.call(replace(command, dest=batches.each[0], grouped=True), on_item=on_item)])
+    # Two batches of destinations may name the same entry, so the entries are fetched one by one and compared.
+    received: list[CacheItem] = []
     results = [daemon.call(replace(command, dest=dests), on_item=received.append) for dests in batches.each]
-    entries = received if command.compact else list({_identity(entry): entry for entry in received}.values())
-    return entries, batches.misspelt(results)
+    for entry in {_identity(entry): entry for entry in received}.values():
+        on_item(entry)
+    return batches.misspelt(results)
+
+
+def _list(daemon: Daemon, arguments: Namespace) -> None:
+    listing = _Json() if arguments.json else _Tables()
+    all_paths: list[_Paths] = []
+    is_empty = True
+
+    def add(item: CacheItem) -> None:
+        nonlocal is_empty
+        is_empty = False
+        if isinstance(item, AddressEntry | AlikeAddresses):
+            listing.add_addresses(AlikeAddresses.of(item) if isinstance(item, AddressEntry) else item)
+        else:
+            all_paths.append(_Paths.of(item))
+            listing.add_paths(all_paths[-1])
+
+    unknown = _receive(daemon, arguments, add)
+    if not (is_empty and unknown):
+        gids = chain.from_iterable(paths.gids for paths in all_paths)
+        listing.show(all_paths, Names.for_output(daemon, gids, as_json=arguments.json))
+    refuse_misspelt(unknown)
 
 
 def cache(daemon: Daemon, arguments: Namespace) -> int:
-    gc.disable()  # The rows make no cycles, and to look for any would take a sixth of the time.
+    gc.disable()  # The rows make no cycles, so it would be a waste of time to look for any.
     try:
-        entries, unknown = _entries(daemon, arguments)
-        if entries or not unknown:
-            _show(daemon, arguments, entries)
+        _list(daemon, arguments)
     finally:
         gc.enable()
-    refuse_misspelt(unknown)
     return 0
-
-
-def _show(daemon: Daemon, arguments: Namespace, entries: list[CacheEntry | AlikePaths]) -> None:
-    addresses = [entry for entry in entries if isinstance(entry, AddressEntry)]
-    groups = [(entry, _gids(entry)) for entry in entries if not isinstance(entry, AddressEntry)]
-    names = Names.for_output(daemon, (gid for _, gids in groups for gid in gids), as_json=arguments.json)
-    if arguments.json:
-        parts = [list(map(as_json, addresses))] if addresses else []
-        separator = "[\n"
-        for lines in chain(parts, (_path_json(*group, names) for group in groups)):
-            sys.stdout.write(separator + ",\n".join(lines))
-            separator = ",\n"
-        print("\n]" if entries else "[]")
-        return
-    paths = [row for group in groups for row in _path_rows(*group, names)]
-    blocks: list[Block] = []
-    if addresses:
-        headings = ["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"]
-        blocks += [Table(headings, list(map(_address_row, addresses))), ""]
-    if paths:
-        headings = ["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"]
-        blocks += [Table(headings, paths), ""]
-    show(*blocks, f"{len(addresses)} address(es), {len(paths)} path(s)")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from acmd.ctl.connection import Daemon
-from acmd.wire.control.entries import MOST_DESCRIPTIONS, GetNames, PeerName
+from acmd.wire.control.entries import MOST_DESCRIPTIONS, GetNames, KnownNames
 from acmd.wire.control.protocol import ControlError
 
 _GIDS_PER_REQUEST = 256  # well within the longest request
@@ -17,17 +17,25 @@ class Names:
 
     def __init__(self, daemon: Daemon, gids: Iterable[str | None], *, ask_sa_for: int = MOST_DESCRIPTIONS) -> None:
         """The SA is asked for the first `ask_sa_for` peers that have no name on this node."""
-        self._found: dict[str | None, PeerName] = {}
+        self._daemon = daemon
+        self._names: dict[str | None, str] = {}
+        self._switches: set[str] = set()
         wanted = [gid for gid in dict.fromkeys(gids) if gid]
         with suppress(ControlError):  # What was asked for is still worth showing without names.
             if wanted:
                 is_many = len(wanted) > _GIDS_PER_REQUEST
-                command = GetNames((), all_known=True) if is_many else GetNames(tuple(wanted))
-                self._found = {peer.gid: peer for peer in daemon.call(command)}
-            unnamed = [gid for gid in wanted if gid not in self._found][:ask_sa_for]
+                self._ask(GetNames((), all_known=True) if is_many else GetNames(tuple(wanted)))
+            unnamed = [gid for gid in wanted if gid not in self._names][:ask_sa_for]
             for start in range(0, len(unnamed), MOST_DESCRIPTIONS):
-                command = GetNames(tuple(unnamed[start : start + MOST_DESCRIPTIONS]), ask_sa=True)
-                self._found |= {peer.gid: peer for peer in daemon.call(command)}
+                self._ask(GetNames(tuple(unnamed[start : start + MOST_DESCRIPTIONS]), ask_sa=True))
+
+    def _ask(self, command: GetNames) -> None:
+        peers = self._daemon.call(command, on_item=self._note)
+        self._names.update((peer.gid, peer.name) for peer in peers)
+        self._switches.update(peer.gid for peer in peers if peer.is_switch)
+
+    def _note(self, known: KnownNames) -> None:
+        self._names.update(zip(known.gids, known.names, strict=True))
 
     @classmethod
     def for_output(cls, daemon: Daemon, gids: Iterable[str | None], *, as_json: bool) -> Names:
@@ -35,10 +43,10 @@ class Names:
         return cls(daemon, gids, ask_sa_for=0 if as_json else MOST_DESCRIPTIONS)
 
     def of(self, gid: str | None) -> str | None:
-        return self._found[gid].name if gid in self._found else None
+        return self._names.get(gid)
 
     def is_switch(self, gid: str) -> bool:
-        return gid in self._found and self._found[gid].is_switch
+        return gid in self._switches
 
 
 def with_name(shown: str, name: str | None) -> str:

@@ -11,9 +11,10 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypeAlias
+from itertools import repeat
+from typing import TYPE_CHECKING, NamedTuple, TextIO, TypeAlias
 
 from acmd.wire.control.protocol import to_json
 from acmd.wire.text import printable
@@ -48,7 +49,21 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
-Block: TypeAlias = Table | Styled | str
+RowGroup: TypeAlias = Sequence[str | list[str]]
+
+
+class GroupedTable(NamedTuple):
+    """A table of alike rows, which is far quicker to make and to show than a `Table` if there are very many.
+
+    For each heading, a group has either a list with a text for each of its rows, or the one text that they all have.
+    The first is always a list.
+    """
+
+    headings: Sequence[str]
+    groups: Sequence[RowGroup]
+
+
+Block: TypeAlias = Table | GroupedTable | Styled | str
 Line: TypeAlias = list[Styled]
 
 
@@ -72,8 +87,11 @@ def coloured(lines: list[Line]) -> Text:
 
 
 def show(*blocks: Block) -> None:
-    if any(isinstance(block, Table) and len(block.rows) > _MOST_LINES_IN_COLOUR for block in blocks):
-        print("\n".join(line for block in blocks for line in _whole_lines(block)), flush=True)
+    if any(_row_count(block) > _MOST_LINES_IN_COLOUR for block in blocks):
+        for block in blocks:
+            for some_lines in _whole_lines(block):
+                print("\n".join(some_lines))
+        sys.stdout.flush()
         return
     if not (lines := fitted(*blocks)):
         return
@@ -85,19 +103,44 @@ def show(*blocks: Block) -> None:
         print("\n".join(plain(lines)), flush=True)
 
 
-def _whole_lines(block: Block) -> list[str]:
-    """Lay a block out with no regard to the terminal. This works on whole columns, for speed."""
-    if not isinstance(block, Table) or any(len(row) < len(block.headings) for row in block.rows):
-        return plain(lay_out(block, sys.maxsize))
-    columns = [_texts(column) for column in zip(block.headings, *block.rows, strict=True)]
-    form = "".join(f"%-{max(map(len, column)) + _GAP}s" for column in columns[:-1]) + "%s"
-    return list(map(form.__mod__, zip(*columns, strict=True)))
+def _row_count(block: Block) -> int:
+    if isinstance(block, GroupedTable):
+        return sum(len(group[0]) for group in block.groups)
+    return len(block.rows) if isinstance(block, Table) else 0
 
 
-def _texts(cells: Sequence[Any]) -> Sequence[str]:
-    if set(map(type, cells)) == {str} and "".join(cells).isprintable():
-        return cells
-    return [_styled(cell).text for cell in cells]
+def _whole_lines(block: Block) -> Iterator[Iterable[str]]:
+    """Lay a block out with no regard to the terminal, a group of lines at a time. This works on columns, for speed."""
+    if isinstance(block, Table) and block.rows and all(len(row) == len(block.headings) for row in block.rows):
+        texts = [[_styled(cell).text for cell in column] for column in zip(*block.rows, strict=True)]
+        block = GroupedTable(block.headings, [texts])
+    if not isinstance(block, GroupedTable):
+        yield plain(lay_out(block, sys.maxsize))
+        return
+    headings = [[heading] for heading in block.headings]
+    groups = [list(map(_printable_cells, group)) for group in (headings, *block.groups)]
+    widths = [max(map(_longest, column)) + _GAP for column in zip(*groups, strict=True)]
+    widths[-1] = 0
+    for group in groups:
+        yield map("".join, zip(*map(_padded, group, widths), strict=False))
+
+
+def _printable_cells(cells: str | list[str]) -> str | list[str]:
+    if isinstance(cells, str):
+        return printable(cells)
+    return cells if "".join(cells).isprintable() else list(map(printable, cells))
+
+
+def _longest(cells: str | list[str]) -> int:
+    return len(cells) if isinstance(cells, str) else max(map(len, cells))
+
+
+def _padded(cells: str | list[str], width: int) -> Iterator[str]:
+    return repeat(cells.ljust(width)) if isinstance(cells, str) else map(str.ljust, cells, repeat(width))
+
+
+def _rows(group: RowGroup) -> Iterator[Sequence[str]]:
+    return zip(*(repeat(cells) if isinstance(cells, str) else cells for cells in group), strict=False)
 
 
 def show_json(value: object, *, indent: int | None = 2) -> None:
@@ -133,6 +176,8 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def lay_out(block: Block, width: int) -> list[Line]:
+    if isinstance(block, GroupedTable):
+        block = Table(block.headings, [row for group in block.groups for row in _rows(group)])
     if not isinstance(block, Table):
         text, style = _styled(block)
         return [[Styled(line, style)] for line in wrap(text, width)]

@@ -17,8 +17,9 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from struct import Struct
 
 from acmd.base.containers import Bounded
 from acmd.fabric.echoes import TRIES, Echo, Echoes, peer_of
@@ -28,11 +29,13 @@ from acmd.lookup.context import PortContext
 from acmd.lookup.pending import FAILURE_MEMORY_S
 from acmd.lookup.terms import CONFIRMED_FOR_S
 from acmd.paths.keys import CachedPath
+from acmd.paths.table import Entry
 from acmd.wire.question import Origin
 from acmd.wire.text import Trouble
 
 MAX_PEERS = 65536
 UNANSWERED = Trouble("echoes go unanswered, so the SA confirms every path, at a cost to it", "see acmctl doctor")
+_PEER = Struct(">QQHH")  # `peer_of` gives the subnet prefix, the GUID, the LID and the P_Key.
 _TRIES_BEFORE_SA = 2
 # A port stops relying on echoes when so many peers have not answered one, although the SA says that they are there.
 _MUTE_PEERS_IN_A_ROW = 8
@@ -105,6 +108,16 @@ class Confirmations:
         echoed_at = self._answered_at.get(peer_of(entry.path), -math.inf)
         given_at = -math.inf if entry.needs_echo else entry.given_at
         return Confirmation(echoed_at, Origin.ECHO) if echoed_at > given_at else Confirmation(given_at, entry.origin)
+
+    def echoed_at(self, entry: CachedPath, peers: Iterable[Entry]) -> list[float | None]:
+        """As `latest`, for the paths to many peers of one class of a table. `entry` is a path of that class.
+
+        Each is the time of the echo that last confirmed the path, or None if no echo counts.
+        """
+        prefix, _, _, pkey = _PEER.unpack(peer_of(entry.path))
+        given_at = -math.inf if entry.needs_echo else entry.given_at
+        times = (self._answered_at.get(_PEER.pack(prefix, guid, lid, pkey), -math.inf) for guid, lid, _ in peers)
+        return [at if at > given_at else None for at in times]
 
     def echo_first(self, path: bytes, uid: int, now: float, *, last_resort: bool) -> Echo | None:
         """Start an echo for a path whose confirmation is too old. None means that the SA should be asked now.

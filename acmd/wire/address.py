@@ -47,4 +47,6 @@ class Address(NamedTuple):
         return self.kind == IPV6 and self.value.startswith(b"\xfe\x80")
 
     def __str__(self) -> str:
+        if self.kind == IPV4:  # `ipaddress` takes five times as long, and a listing may have one for each peer.
+            return "{}.{}.{}.{}".format(*self.value)
         return str(ip_address(self.value)) if self.is_ip else self.value.decode(errors="replace")

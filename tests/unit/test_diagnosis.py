@@ -12,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acmd.admin.names import DESCRIPTION_LIFE_S
+from acmd.ctl.output import GroupedTable, show
+from acmd.host.interfaces import Neighbour
 from acmd.host.os import askers
-from acmd.sim.model import node_gid
+from acmd.sim.model import node_gid, node_ip
 from acmd.sim.subnet import Subnet
 from acmd.wire.control.entries import MOST_DESCRIPTIONS
 from acmd.wire.ib import gid_text
@@ -435,7 +437,7 @@ async def test_failure_just_before_a_stop_reaches_the_log(rig, caplog, autojump_
     assert caplog.text.count("failed lookup: ") == 2
 
 
-async def test_compact_listing_is_the_same_as_the_plain_one(start, acmctl, autojump_clock):
+async def test_grouped_listing_is_the_same_as_the_plain_one(start, acmctl, autojump_clock):
     subnet = Subnet(1500)
     subnet.ports[7].rate_code = SDR_1X
     rig = await start(subnet=subnet, host=subnet.host(1, 2))
@@ -459,6 +461,38 @@ async def test_compact_listing_is_the_same_as_the_plain_one(start, acmctl, autoj
     rows = [line.split() for line in (await acmctl(rig, "cache", "--kind", "path"))[1].splitlines()]
     few = [line.split() for line in (await acmctl(rig, "cache", "--kind", "path", "198.18.0.[5-9]"))[1].splitlines()]
     assert len(rows) == 2 * 1501 + 3 and len(few) == 2 * 5 + 3 and all(row in rows for row in few[:-1])
+
+
+async def test_long_listing_keeps_each_address_with_its_own_gid_age_and_name(start, acmctl, autojump_clock):
+    subnet = Subnet(1500)
+    host = subnet.host(1)
+    host.network.table_limit = 2000
+    rig = await start(subnet=subnet, host=host)
+    await acmctl(rig, "warm")
+    ages_s = {number: number % 5 or None for number in range(2, 1400)}
+    for number, age_s in ages_s.items():
+        host.network.set_neighbour(
+            1, node_ip(number), Neighbour(node_gid(number), age_s and trio.current_time() - age_s)
+        )
+    expected = {(str(node_ip(number)), gid_text(node_gid(number)), age_s) for number, age_s in ages_s.items()}
+
+    listed = json.loads((await acmctl(rig, "cache", "--json"))[1])
+    addresses = [each for each in listed if each["kind"] == "address"]
+    assert {(each["dest"], each["gid"], each["age_s"] and round(each["age_s"])) for each in addresses} == expected
+    names = {each["dest"]: each["name"] for each in listed if each["kind"] == "path"}
+    assert all(names[gid] == address for address, gid, _ in expected)
+
+    heading, *rows, _, total = (await acmctl(rig, "cache", "--kind", "address"))[1].splitlines()
+    assert total == "1398 address(es), 0 path(s)"
+    assert {(row.split()[0], row[heading.index("GID") :].split()[0], row[heading.index("CONF") :]) for row in rows} == {
+        (address, gid, f"neighbour, {age_s}.0 s" if age_s else "-") for address, gid, age_s in expected
+    }
+
+
+def test_long_table_escapes_control_characters_and_stays_aligned(capsys):
+    show(GroupedTable(["A", "B", "C"], [[["a"] * 1000, "\x1b", "c"], [["\n", "a"], "b", ["c", "\a"]]]))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines == ["A   B     C", *[r"a   \x1b  c"] * 1000, r"\n  b     c", r"a   b     \x07"]
 
 
 @given(st.lists(st.sampled_from([0, 0, 0, 1, 0x10, 0xFE80]), min_size=8, max_size=8))

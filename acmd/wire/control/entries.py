@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from struct import Struct
 from typing import Literal, TypeAlias
@@ -116,22 +115,48 @@ class PathEntry:
 
 CacheEntry: TypeAlias = AddressEntry | PathEntry
 
-PEER_ROW = Struct(">8sHQd")
+PEER_ROW = Struct(">QHQd")
+
+
+@dataclass(frozen=True)
+class AlikeAddresses:
+    """Addresses of one port, partition and origin. Each column has a value for each of them, the first included."""
+
+    kind: Literal["alike addresses"]
+    first: AddressEntry
+    dests: tuple[str, ...]
+    gids: tuple[str, ...]
+    ages_s: tuple[float | None, ...]
+
+    @classmethod
+    def of(cls, entry: AddressEntry) -> AlikeAddresses:
+        return cls("alike addresses", entry, (entry.dest,), (entry.gid,), (entry.age_s,))
+
+    def __len__(self) -> int:
+        return len(self.dests)
+
+    def entries(self) -> list[AddressEntry]:
+        rows = zip(self.dests, self.gids, self.ages_s, strict=True)
+        return [replace(self.first, dest=dest, gid=gid, age_s=age_s) for dest, gid, age_s in rows]
 
 
 @dataclass(frozen=True)
 class AlikePaths:
     """Paths of one table that differ from the first only in the peer's GUID and LID, and in their uses and age."""
 
-    kind: Literal["alike"]
+    kind: Literal["alike paths"]
     first: PathEntry
     rows: str  # those four values for each path, the first included, as PEER_ROWs in hexadecimal
 
     def __len__(self) -> int:
         return len(self.rows) // 2 // PEER_ROW.size
 
-    def peers(self) -> Iterator[tuple[bytes, int, int, float]]:
-        return PEER_ROW.iter_unpack(bytes.fromhex(self.rows))
+    def columns(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[float, ...]]:
+        guids, lids, uses, ages_s = zip(*PEER_ROW.iter_unpack(bytes.fromhex(self.rows)), strict=True)
+        return guids, lids, uses, ages_s
+
+
+CacheItem: TypeAlias = CacheEntry | AlikeAddresses | AlikePaths
 
 
 @dataclass(frozen=True)
@@ -188,17 +213,25 @@ class PeerName:
     is_switch: bool = False  # known only if the name is the SA's node description
 
 
+@dataclass(frozen=True)
+class KnownNames:
+    """Some ports' GIDs, and their names in the same order."""
+
+    gids: tuple[str, ...]
+    names: tuple[str, ...]
+
+
 MOST_DESCRIPTIONS = 64  # that one GetNames may ask of the SA
 
 
 @dataclass(frozen=True)
-class GetNames(Command[tuple[PeerName, ...], None]):
+class GetNames(Command[tuple[PeerName, ...], KnownNames]):
     """The result leaves out the ports for which no name was found."""
 
     name = "names"
     gids: tuple[str, ...]
     ask_sa: bool = False
-    all_known: bool = False  # instead of those of `gids`, every name that needs no query
+    all_known: bool = False  # Instead of those of `gids`, every name that needs no query comes as items.
 
 
 @dataclass(frozen=True)
@@ -213,14 +246,14 @@ class Resolve(Command[LookupReport, None]):
 
 
 @dataclass(frozen=True)
-class ListCache(Command[Listed, CacheEntry | AlikePaths]):
+class ListCache(Command[Listed, CacheItem]):
     name = "cache"
     dest: Destinations = None
     kind: Literal["address", "path"] | None = None
     device: str | None = None  # or a port, or an interface
     pkey: int | None = None
     origin: Origin | None = None
-    compact: bool = False  # Tables come as `AlikePaths`.
+    grouped: bool = False  # Addresses come as `AlikeAddresses`, and tables as `AlikePaths`.
 
 
 class ListSlow(Command[Compared, SlowPeer]):

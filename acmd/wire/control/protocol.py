@@ -73,10 +73,7 @@ def _reader(kind: Any) -> _Reader:
     if container is Literal:
         return lambda value, name: value if value in inner else _wrong(value, name)
     if container is tuple:
-        read = _reader(inner[0])
-        return lambda value, name: (
-            tuple(read(each, name) for each in value) if type(value) is list else _wrong(value, name)
-        )
+        return partial(_tuple, _reader(inner[0]), _plain_types(inner[0]))
     if issubclass(kind, Enum):
         members = {member.value: member for member in kind}
         return lambda value, name: members[value] if type(value) is str and value in members else _wrong(value, name)
@@ -86,6 +83,21 @@ def _reader(kind: Any) -> _Reader:
         return partial(_record, kind, readers, required)
     types = (float, int) if kind is float else (kind,)
     return lambda value, name: value if type(value) in types else _wrong(value, name)
+
+
+def _plain_types(kind: Any) -> set[type]:
+    """Those of a type's alternatives that JSON has too, so that their values need no conversion."""
+    alternatives = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return {str, int, float, NoneType}.intersection(alternatives)
+
+
+def _tuple(read: _Reader, plain_types: set[type], value: object, name: str) -> tuple[Any, ...]:
+    """A list whose values are all of `plain_types` is checked at one go, since it may be long."""
+    if type(value) is not list:
+        _wrong(value, name)
+    if plain_types.issuperset(map(type, value)):
+        return tuple(value)
+    return tuple(read(each, name) for each in value)
 
 
 def _first_that_fits(readers: list[_Reader], may_be_none: bool, value: object, name: str) -> Any:
