@@ -2,6 +2,7 @@
 
 Eight rails on a large subnet hold 160,000 paths, and a report of each would take many seconds. So entries are selected
 before any is described, and a table is described once for each class of paths, with a few numbers for each peer.
+Addresses are grouped too, since a hosts file or the kernel may have several for each peer.
 """
 
 from __future__ import annotations
@@ -111,9 +112,9 @@ def _addresses(owned: Iterable[_Owned], selection: Selection, *, grouped: bool) 
             if rows and selection.fits(pkey, origin):
                 now = trio.current_time()
                 dests = tuple(str(address) for address, _, _ in rows)
-                gids = tuple(gid_text(gid) for _, gid, _ in rows)
+                gids = tuple(gid.hex() for _, gid, _ in rows)
                 ages_s = tuple(None if at is None else now - at for _, _, at in rows)
-                first = AddressEntry("address", device, number, pkey, dests[0], gids[0], origin, ages_s[0])
+                first = AddressEntry("address", device, number, pkey, dests[0], gid_text(rows[0][1]), origin, ages_s[0])
                 alike = AlikeAddresses("alike addresses", first, dests, gids, ages_s)
                 items += [alike] if grouped else alike.entries()
         yield items

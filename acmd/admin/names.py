@@ -7,9 +7,8 @@ The SA is asked only on request, and a slow or silent SA costs only the names.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
 
 import trio
 
@@ -64,27 +63,29 @@ class Names:
         """Every name that this node has, at the cost of one search. That is for a listing of the whole subnet."""
         found = await self._addresses_of(None)
         return (
-            KnownNames(tuple(map(gid_text, gids)), tuple(str(found[gid]) for gid in gids))
+            KnownNames(tuple(gid.hex() for gid in gids), tuple(str(found[gid]) for gid in gids))
             for gids in batches(found, _NAMES_PER_TURN)
         )
 
     async def _addresses_of(self, wanted: set[Gid] | None) -> dict[Gid, Address]:
         """For each port, its first name or else its first IP address. A link-local address only repeats the GID."""
         found: dict[Gid, Address] = {}
-        listed = ((address, gid) for _, address, gid in self._node.settings.hosts.entries())
-        for batch in batches(chain(listed, self._of_endpoints()), _ADDRESSES_PER_TURN):
-            for address, gid in batch:
-                is_wanted = (wanted is None or gid in wanted) and not address.is_link_local
-                if is_wanted and (gid not in found or (found[gid].is_ip and not address.is_ip)):
-                    found[gid] = address
-            await trio.lowlevel.checkpoint()
+        for source in self._sources():
+            for batch in batches(source, _ADDRESSES_PER_TURN):
+                for address, gid in batch:
+                    is_wanted = (wanted is None or gid in wanted) and not address.is_link_local
+                    if is_wanted and (gid not in found or (found[gid].is_ip and not address.is_ip)):
+                        found[gid] = address
+                await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()  # To find that an interface has no neighbours takes a search of them all.
         return found
 
-    def _of_endpoints(self) -> Iterator[tuple[Address, Gid]]:
+    def _sources(self) -> Iterator[Iterable[tuple[Address, Gid]]]:
+        yield ((address, gid) for _, address, gid in self._node.settings.hosts.entries())
         for port in self._node.directory.active:
             for endpoint in list(port.endpoints.values()):
-                yield from [(address, own.gid) for address, own in endpoint.own.addresses.items()]
-                yield from ((address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes))
+                yield [(address, own.gid) for address, own in endpoint.own.addresses.items()]
+                yield ((address, owner.gid) for address, owner in endpoint.finder.entries(endpoint.own.ifindexes))
 
     async def _describe(self, gids: list[Gid], asker: Process) -> None:
         with trio.move_on_after(SA_WAIT_S) as wait:

@@ -8,17 +8,17 @@ while the daemon prepares the next. Only the peers' names are added at the end, 
 from __future__ import annotations
 
 import gc
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache as memoised
 from itertools import chain
+from operator import add
 from typing import NamedTuple
 
 from acmd.ctl import units
 from acmd.ctl.connection import Batches, Daemon, refuse_misspelt
-from acmd.ctl.names import Names, with_name
+from acmd.ctl.names import Names, gid_from_hex, with_name
 from acmd.ctl.output import Block, GroupedTable, RowGroup, show
 from acmd.wire.control.entries import (
     AddressEntry,
@@ -30,12 +30,13 @@ from acmd.wire.control.entries import (
     PathEntry,
 )
 from acmd.wire.control.protocol import as_json
-from acmd.wire.ib import PREFIX, gid_text, parse_gid
 from acmd.wire.question import EPHEMERAL_PORTS, Origin
 
-# Where a PathRecord in hexadecimal has the peer's GUID and LID.
+# Where a PathRecord in hexadecimal has the peer's subnet prefix, GUID and LID.
+_PREFIX_DIGITS = slice(16, 32)
 _GUID_DIGITS = slice(32, 48)
 _LID_DIGITS = slice(80, 84)
+_BETWEEN_LINES = ",\n"  # of JSON
 _ADDRESS_HEADINGS = ["ADDRESS", "PORT", "PKEY", "GID", "ORIGIN", "CONFIRMED"]
 _PATH_HEADINGS = ["PATH TO", "PORT", "PKEY", "LID", "SL", "MTU", "RATE", "ORIGIN", "USES", "CONFIRMED"]
 
@@ -45,8 +46,8 @@ _lid_digits: Callable[[int], str] = memoised("{:04x}".format)
 
 
 @memoised
-def _gid_text_under(prefix: bytes) -> Callable[[int], str]:
-    return memoised(lambda guid: gid_text(prefix + guid.to_bytes(8, "big")))
+def _gid_text_under(prefix: str) -> Callable[[int], str]:
+    return memoised(lambda guid: gid_from_hex(prefix + _guid_digits(guid)))
 
 
 class _Paths(NamedTuple):
@@ -66,7 +67,7 @@ class _Paths(NamedTuple):
             guid = int(item.path.record[_GUID_DIGITS], 16)
             return cls(item, [item.path.dgid], [guid], [item.path.dlid], [item.uses], [item.age_s], is_single=True)
         guids, lids, uses, ages_s = item.columns()
-        gids = list(map(_gid_text_under(parse_gid(item.first.path.dgid)[PREFIX]), guids))
+        gids = list(map(_gid_text_under(item.first.path.record[_PREFIX_DIGITS]), guids))
         return cls(item.first, gids, guids, lids, uses, ages_s)
 
 
@@ -110,7 +111,8 @@ class _Tables:
         _, port, pkey = _texts(*where(alike.first))
         origin = alike.first.origin
         confirmed = _confirmed(origin, alike.ages_s)
-        self._addresses.append([list(alike.dests), port, pkey, list(alike.gids), origin.value, confirmed])
+        gids = list(map(gid_from_hex, alike.gids))
+        self._addresses.append([list(alike.dests), port, pkey, gids, origin.value, confirmed])
 
     def add_paths(self, paths: _Paths) -> None:
         first = paths.first
@@ -152,55 +154,62 @@ def _addresses_json(alike: AlikeAddresses) -> list[str]:
     place = _members(alike.first, without=("dest", "gid", "origin", "age_s"))
     origin = as_json(alike.first.origin)
     return [
-        f'{{{place}, "dest": {as_json(dest)}, "gid": "{gid}", "origin": {origin}, '
+        f'{{{place}, "dest": {as_json(dest)}, "gid": "{gid_from_hex(gid)}", "origin": {origin}, '
         f'"age_s": {"null" if age_s is None else age_s}}}'
         for dest, gid, age_s in zip(alike.dests, alike.gids, alike.ages_s, strict=True)
     ]
 
 
-def _paths_json(paths: _Paths, name_json: Callable[[str], str]) -> list[str]:
-    """The values that differ are put before those that the group has in common."""
-    of_entry = _members(paths.first, without=("dest", "age_s", "uses", "path"))
-    of_path = _members(paths.first.path, without=("dgid", "dlid", "record"))
+def _middles_json(paths: _Paths) -> list[str]:
+    """For each path, the part of its line from after the peer's name to the last value that differs in a group."""
     record = paths.first.path.record
     before = record[: _GUID_DIGITS.start]
     between = record[_GUID_DIGITS.stop : _LID_DIGITS.start]
-    rest = f'{record[_LID_DIGITS.stop :]}", {of_path}}}, {of_entry}}}'
-    age_json = memoised("{:.6f}".format)
+    ages = {age_s: f"{age_s:.6f}" for age_s in set(paths.ages_s)}
     rows = zip(paths.gids, paths.guids, paths.lids, paths.uses, paths.ages_s, strict=True)
     return [
-        f'{{"dest": "{gid}", "name": {name_json(gid)}, "age_s": {age_json(age_s)}, "uses": {_decimal(uses)}, '
-        f'"path": {{"dgid": "{gid}", "dlid": {_decimal(lid)}, '
-        f'"record": "{before}{_guid_digits(guid)}{between}{_lid_digits(lid)}{rest}'
+        f'"age_s": {ages[age_s]}, "uses": {uses}, "path": {{"dgid": "{gid}", "dlid": {lid}, '
+        f'"record": "{before}{_guid_digits(guid)}{between}{_lid_digits(lid)}'
         for gid, guid, lid, uses, age_s in rows
     ]
+
+
+def _end_json(first: PathEntry) -> str:
+    """The rest of the line, which is the same for all paths of a group."""
+    of_path = _members(first.path, without=("dgid", "dlid", "record"))
+    of_entry = _members(first, without=("dest", "age_s", "uses", "path"))
+    return f'{first.path.record[_LID_DIGITS.stop :]}", {of_path}}}, {of_entry}}}'
 
 
 class _Json:
     """The listing for scripts: an array with an entry on each line, and the addresses first."""
 
     def __init__(self) -> None:
-        self._addresses: list[list[str]] = []
+        self._addresses: list[str] = []
+        self._middles: list[list[str]] = []
 
     def add_addresses(self, alike: AlikeAddresses) -> None:
-        self._addresses.append(_addresses_json(alike))
+        self._addresses.append(_BETWEEN_LINES.join(_addresses_json(alike)))
 
     def add_paths(self, paths: _Paths) -> None:
-        """Nothing can be prepared, since each line begins with a name."""
+        self._middles.append([] if paths.is_single else _middles_json(paths))
 
     def show(self, all_paths: list[_Paths], names: Names) -> None:
-        name_json = memoised(lambda gid: as_json(name) if (name := names.of(gid)) else "null")
-        of_paths = (
-            [as_json({**vars(paths.first), "name": names.of(paths.gids[0])})]
-            if paths.is_single
-            else _paths_json(paths, name_json)
-            for paths in all_paths
-        )
+        @memoised
+        def start(gid: str) -> str:
+            name = names.of(gid)
+            return f'{{"dest": "{gid}", "name": {as_json(name) if name else "null"}, '
+
+        def lines(paths: _Paths, middles: list[str]) -> str:
+            if paths.is_single:
+                return as_json({**vars(paths.first), "name": names.of(paths.gids[0])})
+            end = _end_json(paths.first)
+            return (end + _BETWEEN_LINES).join(map(add, map(start, paths.gids), middles)) + end
+
         separator = "[\n"
-        for lines in chain(self._addresses, of_paths):
-            sys.stdout.write(separator)
-            sys.stdout.write(",\n".join(lines))
-            separator = ",\n"
+        for text in chain(self._addresses, map(lines, all_paths, self._middles)):
+            print(separator, text, sep="", end="")
+            separator = _BETWEEN_LINES
         print("\n]" if self._addresses or all_paths else "[]")
 
 
@@ -232,7 +241,7 @@ def _list(daemon: Daemon, arguments: Namespace) -> None:
     all_paths: list[_Paths] = []
     is_empty = True
 
-    def add(item: CacheItem) -> None:
+    def take(item: CacheItem) -> None:
         nonlocal is_empty
         is_empty = False
         if isinstance(item, AddressEntry | AlikeAddresses):
@@ -241,7 +250,7 @@ def _list(daemon: Daemon, arguments: Namespace) -> None:
             all_paths.append(_Paths.of(item))
             listing.add_paths(all_paths[-1])
 
-    unknown = _receive(daemon, arguments, add)
+    unknown = _receive(daemon, arguments, take)
     if not (is_empty and unknown):
         gids = chain.from_iterable(paths.gids for paths in all_paths)
         listing.show(all_paths, Names.for_output(daemon, gids, as_json=arguments.json))

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache as memoised
 
 from acmd.ctl.connection import Daemon
 from acmd.wire.control.entries import MOST_DESCRIPTIONS, GetNames, KnownNames
 from acmd.wire.control.protocol import ControlError
+from acmd.wire.ib import gid_text
 
 _GIDS_PER_REQUEST = 256  # well within the longest request
+
+
+@memoised
+def gid_from_hex(digits: str) -> str:
+    """A GID in its usual form. A listing has each peer's several times: with its addresses, paths and name."""
+    return gid_text(bytes.fromhex(digits))
 
 
 class Names:
@@ -35,7 +43,7 @@ class Names:
         self._switches.update(peer.gid for peer in peers if peer.is_switch)
 
     def _note(self, known: KnownNames) -> None:
-        self._names.update(zip(known.gids, known.names, strict=True))
+        self._names.update(zip(map(gid_from_hex, known.gids), known.names, strict=True))
 
     @classmethod
     def for_output(cls, daemon: Daemon, gids: Iterable[str | None], *, as_json: bool) -> Names:

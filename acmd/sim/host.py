@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -161,8 +161,8 @@ class SimNetwork:
     def neighbour(self, ifindex: int, address: Address) -> Neighbour | None:
         return self._neighbours.get((ifindex, address))
 
-    def neighbours(self, ifindex: int) -> list[tuple[Address, Neighbour]]:
-        return [(address, found) for (index, address), found in self._neighbours.items() if index == ifindex]
+    def neighbours(self, ifindex: int) -> Iterator[tuple[Address, Neighbour]]:
+        return ((address, found) for (index, address), found in self._neighbours.copy().items() if index == ifindex)
 
     async def neighbour_table(self, kind: int) -> NeighbourTable | None:
         if kind != IPV4:

@@ -7,6 +7,7 @@ from struct import Struct
 from typing import Literal, TypeAlias
 
 from acmd.wire.control.protocol import Command, Destinations
+from acmd.wire.ib import gid_text, parse_gid
 from acmd.wire.question import Origin, Step
 from acmd.wire.text import Trouble
 
@@ -125,19 +126,21 @@ class AlikeAddresses:
     kind: Literal["alike addresses"]
     first: AddressEntry
     dests: tuple[str, ...]
-    gids: tuple[str, ...]
+    gids: tuple[str, ...]  # in hexadecimal, which costs the daemon far less than their usual form
     ages_s: tuple[float | None, ...]
 
     @classmethod
     def of(cls, entry: AddressEntry) -> AlikeAddresses:
-        return cls("alike addresses", entry, (entry.dest,), (entry.gid,), (entry.age_s,))
+        return cls("alike addresses", entry, (entry.dest,), (parse_gid(entry.gid).hex(),), (entry.age_s,))
 
     def __len__(self) -> int:
         return len(self.dests)
 
     def entries(self) -> list[AddressEntry]:
         rows = zip(self.dests, self.gids, self.ages_s, strict=True)
-        return [replace(self.first, dest=dest, gid=gid, age_s=age_s) for dest, gid, age_s in rows]
+        return [
+            replace(self.first, dest=dest, gid=gid_text(bytes.fromhex(gid)), age_s=age_s) for dest, gid, age_s in rows
+        ]
 
 
 @dataclass(frozen=True)
@@ -215,7 +218,7 @@ class PeerName:
 
 @dataclass(frozen=True)
 class KnownNames:
-    """Some ports' GIDs, and their names in the same order."""
+    """Some ports' GIDs in hexadecimal, and their names in the same order."""
 
     gids: tuple[str, ...]
     names: tuple[str, ...]
