@@ -15,7 +15,7 @@ from acmd.admin.control import Call, Handler
 from acmd.admin.doctor import Doctor
 from acmd.admin.explain import Tracer
 from acmd.admin.history import as_seen_by
-from acmd.admin.listing import Peers, Selection, guid_of, listing
+from acmd.admin.listing import Peers, Selection, listing
 from acmd.admin.metrics import render_metrics
 from acmd.admin.names import Names
 from acmd.admin.rates import slow_peers
@@ -75,7 +75,7 @@ from acmd.wire.control.entries import (
 from acmd.wire.control.history import GetHistory, HistoryEntry, HistoryExtent, PastEvent
 from acmd.wire.control.protocol import ControlError, Refusal
 from acmd.wire.control.status import GetMetrics, GetStatus, Probe, Probed, StatusReport
-from acmd.wire.ib import parse_gid
+from acmd.wire.ib import guid_of, parse_gid
 from acmd.wire.question import TCP_SERVICES, Qos
 
 PROBE_TIMEOUT_S = 1.5  # `acmctl check` must end within 3 s

@@ -25,7 +25,7 @@ from acmd.paths.keys import CachedPath, PathKey, TableKey
 from acmd.paths.table import PATHS_AT_A_TIME, Entry, Table
 from acmd.wire.address import Address
 from acmd.wire.control.entries import PEER_ROW, AddressEntry, AlikeAddresses, AlikePaths, CacheItem, PathEntry
-from acmd.wire.ib import GUID, LINK_LOCAL_PREFIX, Gid, gid_text, partition
+from acmd.wire.ib import LINK_LOCAL_PREFIX, Gid, gid_text, guid_of, partition
 from acmd.wire.path import DGID, dlid_of, pkey_of
 from acmd.wire.question import Origin
 
@@ -33,10 +33,6 @@ _ADDRESSES_PER_TURN = 256
 
 _Source: TypeAlias = tuple[str | None, int | None, int | None, Origin]  # A device, a port, a P_Key and an origin.
 _Owned: TypeAlias = tuple[_Source, Address, Gid, float | None]  # The last is when the address was confirmed.
-
-
-def guid_of(gid: Gid) -> int:
-    return int.from_bytes(gid[GUID], "big")
 
 
 @dataclass(frozen=True)

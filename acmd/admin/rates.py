@@ -15,12 +15,11 @@ from statistics import median_high
 import trio
 
 from acmd.admin.caches import ENTRIES_PER_TURN, age_s, path_entry
-from acmd.admin.listing import guid_of
 from acmd.base.containers import batches
 from acmd.node.active import ActivePort
 from acmd.paths.keys import PathKey, TableKey
 from acmd.wire.control.entries import Compared, SlowPeer
-from acmd.wire.ib import CODE_BITS, PREFIX, RATE_GBPS
+from acmd.wire.ib import CODE_BITS, PREFIX, RATE_GBPS, guid_of
 from acmd.wire.path import DGID, RATE, pkey_of
 
 _PEERS_PER_TURN = 4096  # This is about two milliseconds' work, after which clients are served.

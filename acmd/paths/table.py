@@ -22,7 +22,7 @@ from struct import Struct
 from typing import TypeAlias
 
 from acmd.paths.keys import CachedPath, PathKey
-from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid, partition
+from acmd.wire.ib import GUID, NO_GID, UNICAST_LIDS, Gid, guid_of, partition
 from acmd.wire.path import DGID, DLID, HOP_LIMIT, LIFETIME, MTU, RECORD, dlid_of, for_service, pkey_of, sl_of
 from acmd.wire.question import Origin
 
@@ -53,10 +53,6 @@ def _class_of(path: bytes) -> _Class:
 def _path_in(path_class: _Class, guid: int = 0, lid: int = 0) -> bytes:
     before_guid, between, after_lid = path_class
     return _PIECES.pack(before_guid, guid, between, lid, after_lid)
-
-
-def _guid_of(gid: Gid) -> int:
-    return int.from_bytes(gid[GUID], "big")
 
 
 class Table:
@@ -130,7 +126,7 @@ class Table:
         return [_path_in(path_class) for path_class in self._classes]
 
     def lists(self, gid: Gid) -> bool:
-        return _guid_of(gid) in self._peers
+        return guid_of(gid) in self._peers
 
     def _guid_with(self, lid: int) -> int:
         return self._guid_at[lid] if lid < len(self._guid_at) else 0
@@ -140,7 +136,7 @@ class Table:
 
         Nor does it answer for a LID that alias GUIDs share, since only the SA knows which is the port's own.
         """
-        guid = _guid_of(key.dgid) if key.dgid != NO_GID else self._guid_with(key.dlid)
+        guid = guid_of(key.dgid) if key.dgid != NO_GID else self._guid_with(key.dlid)
         place = self._peers.get(guid)
         if place is None or (template := self._templates[place >> _LID_BITS]) is None:
             return None
@@ -155,7 +151,7 @@ class Table:
 
     def compare(self, answer: bytes) -> Comparison:
         """Compare the SA's answer with the class of its peer, and make it that class's template if it has none."""
-        place = self._peers.get(_guid_of(answer[DGID]))
+        place = self._peers.get(guid_of(answer[DGID]))
         if not self.is_inferred or place is None or place & _LID_MASK != dlid_of(answer):
             return Comparison.NOTHING_NEW
         number = place >> _LID_BITS
@@ -174,7 +170,7 @@ class Table:
         self._peers.clear()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
-        guids = [_guid_of(gid) for gid in gids] + [self._guid_with(lid) for lid in lids]
+        guids = [guid_of(gid) for gid in gids] + [self._guid_with(lid) for lid in lids]
         if _SEVERAL_GUIDS in guids:
             guids += [guid for guid, place in self._peers.items() if place & _LID_MASK in lids]
         for guid in guids:

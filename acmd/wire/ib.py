@@ -36,6 +36,10 @@ def partition(pkey: int) -> int:
     return pkey & ~FULL_MEMBER
 
 
+def guid_of(gid: Gid) -> int:
+    return int.from_bytes(gid[GUID], "big")
+
+
 def names_port(asked: Gid, gid: Gid) -> bool:
     """Whether `asked` stands for `gid`. Within its subnet, a port's GUID under fe80:: does so under any prefix."""
     return asked == gid or asked == LINK_LOCAL_PREFIX + gid[GUID]

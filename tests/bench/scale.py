@@ -12,6 +12,13 @@ from tests.lab.waiting import timed
 
 SIZES = (700, 7000)
 DAEMONS = 16
+TOGETHER = (
+    "Until the last node has finished (s)",
+    "SA requests",
+    "OpenSM's CPU time (s)",
+    "Echoes",
+    "Each daemon's CPU time (s)",
+)
 
 
 def growth() -> Table:
@@ -26,19 +33,23 @@ def growth() -> Table:
     return table
 
 
-def launch_together(fabric: Fabric, command: tuple) -> tuple[float, float, float]:
-    """Seconds, SA requests and OpenSM's CPU seconds for one rank on each of many nodes."""
+def launch_together(fabric: Fabric, command: tuple) -> tuple[float, ...]:
+    """The figures of TOGETHER, for one rank on each of many nodes."""
     with ExitStack() as stack:
         nodes = [stack.enter_context(Contender(fabric.host(n + 1), command, DAEMONS + 1)) for n in range(DAEMONS)]
 
-        def spent() -> tuple[int, float]:
-            return sum(node.sa_requests() for node in nodes), cpu_seconds(fabric.opensm.pid)
+        def spent() -> tuple[float, ...]:
+            return (
+                sum(node.sa_requests() for node in nodes),
+                cpu_seconds(fabric.opensm.pid),
+                sum(node.sa_requests("echo") for node in nodes),
+                sum(cpu_seconds(node.daemon.process.pid) for node in nodes) / DAEMONS,
+            )
 
         before = spent()
         with slow_sa(fabric), ThreadPoolExecutor(DAEMONS) as threads:
             _, seconds = timed(lambda: list(threads.map(lambda node: node.resolve_every_peer(1), nodes)))
-        requests, cpu_s = (now - then for now, then in zip(spent(), before, strict=True))
-        return seconds, requests, cpu_s
+        return seconds, *(now - then for now, then in zip(spent(), before, strict=True))
 
 
 def together() -> Table:
@@ -46,7 +57,6 @@ def together() -> Table:
     table = SideBySide()
     with Fabric(NODES) as fabric:
         stock, ours = (launch_together(fabric, command) for command in (IBACM, ACMD))
-    measures = ("Until the last node has finished (s)", "SA requests", "OpenSM's CPU time (s)")
-    for row in zip(measures, stock, ours, strict=True):
+    for row in zip(TOGETHER, stock, ours, strict=True):
         table.add_cost(*row)
     return table
