@@ -60,6 +60,9 @@ def stage_documents(share: Path, zsh_functions: str) -> None:
     install_tree(SOURCE / "conf", "**/*", share / "acmd")
     for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "docs/**/*.png"):
         install_tree(SOURCE, pattern, share / "doc/acmd")
+    # The manual links to source files and samples by their places in a checkout.
+    (share / "doc/acmd/acmd").symlink_to("../../../lib/acmd/acmd")
+    (share / "doc/acmd/conf").symlink_to("../../acmd")
     for page in PREBUILT.glob("man*/*"):
         target = share / f"man/{page.relative_to(PREBUILT)}.gz"
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from acmd import __version__
 from tests.packaging.packages import MANUAL, PROJECT, output_of
+from tests.unit.test_docs import PAGES, links
 
 EXPECTED = {
     "/usr/bin/acmctl",
@@ -21,6 +22,8 @@ EXPECTED = {
     "/usr/lib/systemd/system/acmd.socket",
     "/usr/share/bash-completion/completions/acmctl",
     "/usr/share/doc/acmd/CHANGELOG.md",
+    "/usr/share/doc/acmd/acmd",
+    "/usr/share/doc/acmd/conf",
     "/usr/share/man/man1/acmctl.1.gz",
     "/usr/share/man/man8/acmd.8.gz",
     *(f"/usr/share/acmd/{file.name}" for file in (PROJECT / "conf").iterdir()),
@@ -59,6 +62,14 @@ def test_the_rpms_files_and_dependencies(rpm, tmp_path):
         "(libibverbs or libibverbs1)",
         "(libibumad or libibumad3)",
     }
+
+
+def test_each_link_in_the_packaged_manual_leads_to_a_file_of_the_package(deb, tmp_path):
+    output_of("dpkg-deb", "--extract", deb, tmp_path)
+    pages = [tmp_path / "usr/share/doc/acmd" / page.relative_to(PROJECT) for page in PAGES]
+    targets = {file for page in pages for file, _ in links(page)}
+    assert {file for file in targets if not (file.exists() and file.is_relative_to(tmp_path))} == set()
+    assert {".md", ".png", ".py", ".yml"} <= {file.suffix for file in targets}
 
 
 def test_the_deb_can_be_installed_beside_ibacm(deb):
