@@ -125,7 +125,8 @@ class Options:
     )  # fmt: skip
     addr_timeout_s: float = _option(
         "addr_timeout", MINUTES, "1440", RESTARTS_PORTS,
-        "How long a peer's address is used before it is confirmed again. Any value is held between 5 s and 10 s.",
+        "How long a peer's address is used before it is confirmed again. It can only shorten the usual time, "
+        "and not below 5 s.",
     )  # fmt: skip
     route_prot: Literal["sa", "acm"] = _option(
         "route_prot", keyword("sa", "acm"), "sa", RESTARTS_PORTS,
@@ -134,7 +135,7 @@ class Options:
     )  # fmt: skip
     route_timeout_s: float = _option(
         "route_timeout", MINUTES, "-1", RESTARTS_PORTS,
-        "A path is dropped this long after the SA gave it, but not within 5 s. -1 means the usual 15 minutes, after "
+        "A path is dropped this long after the SA gave it, but not within 5 s. -1 means its usual lifetime, after "
         "which a path in use is asked of the SA again.",
     )  # fmt: skip
     loopback_prot: Literal["local", "none"] = _option(
@@ -173,8 +174,8 @@ class Options:
     )  # fmt: skip
     getaddrinfo_paths: bool = _option(
         "getaddrinfo_paths", SWITCH, "no", AT_RELOAD,
-        "Give rdma_getaddrinfo a path for an IPoIB address even if the program names no source. It then lists an "
-        "AF_IB result first, on which rsockets and libfabric fail.",
+        "Give rdma_getaddrinfo a path for an IPoIB address even if the program names no source. This breaks rsockets "
+        "and libfabric.",
     )  # fmt: skip
     share_tables: Literal["yes", "no", "always"] = _option(
         "share_tables", SWITCH_OR_ALWAYS, "yes", RESTARTS_PORTS,
@@ -188,7 +189,7 @@ class Options:
     )  # fmt: skip
     overhear_arp: bool = _option(
         "overhear_arp", SWITCH, "yes", AT_RELOAD,
-        "In a launch, add empty neighbour entries for 9 s, so that the kernel learns peers' IPv4 addresses from their "
+        "In a launch, briefly add empty neighbour entries, so that the kernel learns peers' IPv4 addresses from their "
         "own ARP requests and need not broadcast one for each. With no, every peer costs a broadcast.",
     )  # fmt: skip
     subscribe_traps: bool = _option(
