@@ -1,4 +1,4 @@
-"""On a simulated subnet: a miss and then a hit over TCP, and a job's launch. Usage: python -m tests.demo"""
+"""On a simulated subnet: a miss and a hit over TCP, and a launch's addresses and routes. Usage: python -m tests.demo"""
 
 import subprocess
 import sys
@@ -6,15 +6,18 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from acmd.client import Client
 from acmd.sim.model import PORTS_PER_SWITCH
 from tests.bench.model_daemons import on_virtual_clock, simulate
 from tests.bench.model_workload import Job, Workload
+from tests.unit.arp import ROUTE_S, broadcasts_in_a_launch
 
 NODES, PEER = 64, "198.18.0.7"
 LAUNCH = Workload(512, (Job(64, 128),), ipoib_peers=0, crowd=32)
+ARP_NODES = 200
 BIN = Path(sys.executable).parent
 
 
@@ -48,11 +51,23 @@ def show_miss_and_hit():
         subprocess.run([BIN / "acmctl", "--run-dir", run_dir, "explain", PEER], check=True)
 
 
-def show_launch():
+def show_addresses():
+    ranks = LAUNCH.jobs[0].ranks
+    print(f"\nA launch begins with addresses. Each of {ARP_NODES} simulated nodes needs those of all the others.")
+    print(f"It has {ranks} ranks, each of which takes {ROUTE_S} s for a peer's route before it turns to the next.\n")
+    print(f"{'':10}{'ARP broadcasts':>15}", flush=True)
+    for name, overhears in (("no daemon", False), ("acmd", True)):
+        broadcasts = on_virtual_clock(partial(broadcasts_in_a_launch, ARP_NODES, ranks, overhears=overhears))
+        print(f"{name:10}{broadcasts:15,}", flush=True)
+    print("\nWith acmd, a node's kernel learns most peers from the requests that they send to others.")
+
+
+def show_routes():
     (job,) = LAUNCH.jobs
     switches = job.nodes // PORTS_PER_SWITCH
-    print(f"\nA job starts on {job.nodes} simulated nodes on {switches} switches. Each has {job.ranks} ranks", end=" ")
-    print(f"and {job.peers} peers.\nThe SA is as busy as with {job.nodes * LAUNCH.crowd:,} nodes.", end=" ")
+    print(f"\nRoutes come next. A job runs on {job.nodes} simulated nodes on {switches} switches.", end=" ")
+    print(f"Each has {job.ranks} ranks and {job.peers} peers.")
+    print(f"The SA is as busy as with {job.nodes * LAUNCH.crowd:,} nodes.", end=" ")
     print("The times are the simulator's, and every answer is checked.\n")
     print(f"{'':10}{'Launch':>9}{'Queries':>9}{'Tables':>8}{'Time of the SA':>16}{'Failed routes':>15}", flush=True)
     for name, daemon_share in (("no daemon", 0), ("acmd", 1)):
@@ -64,7 +79,8 @@ def show_launch():
 
 def main():
     show_miss_and_hit()
-    show_launch()
+    show_addresses()
+    show_routes()
 
 
 if __name__ == "__main__":

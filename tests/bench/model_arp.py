@@ -30,9 +30,12 @@ from tests.unit.programs import IPOIB_TIMEOUT_S, ROUTE_TIMEOUT_S
 BROADCAST_S = 1e-6
 # The node's CPU time, after the guest's figures from `tests.bench.neighbours` and `tests.bench.kernel`. One processor
 # does all of it here, as it does there, although a real node's ranks and kernel have others.
-_ADDRESS_CPU_S = 66e-6  # for rdma_resolve_addr
-_ROUTE_CPU_S = 211e-6  # for a first question through the kernel and acmd
-_ACMD_CPU_S = {"event_cpu_s": 47e-6, "add_cpu_s": 30e-6, "sweep_cpu_s": 113e-6}  # for each neighbour entry
+_ADDRESS_CPU_S = 68e-6  # for rdma_resolve_addr
+_ACMD_CPU_S = {"event_cpu_s": 50e-6, "add_cpu_s": 40e-6, "sweep_cpu_s": 128e-6}  # for each neighbour entry
+# A route from a shared table also needs an echo. The first figure is the guest's without one, and is still more than a
+# real core takes with one (`tests.bench.jobs`). The second is the guest's with one.
+_ROUTE_CPU_S = 194e-6
+_SLOW_ROUTE_CPU_S = 480e-6
 
 
 class Daemon(IntEnum):
@@ -59,6 +62,7 @@ class Case(NamedTuple):
     seconds: float = math.inf
     horizon_s: float = 40.0  # A run that has not ended by then is given up.
     is_slow: bool = False
+    route_cpu_s: float = _ROUTE_CPU_S
 
 
 def _clients_of_servers(**settings):
@@ -71,6 +75,12 @@ CASES = (
     Case("2,048 nodes", whole_machine(2048), seconds=3, horizon_s=600),
     Case("10,000 nodes", whole_machine(10_000), seconds=15),
     Case("10,000 nodes; eight SA threads", whole_machine(10_000, threads=8), seconds=8, is_slow=True),
+    Case(
+        "10,000 nodes; echoes as slow as the guest's",
+        whole_machine(10_000),
+        is_slow=True,
+        route_cpu_s=_SLOW_ROUTE_CPU_S,
+    ),
     Case("2,048 nodes start over 3 s", whole_machine(2048, spread_s=3), horizon_s=600, is_slow=True),
     Case("10,000 nodes start over 3 s", whole_machine(10_000, spread_s=3), is_slow=True),
     Case("10,000 clients, 200 servers", _clients_of_servers(), is_slow=True),
@@ -104,8 +114,9 @@ def _supplies(work: Workload, daemon: Daemon) -> list[Supply]:
 
 
 @cache
-def launch(work: Workload, daemon: Daemon, limits: NeighbourTable, horizon_s: float) -> Outcome:
+def launch(case: Case, daemon: Daemon, limits: NeighbourTable) -> Outcome:
     """Only acmd is charged for its routes' CPU time, since the others' time is the SA's."""
+    work = case.work
     clients, *servers = work.jobs
     settings = {
         "clients": clients.nodes,
@@ -114,7 +125,7 @@ def launch(work: Workload, daemon: Daemon, limits: NeighbourTable, horizon_s: fl
         "ranks": clients.ranks,
         "daemon_kind": daemon.value,
         "seed": work.seed,
-        "horizon_s": horizon_s,
+        "horizon_s": case.horizon_s,
         "table_limit": limits.limit,
         "room": rule.room_in(limits),
         "launch_neighbours": rule.LAUNCH_NEIGHBOURS,
@@ -135,7 +146,7 @@ def launch(work: Workload, daemon: Daemon, limits: NeighbourTable, horizon_s: fl
         "timeout_s": ROUTE_TIMEOUT_S,
         "ipoib_timeout_s": IPOIB_TIMEOUT_S,
         "address_cpu_s": _ADDRESS_CPU_S,
-        "route_cpu_s": _ROUTE_CPU_S if daemon is Daemon.ACMD else 0,
+        "route_cpu_s": case.route_cpu_s if daemon is Daemon.ACMD else 0,
         **_ACMD_CPU_S,
     }
     nodes = "".join(
@@ -149,7 +160,7 @@ def launch(work: Workload, daemon: Daemon, limits: NeighbourTable, horizon_s: fl
 
 
 def missed_bounds(case: Case) -> list[str]:
-    ours = launch(case.work, Daemon.ACMD, RAISED, case.horizon_s)
+    ours = launch(case, Daemon.ACMD, RAISED)
     missed = {"time": ours.seconds > case.seconds, "timeouts": case.seconds < math.inf and ours.failures}
     return [bound for bound, is_missed in missed.items() if is_missed]
 
@@ -158,7 +169,7 @@ def _table_of(cases) -> Table:
     table = Table(("Launch", "Neighbour table", "No daemon", "ibacm", "acmd", "Bounds missed"))
     for case in cases:
         for name, limits in (("Linux's limits", LINUX), ("raised", RAISED)):
-            outcomes = [launch(case.work, daemon, limits, case.horizon_s) for daemon in Daemon]
+            outcomes = [launch(case, daemon, limits) for daemon in Daemon]
             missed = ", ".join(missed_bounds(case)) or "none" if limits is RAISED else ""
             table.rows.append((case.name, name, *map(str, outcomes), missed))
     return table

@@ -61,10 +61,12 @@ def on_terminal(*argv, columns=80):
     return shown.decode()
 
 
-def test_demo_shows_a_miss_and_then_a_hit(capfd):
+def test_demo_shows_a_miss_a_hit_and_fewer_broadcasts(capfd):
     demo.main()
     output = capfd.readouterr().out
     assert 0 < output.index("miss, SA queries: 1") < output.index("hit, SA queries: 0")
+    plain, ours = (int(each.replace(",", "")) for each in re.findall(r"(?m)^(?:no daemon|acmd) +([\d,]+)$", output))
+    assert plain >= demo.ARP_NODES * (demo.ARP_NODES - 1) / 2 > 4 * ours
 
 
 @pytest.mark.parametrize(

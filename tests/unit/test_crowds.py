@@ -21,7 +21,7 @@ from acmd.wire.sa import Attribute, Method, SaMad
 from acmd.wire.sa_records import MEMBER_RECORD, Group
 from tests.bench import model, model_arp
 from tests.bench.model_acmd import Acmd
-from tests.bench.model_arp import LINUX, RAISED, Daemon
+from tests.bench.model_arp import LINUX, RAISED, Case, Daemon
 from tests.bench.model_daemons import WORKLOADS, modelled, simulate
 from tests.bench.model_days import Day, day_of, days, draw
 from tests.bench.model_launch import Ibacm, NoDaemon, run
@@ -212,12 +212,12 @@ def test_whole_launch_keeps_its_bounds(name):
 def test_whole_launch_without_acmd_costs_what_arithmetic_says(daemon, queries_a_pair):
     """Of each pair of nodes, one broadcasts and both need a route. The reply needs a path too, which ibacm keeps."""
     pairs = math.comb(512, 2)
-    outcome = model_arp.launch(whole_machine(512), daemon, RAISED, 60)
+    outcome = model_arp.launch(Case("", whole_machine(512), horizon_s=60), daemon, RAISED)
     assert outcome.broadcasts == pytest.approx(pairs, rel=0.02)
     assert outcome.seconds == pytest.approx(pairs * queries_a_pair * QUERY_S, rel=0.1)
 
 
 def test_whole_launch_stalls_with_linuxs_limits():
     """A node can make only 1,024 entries in 5 s."""
-    outcome = model_arp.launch(whole_machine(1200), Daemon.ACMD, LINUX, 60)
+    outcome = model_arp.launch(Case("", whole_machine(1200), horizon_s=60), Daemon.ACMD, LINUX)
     assert outcome.timeouts and outcome.seconds > 5
