@@ -22,9 +22,7 @@ FAILED = 0x100
 DEFAULT_TIMEOUT_MS = 2000  # how long the kernel waits for a reply before it asks the SA itself
 LONGEST_TIMEOUT_MS = 200_000
 
-RESOLVE_HEADER = Format(
-    "device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un, in_every_lookup=True
-)
+RESOLVE_HEADER = Format("device" / Bytes(64), "port" / Int8un, "path_use" / Int8un, "padding" / Int16un)
 IP_RESOLVE_HEADER = Format("ifindex" / Int32un)
 PATH_DATA = Format("flags" / Int32un, "reserved" / Int32un, "path" / Bytes(64))
 
@@ -69,10 +67,17 @@ _PATH_ATTRIBUTES = AttributeReader(
 _IP_ATTRIBUTES = AttributeReader(IP_RESOLVE_HEADER.size, _IPV4, _IPV6, check=_checked)
 
 
+@lru_cache(maxsize=256)
+def _port_and_flags(before_padding: bytes) -> tuple[tuple[str, int], int | None]:
+    """A header names only a local port and a use, so a node has few different ones."""
+    header = RESOLVE_HEADER.parse(before_padding + bytes(_PADDING.stop - _PADDING.start))
+    device = header.device.partition(b"\0")[0].decode(errors="replace")
+    return (device, header.port), _FLAGS_BY_USE.get(header.path_use)
+
+
 def _decode_resolve(payload: bytes) -> PathWanted:
-    header = RESOLVE_HEADER.parse(payload)
+    port, flags = _port_and_flags(payload[: _PADDING.start])
     sgid, dgid, pkey, service_id, qos_class, traffic_class = _PATH_ATTRIBUTES.read(payload)
-    flags = _FLAGS_BY_USE.get(header["path_use"])
     if not (dgid and flags):
         raise Malformed("a path request has no destination, or an unknown use")
     qos = Qos(
@@ -80,7 +85,6 @@ def _decode_resolve(payload: bytes) -> PathWanted:
         int.from_bytes(qos_class, sys.byteorder) & 0xFFF if qos_class else None,
         traffic_class[0] if traffic_class else None,
     )
-    port = header["device"].partition(b"\0")[0].decode(errors="replace"), header["port"]
     question = Question(sgid=sgid or NO_GID, dgid=dgid, pkey=int.from_bytes(pkey, sys.byteorder), qos=qos, port=port)
     return PathWanted(question, flags)
 

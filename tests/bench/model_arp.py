@@ -34,8 +34,8 @@ _ADDRESS_CPU_S = 68e-6  # for rdma_resolve_addr
 _ACMD_CPU_S = {"event_cpu_s": 50e-6, "add_cpu_s": 40e-6, "sweep_cpu_s": 128e-6}  # for each neighbour entry
 # A route from a shared table also needs an echo. The first figure is the guest's without one, and is still more than a
 # real core takes with one (`tests.bench.jobs`). The second is the guest's with one.
-_ROUTE_CPU_S = 194e-6
-_SLOW_ROUTE_CPU_S = 480e-6
+_ROUTE_CPU_S = 165e-6
+_SLOW_ROUTE_CPU_S = 455e-6
 
 
 class Daemon(IntEnum):
