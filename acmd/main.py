@@ -201,8 +201,9 @@ async def run(
 ) -> None:
     with trio.open_signal_receiver(*SIGNALS) as signals:
         daemon = Daemon(make_host(), settings, resources)
-        async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery, trio.open_nursery() as collector:
             await nursery.start(daemon.run)
+            collector.start_soon(process.collect_garbage_when_quiet)
             on_ready()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             async for number in signals:
@@ -211,3 +212,4 @@ async def run(
                 daemon.reloads.request()
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a second signal must not cut the clean-up short
             daemon.stop()
+            collector.cancel_scope.cancel()

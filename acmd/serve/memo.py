@@ -5,8 +5,6 @@ looks the request's bytes up here. The memo is derived state only, and can be em
 right: any invalidation anywhere empties all of it, and each reply leaves it when its answer's `repeat_until` comes.
 
 A hit must not even read the clock or touch a counter. So replies leave in groups, and are counted in batches.
-Python's full garbage collections stop the daemon for as long as it takes to visit every object that can hold another,
-so a reply has as few of those as it can.
 """
 
 from __future__ import annotations

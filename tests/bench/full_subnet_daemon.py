@@ -11,6 +11,7 @@ import trio
 
 from acmd.config.settings import Files
 from acmd.daemon import Daemon, Resources
+from acmd.host.os.process import collect_garbage_when_quiet
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import SimPort
 from acmd.sim.sa import SimSa
@@ -59,6 +60,7 @@ async def serve(run_dir: Path, layout: str) -> None:
         resources = Resources(listeners, files.read_without_hosts, simulated=True)
         async with trio.open_nursery() as nursery:
             await nursery.start(Daemon(subnet.host(*OWN_NODES), settings, resources).run)
+            nursery.start_soon(collect_garbage_when_quiet)
             print(simulator_mib, flush=True)
 
 

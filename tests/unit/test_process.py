@@ -1,8 +1,11 @@
 """The daemon as a process: reloads, and what it tells systemd."""
 
+import gc
+import itertools
 import resource
 import socket
 import threading
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -10,6 +13,7 @@ import trio
 
 from acmd.config import hosts
 from acmd.config.settings import Files, Settings
+from acmd.host.os import process
 from acmd.host.os.systemd import Notifier
 from acmd.serve import reloads
 from acmd.serve.admission import user_budget
@@ -107,3 +111,27 @@ async def test_systemd_that_does_not_read_stalls_nobody_and_misses_nothing(short
                 await trio.lowlevel.wait_readable(systemd)
                 with suppress(BlockingIOError):
                     heard = systemd.recv(999)
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+@pytest.mark.parametrize(("cpu_s_each_second", "collected_at"), [(0, 61), (0.5, 120)], ids=["quiet", "busy"])
+async def test_old_garbage_waits_for_a_quiet_second_but_not_for_ever(
+    nursery, monkeypatch, cpu_s_each_second, collected_at, autojump_clock
+):
+    monkeypatch.setattr(process.time, "process_time", itertools.count(0, cpu_s_each_second).__next__)
+    nursery.start_soon(process.collect_garbage_when_quiet)
+    await trio.sleep(0.5)
+    cycle = Cycle()
+    gc.collect()
+    garbage = weakref.ref(cycle)
+    del cycle
+    # With so many new objects, Python would have made a full collection.
+    grown = [[] for _ in range(len(gc.get_objects()) + 200_000)]
+    await trio.sleep(collected_at - 1)
+    assert grown and garbage()
+    await trio.sleep(1)
+    assert garbage() is None

@@ -1,15 +1,24 @@
-"""The daemon as a process: ibacm's lock, detaching, and the descriptor limit."""
+"""The daemon as a process: ibacm's lock, detaching, the descriptor limit, and when garbage is collected."""
 
 from __future__ import annotations
 
 import fcntl
+import gc
 import os
 import resource
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import trio
+
 from acmd.host.os import logs
+
+_COLLECTION_GAP_S = 60.0
+_QUIET_S = 1.0  # The daemon is quiet if it has used less than _QUIET_CPU_S in this time.
+_QUIET_CPU_S = 0.01
+_NEVER = (1 << 31) - 1
 
 
 class CannotStart(Exception):
@@ -66,3 +75,30 @@ def detach() -> Callable[[], None]:
 def raise_descriptor_limit() -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+
+async def collect_garbage_when_quiet() -> None:
+    """Take the timing of full garbage collections over from Python, which still makes its small ones.
+
+    A full collection stops all clients, for 20 ms with large caches. Python would make them while the caches grow,
+    which is in a launch. Here one is made at most once a minute, and waits up to another minute for a quiet second.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        while True:
+            await trio.sleep(_COLLECTION_GAP_S)
+            if gc.get_count()[2] > old:  # This is Python's own test of whether one is due.
+                with trio.move_on_after(_COLLECTION_GAP_S):
+                    await _quiet()
+                gc.collect()
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+async def _quiet() -> None:
+    while True:
+        used_s = time.process_time()
+        await trio.sleep(_QUIET_S)
+        if time.process_time() - used_s < _QUIET_CPU_S:
+            return
