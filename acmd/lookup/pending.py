@@ -16,6 +16,7 @@ import trio
 
 from acmd.base.containers import Bounded
 from acmd.base.tasks import Latch, Lifetime
+from acmd.host.os.askers import KERNEL
 from acmd.lookup.context import LookupCounters
 from acmd.lookup.errors import PortChanged, ResolveError
 from acmd.lookup.terms import Terms
@@ -102,9 +103,10 @@ class PendingLookups(Generic[K, R]):
             cause = "too many lookups are under way"
             raise ResolveError(Status.ENODATA, self._step, cause, "see who asks with acmctl top")
         lookup = self.running[key] = PendingLookup()
-        self._by_user[terms.asker.uid] += 1
+        uid = KERNEL.uid if terms.is_kernel else terms.asker.uid
+        self._by_user[uid] += 1
         self._counters.pending += 1
-        self._lifetime.spawn(partial(self._run, key, work, lookup, terms.asker.uid))
+        self._lifetime.spawn(partial(self._run, key, work, lookup, uid))
         return lookup
 
     def miss(self, key: K, work: Callable[[], Awaitable[R]], terms: Terms) -> Wait:

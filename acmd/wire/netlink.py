@@ -125,7 +125,7 @@ class AttributeReader:
             places[self._check(kind, length - _ATTRIBUTE.size)] = slice(at + _ATTRIBUTE.size, at + length)
             codes += f"HH{_aligned(length) - _ATTRIBUTE.size}x"
             at += _aligned(length)
-        if at < len(message):
+        if at != len(message):
             raise Malformed("a netlink attribute overruns its message")
         heads = Struct(codes)
         return _Layout(heads, heads.unpack_from(message), itemgetter(*(places[kind] for kind in self._kinds)))

@@ -235,6 +235,17 @@ async def test_the_kernel_is_held_for_more_peers_than_one_user_may_ask_for(rig, 
     assert [(await kernel.reply(each)).dlid for each in sequences.values()] == list(map(rig.lid, sequences))
 
 
+async def test_lookups_through_the_kernel_leave_a_user_room_to_ask_directly(rig, kernel, monkeypatch, autojump_clock):
+    await kernel.ask(4)
+    monkeypatch.setattr(pending, "MAX_PENDING", 1)
+    rig.sa.latency_s = 0.1
+    user = Process(1, 1000)
+    rig.daemon.resolver.referrals.add(Inquiry(by_gid(5), Terms(user)))
+    kernel.send(5)
+    await trio.sleep(0.01)
+    assert (await rig.resolve(by_gid(6), asker=user)).dlid == rig.lid(6)
+
+
 @pytest.mark.parametrize("order_of_tasks", range(8))
 async def test_request_that_waits_for_an_echo_is_refused_when_its_adapter_goes(
     rig, kernel, order_of_tasks, autojump_clock

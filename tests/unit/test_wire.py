@@ -8,7 +8,7 @@ import struct
 
 import pytest
 from construct import Bytes, StreamError
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
@@ -112,20 +112,25 @@ def test_entries_are_built_as_c_lays_them_out():
 
 
 @given(st.binary(max_size=300), st.sampled_from([b"", b"\1\3\2\x81", b"\1\x2c\1\1\0\0\0\1"]))
+@example(bytes(66), b"")
 def test_decoders_raise_only_malformed(data, start):
-    def decode_kernel(data):
-        return [kernel.decode_kernel_request(netlink.Message(kind, 1, 0, data).encode()) for kind in (0x1002, 0x1000)]
+    def from_kernel(kind):
+        return lambda data: kernel.decode_kernel_request(netlink.Message(kind, 1, 0, data).encode())
 
-    for decode in (SaMad.decode, decode_peer_message, lambda data: list(netlink.messages(data)), decode_kernel):
+    others = SaMad.decode, decode_peer_message, lambda data: list(netlink.messages(data))
+    for decode in (from_kernel(kernel.RESOLVE), from_kernel(kernel.IP_RESOLVE), *others):
         with contextlib.suppress(Malformed):
             assert decode(start + data) is not None
 
 
 @given(st.binary(min_size=64, max_size=64))
 def test_a_path_request_asks_what_its_record_says(data):
-    record = PathRecord.decode(data)._replace(dlid=7)
-    request = acm.decode_request(acm.encode_message(acm.RESOLVE, acm.path_entry(0, record.encode())))
-    assert (request.question, request.fits_librdmacm) == (acm.question_of(record), record.paths == 0)
+    record = data[:40] + b"\0\7" + data[42:]
+    service, dgid, sgid, dlid, slid, tclass, count, pkey, qos_and_sl = struct.unpack(">Q16s16sHH4xBBHH10x", record)
+    qos = Qos(service or None, qos_and_sl >> 4 or None, tclass or None)
+    request = acm.decode_request(acm.encode_message(acm.RESOLVE, acm.path_entry(0, record)))
+    assert request.question == Question(None, None, sgid, dgid, slid, dlid, pkey, qos)
+    assert request.fits_librdmacm == (count & 0x7F == 0)
 
 
 def kernel_request(path_use, *attributes):

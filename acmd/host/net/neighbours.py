@@ -34,16 +34,10 @@ _CROWDED = 5 / 8  # above this, we take one of our own entries out for each that
 _FULL = 7 / 8  # above this we add none, which leaves the rest for the host's own traffic
 
 ENTRIES_PER_TURN = 64  # Clients are served between so many.
-_PAUSE_S = 0.001
 _RECOUNT_S = 0.1  # how often, at most, the kernel is asked how full the table is
 _MOST_REMEMBERED = 65536
 _REACHABLE = NeighbourState.REACHABLE
 _IN_USE = (_REACHABLE, NeighbourState.INCOMPLETE, NeighbourState.DELAY, NeighbourState.PROBE)
-
-
-async def between_batches() -> None:
-    """Let clients be served. A lookup with an echo takes several turns of trio's loop, so one turn is not enough."""
-    await trio.sleep(_PAUSE_S)
 
 
 def read_entries(kernel: Rtnetlink, keys: Iterable[Key], now: float = 0) -> list[NeighbourEntry]:
@@ -116,11 +110,11 @@ class NeighbourMirror:
             for entry in batch:
                 absent.discard((entry.ifindex, entry.ip))
                 self.apply(entry)
-            await between_batches()
+            await trio.lowlevel.checkpoint()
         for keys in batches(absent, ENTRIES_PER_TURN):
             for key in keys:
                 self.apply(NeighbourEntry(*key, None, None))
-            await between_batches()
+            await trio.lowlevel.checkpoint()
 
     def drop_overheard(self, keys: Iterable[Key]) -> None:
         """Stop using overheard entries that are about to be deleted, since the events for that may be read late."""

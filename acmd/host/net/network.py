@@ -24,7 +24,7 @@ import trio
 from acmd.base.containers import Bounded
 from acmd.host.interfaces import Interface, Link, Neighbour, NeighbourCallback
 from acmd.host.net import marked_entries
-from acmd.host.net.neighbours import ENTRIES_PER_TURN, Key, NeighbourMirror, between_batches, read_entries
+from acmd.host.net.neighbours import ENTRIES_PER_TURN, Key, NeighbourMirror, read_entries
 from acmd.host.net.rtnetlink import DATAGRAM_SIZE, Rtnetlink, RtnetlinkThread
 from acmd.host.os.sockets import force_receive_buffer
 from acmd.wire import rtnetlink
@@ -40,6 +40,9 @@ _ARPHRD_INFINIBAND = 32
 _PKEY_IN_BROADCAST = slice(8, 10)
 _DISCARD_PORT = 9
 _RESYNC_PAUSE_S = 0.1
+# A lookup that needs an echo takes several turns of trio's loop. Without this pause between the batches of a backlog,
+# it would wait for a batch in each of those turns.
+_BACKLOG_PAUSE_S = 0.001
 _PROMPT_S = 0.25  # an event that may have been queued for longer does not tell the neighbour's age
 _UNCONFIRMED_S = 10.0  # a neighbour of this age is confirmed before use, however much older it may be
 _SOLICITING_S = 5.0  # no lookup waits longer for the answer to its ARP or ND
@@ -234,7 +237,7 @@ class KernelNetwork:
         for entry in await self._with_true_ages(entries, now) if reads_again else entries:
             self._neighbours.apply(self._take_in(entry))
         if is_backlog:
-            await between_batches()
+            await trio.sleep(_BACKLOG_PAUSE_S)
 
     def _take_in(self, entry: NeighbourEntry) -> NeighbourEntry:
         """Keep count of the permanent entries, and return the entry as the mirror is to have it."""
