@@ -17,6 +17,7 @@ REFUSED = "rdma_connect: Connection refused"
 RDMA_CLIENT_BYTES = 16
 RDMA_PROGRAM_BYTES = 40
 CONNECTIONS = 100
+CMTIME_PORT = 7471
 
 
 @pytest.fixture
@@ -76,21 +77,34 @@ def test_rdma_client_and_server_exchange_their_messages(guest, subnet, running, 
 
 @pytest.mark.parametrize("via", VIA)
 def test_cmtime_makes_100_connections_for_at_most_two_sa_queries(guest, subnet, running, serve, plant, via):
-    def established() -> int:
-        return cm_messages_sent(guest, "rtu")
+    # The cmtime of rdma-core 56 differs from that of 44. It keeps in step with its server over TCP, makes one
+    # connection to warm up and then two rounds of them, and gives up at the first rejection.
+    in_rounds = "num_threads" in guest.run("cmtime -h", check=False)
 
-    serve(PEER, f"cmtime -b {PEER.ipv4}")
-    # cmtime spins while it waits, and ends with status 0 whatever happened.
-    client = f"chrt --idle 0 cmtime -s {PEER.ipv4} -c"
-    before = established()
+    def cmtime(connections: int) -> tuple[str, int]:
+        """What the client prints, which ends with its status, and how many connections it established."""
+        # cmtime spins while it waits, so it gets only the time that nothing else wants.
+        command = f"chrt --idle 0 cmtime -c {connections} -p {CMTIME_PORT}"
+        server = serve(PEER, f"{command} -b {PEER.ipv4}", CMTIME_PORT if in_rounds else 0)
+        before = cm_messages_sent(guest, "rtu")
+        output = guest.run("set +e; " + VIA[via](f"{command} -s {PEER.ipv4}") + "; echo status $?")
+        guest.run(f"kill {server.pid}")
+        server.rest()
+        return output, cm_messages_sent(guest, "rtu") - before
+
+    # IPoIB gets its paths from acmd too, and keeps them. It needs the true one, or TCP would never reach the server.
+    guest.run(f"busybox ping -c 1 {PEER.ipv4}")
 
     plant({PEER: OTHER_PEER})
-    assert guest.run(VIA[via](f"{client} 3")).count("RDMA_CM_EVENT_REJECTED") == 3
-    assert established() == before
+    output, established = cmtime(3)
+    assert output.count("RDMA_CM_EVENT_REJECTED") == (1 if in_rounds else 3)
+    assert established == 0
 
     plant({})
-    assert "error" not in guest.run(VIA[via](f"{client} {CONNECTIONS}"))
-    assert established() == before + CONNECTIONS
+    output, established = cmtime(CONNECTIONS)
+    assert "error" not in output
+    assert output.endswith("status 0")
+    assert established == (1 + 2 * CONNECTIONS if in_rounds else CONNECTIONS)
     assert [query.asker for query in subnet.take_path_queries()] in (["acmd"], ["acmd", "acmd"])
 
 
