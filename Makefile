@@ -3,7 +3,7 @@ SYSTEM_PYTHON ?= /usr/bin/python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH):/usr/sbin:/sbin
 
-.PHONY: demo demo-lab test test-platforms lint bytecode unit bench packages system-packages
+.PHONY: demo demo-lab test test-platforms lint bytecode unit bench packages system-packages platform-packages
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tests.demo
@@ -17,18 +17,19 @@ test: lint bytecode
 	pytest --ignore tests/unit --ignore tests/kernel
 	pytest --numprocesses 2 --dist worksteal tests/kernel
 
-# The kernel tier on other systems than this one, outside CI. tests/kernel/platforms.py describes them.
-PLATFORMS := linux-6.12 debian-13 arm64
-CORE := $(patsubst %,tests/kernel/test_%.py,bindings echoes kernel_clients watch)
-test-linux-6.12: CORE += tests/kernel/test_overhearing.py tests/kernel/test_package.py
-# Debian 13 runs all but the stock applications and the comparisons of time. Its cmtime is not the one that 12 has.
-test-debian-13: CORE := tests/kernel -k 'not (test_applications or test_connections_timing or cmtime)'
+# The kernel tier's core on other systems than this one, outside CI. tests/kernel/platforms.py describes them.
+PLATFORMS := debian-13 linux-6.12 arm64
+CORE := bindings echoes kernel_clients watch
+# Debian 13 adds the tests that depend most on rdma-core and systemd, and Linux 6.12 those of the neighbour table.
+test-debian-13: CORE += connections package service
+test-linux-6.12: CORE += overhearing package
 
-test-platforms: $(PLATFORMS:%=test-%)
+# Two guests run side by side. Each one's output appears when it ends.
+test-platforms:
+	$(MAKE) --jobs 2 --keep-going --output-sync $(PLATFORMS:%=test-%)
 
-$(PLATFORMS:%=test-%): test-%: .venv/installed
-	.ci/apt-install gcc-aarch64-linux-gnu mmdebstrap qemu-system-arm
-	CI=true ACMD_TEST_PLATFORM=$* pytest $(CORE)
+$(PLATFORMS:%=test-%): test-%: .venv/installed platform-packages
+	CI=true ACMD_TEST_PLATFORM=$* pytest $(CORE:%=tests/kernel/test_%.py)
 
 lint: .venv/installed
 	ruff check .
@@ -52,6 +53,10 @@ packages: .venv-packages/installed
 
 system-packages:
 	sed 's/#.*//' tests/packages.txt tests/*/packages.txt | xargs .ci/apt-install
+
+# This waits for system-packages because apt runs only once at a time.
+platform-packages: system-packages
+	.ci/apt-install gcc-aarch64-linux-gnu mmdebstrap qemu-system-arm
 
 .venv/installed: pyproject.toml | system-packages
 	$(SYSTEM_PYTHON) -m venv .venv
