@@ -122,7 +122,7 @@ class Peers:
         while True:
             data, sender = await queue_pair.receive()
             try:
-                message = decode_peer_message(data)
+                message = decode_peer_message(bytes(data))
             except Malformed:
                 continue
             if sender.gid == NO_GID or sender.gid in self._port.gids or sender.lid not in UNICAST_LIDS:

@@ -162,7 +162,7 @@ class Echoes:
             return
         while True:
             mad, sender = await channel.receive()
-            if echo_and_time := self._sent.get(echoed_tid(mad) or b""):
+            if echo_and_time := self._sent.get(echoed_tid(bytes(mad)) or b""):
                 self._take_reply(*echo_and_time, sender)
 
     def _take_reply(self, echo: Echo, sent_at: float, sender: Remote) -> None:

@@ -106,7 +106,7 @@ class Remote(NamedTuple):
 
 
 class Packet(NamedTuple):
-    data: bytes
+    data: bytes | memoryview  # A table is a view, since to copy its megabytes would hold clients up.
     sender: Remote
 
 

@@ -131,7 +131,8 @@ class SharingGroup:
                 with trio.CancelScope() as receiving:
                     self._context.lifetime.spawn(partial(self._cancel_when_unused, receiving))
                     while allowance.take(trio.current_time()):
-                        self._deliver(*await queue_pair.receive())
+                        data, sender = await queue_pair.receive()
+                        self._deliver(bytes(data), sender)
                     self.trouble = Trouble("the group is flooded", "look for a port that sends to it")
             finally:
                 self._sender = None

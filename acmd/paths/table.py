@@ -32,6 +32,8 @@ PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each b
 _PIECES = Struct(f">{DGID.start + GUID.start}sQ{DLID.start - DGID.stop}sH{RECORD.size - DLID.stop}s")
 _Class: TypeAlias = tuple[bytes, bytes, bytes]
 Entry: TypeAlias = tuple[int, int, int]  # A peer's GUID, its LID, and the number of its class.
+# A dictionary grows by moving all its entries in one step, which for a whole subnet's would hold clients up.
+_PEERS_IN_A_PART = 16384
 _LID_BITS = 16
 _LID_MASK = (1 << _LID_BITS) - 1
 _SEVERAL_GUIDS = (1 << 64) - 1  # No port has this GUID.
@@ -68,7 +70,7 @@ class Table:
         self._classes: list[_Class] = []
         self._class_numbers: dict[_Class, int] = {}
         self._templates: list[_Class | None] = []
-        self._peers: dict[int, int] = {}  # For each GUID, this has the class's number above the LID.
+        self._parts: list[dict[int, int]] = [{}]  # Each GUID is in one, with its class's number above its LID.
         self._guid_at = array("Q")  # by LID
 
     # ---- Filling ----
@@ -91,10 +93,12 @@ class Table:
 
     def add_entries(self, entries: Iterable[Entry]) -> None:
         """Of several entries for one GUID, the first counts. One with an impossible LID is left out."""
-        peers = self._peers
+        if len(self._parts[-1]) >= _PEERS_IN_A_PART:
+            self._parts.append({})
+        peers = self._parts[-1]
         guid_at = self._guid_at
         for guid, lid, number in entries:
-            if lid in UNICAST_LIDS and guid not in peers:
+            if lid in UNICAST_LIDS and not self._place_of(guid):
                 peers[guid] = number << _LID_BITS | lid
                 if lid >= len(guid_at):
                     guid_at.frombytes(bytes(guid_at.itemsize * (lid + PATHS_AT_A_TIME - len(guid_at))))
@@ -103,7 +107,14 @@ class Table:
     # ---- Reading ----
 
     def __len__(self) -> int:
-        return len(self._peers)
+        return sum(map(len, self._parts))
+
+    def _place_of(self, guid: int) -> int:
+        """The number of the peer's class above its LID, or 0 if the table does not list it."""
+        for part in self._parts:
+            if guid in part:
+                return part[guid]
+        return 0
 
     def __iter__(self) -> Iterator[bytes]:
         """The paths that can be served. The table may change between one and the next."""
@@ -112,9 +123,10 @@ class Table:
                 yield _path_in(template, guid, lid)
 
     def entries(self) -> Iterator[Entry]:
-        for guid in list(self._peers):
-            if place := self._peers.get(guid):
-                yield guid, place & _LID_MASK, place >> _LID_BITS
+        for part in self._parts:
+            for guid in list(part):
+                if place := part.get(guid):
+                    yield guid, place & _LID_MASK, place >> _LID_BITS
 
     @property
     def class_count(self) -> int:
@@ -126,7 +138,7 @@ class Table:
         return [_path_in(path_class) for path_class in self._classes]
 
     def lists(self, gid: Gid) -> bool:
-        return guid_of(gid) in self._peers
+        return bool(self._place_of(guid_of(gid)))
 
     def _guid_with(self, lid: int) -> int:
         return self._guid_at[lid] if lid < len(self._guid_at) else 0
@@ -137,8 +149,8 @@ class Table:
         Nor does it answer for a LID that alias GUIDs share, since only the SA knows which is the port's own.
         """
         guid = guid_of(key.dgid) if key.dgid != NO_GID else self._guid_with(key.dlid)
-        place = self._peers.get(guid)
-        if place is None or (template := self._templates[place >> _LID_BITS]) is None:
+        place = self._place_of(guid)
+        if not place or (template := self._templates[place >> _LID_BITS]) is None:
             return None
         path = _path_in(template, guid, place & _LID_MASK)
         if not key.is_answered_by(path):
@@ -151,8 +163,8 @@ class Table:
 
     def compare(self, answer: bytes) -> Comparison:
         """Compare the SA's answer with the class of its peer, and make it that class's template if it has none."""
-        place = self._peers.get(guid_of(answer[DGID]))
-        if not self.is_inferred or place is None or place & _LID_MASK != dlid_of(answer):
+        place = self._place_of(guid_of(answer[DGID]))
+        if not self.is_inferred or not place or place & _LID_MASK != dlid_of(answer):
             return Comparison.NOTHING_NEW
         number = place >> _LID_BITS
         listed = _path_in(self._classes[number])
@@ -167,11 +179,13 @@ class Table:
         return Comparison.NEW_TEMPLATE
 
     def clear(self) -> None:
-        self._peers.clear()
+        for part in self._parts:
+            part.clear()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
         guids = [guid_of(gid) for gid in gids] + [self._guid_with(lid) for lid in lids]
         if _SEVERAL_GUIDS in guids:
-            guids += [guid for guid, place in self._peers.items() if place & _LID_MASK in lids]
-        for guid in guids:
-            self._peers.pop(guid, None)
+            guids += [guid for part in self._parts for guid, place in part.items() if place & _LID_MASK in lids]
+        for part in self._parts:
+            for guid in guids:
+                part.pop(guid, None)

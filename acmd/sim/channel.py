@@ -132,6 +132,7 @@ class SimAgent(SimChannel):
     def _admits(self, packet: Packet) -> bool:
         if len(packet.data) < _TID.stop or not packet.data[_METHOD] & RESPONSE:
             return True
-        awaited = packet.data[_TID] in self._outstanding
-        self._release(packet.data[_TID])
+        tid = bytes(packet.data[_TID])
+        awaited = tid in self._outstanding
+        self._release(tid)
         return awaited

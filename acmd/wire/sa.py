@@ -101,16 +101,17 @@ class SaMad(NamedTuple):
     tid: int = 0
     status: int = 0
     stride: int = 0  # from one record of a table to the next, in bytes
-    table: memoryview = memoryview(b"")  # It may have megabytes, and to copy those would hold clients up.
+    table: memoryview = memoryview(b"")  # its records
 
     @classmethod
-    def decode(cls, mad: bytes) -> SaMad:
+    def decode(cls, mad: bytes | memoryview) -> SaMad:
         if len(mad) < HEADER.size:
             raise Malformed("too short for an SA MAD")
         version, management_class, _, method, status, tid, attribute, stride_words, mask = _USED.unpack_from(mad)
         if (version, management_class) != (1, SA_CLASS):
             raise Malformed("not an SA MAD")
-        data = mad[HEADER.size : MAD_SIZE].ljust(MAD_SIZE - HEADER.size, b"\0")  # Some SAs send only the record.
+        # Some SAs send no more than the record.
+        data = bytes(mad[HEADER.size : MAD_SIZE]).ljust(MAD_SIZE - HEADER.size, b"\0")
         if method == _TABLE:
             return cls(method, attribute, data, mask, tid, status, stride_words * 8, memoryview(mad)[HEADER.size :])
         return cls(method, attribute, data, mask, tid, status)

@@ -6,6 +6,7 @@ Once it serves, it prints the MiB that the simulator takes; then a line for each
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -14,9 +15,10 @@ from acmd.daemon import Daemon, Resources
 from acmd.host.os.process import collect_garbage_when_quiet
 from acmd.serve.listeners import open_listeners
 from acmd.sim.model import SimPort
-from acmd.sim.sa import SimSa
+from acmd.sim.sa import Send, SimSa
 from acmd.sim.subnet import Subnet
-from acmd.wire.path import PathRecord
+from acmd.wire.path import RECORD, PathRecord
+from acmd.wire.sa import HEADER, Method, SaMad
 from tests.lab.daemons import memory_mib
 
 LIDS = 48_000
@@ -25,15 +27,32 @@ PARTITIONED_NODES = 2048
 PKEYS = (0xFFFF, *range(0x8001, 0x8080))
 
 
+class PreparedReply(NamedTuple):
+    request: SaMad
+    mad: bytearray  # a whole table, after room for the header
+
+    def encode(self) -> memoryview:
+        header = self.request._replace(method=Method.GET_TABLE.response, stride=RECORD.size).encode()
+        self.mad[: HEADER.size] = header
+        return memoryview(self.mad)
+
+
 class PreparedSa(SimSa):
-    """It shares the daemon's thread, so it computes its tables beforehand: a real SA does that on another machine."""
+    """It shares the daemon's thread, so it makes its tables beforehand.
+
+    A real SA computes a table on another machine, and acmd reads it from the kernel in another thread.
+    """
 
     def prepare(self, ports: list[SimPort]) -> None:
-        self._prepared = {port.number: SimSa.table(self, port, PathRecord(pkey=0xFFFF), 0) for port in ports}
+        whole = PathRecord(pkey=0xFFFF)
+        self._prepared = {port.number: bytearray(HEADER.size) + self.table(port, whole, 0) for port in ports}
 
-    def table(self, port: SimPort, asked: PathRecord, mask: int) -> bytes:
+    def _answer(self, port: SimPort, request: SaMad, send: Send, latency_s: float) -> None:
+        if request.method != Method.GET_TABLE:
+            super()._answer(port, request, send, latency_s)
+            return
         print("table", flush=True)
-        return self._prepared[port.number]
+        send(lambda: PreparedReply(request, self._prepared[port.number]), latency_s)
 
 
 def full() -> Subnet:

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import trio
 
+from acmd.base.containers import batches
 from acmd.fabric.pace import SubnetSize
 from acmd.host.os.askers import DAEMON
 from acmd.paths.burst import PAUSE_S, Burst, State
@@ -357,6 +358,22 @@ async def test_under_a_policy_only_a_partition_of_all_ports_has_a_table(
         await launch(rig, [number], pkey=0x8123)
         await trio.sleep(0.01 if members == 582 else 1)
     assert (rig.tables, rig.sa.errors, rig.subnet.traffic["echo"]) == (tables, 0, 0) and rig.path_queries <= queries
+
+
+def test_table_of_a_full_subnet_finds_repeats_and_forgets_peers_wherever_they_are():
+    def path(number, lid):
+        return PathRecord(node_gid(number), node_gid(1), lid, 2).encode()
+
+    table = Table(Origin.TABLE, 0)
+    numbers = range(1, 48_000)
+    for batch in batches(numbers, 512):
+        table.add_paths(b"".join(path(number, number) for number in batch))
+    table.add_paths(path(5, 48_500))
+    table.forget([node_gid(7)], [47_000])
+    assert list(table) == [path(number, number) for number in numbers if number not in (7, 47_000)]
+    name = TableKey(node_gid(1), 2, 0)
+    assert [table.find(name.path_to(node_gid(each))).path for each in (5, 47_999)] == [path(5, 5), path(47_999, 47_999)]
+    assert len(table) == len(numbers) - 2
 
 
 @pytest.mark.parametrize("stride", [64, 72])

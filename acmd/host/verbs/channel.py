@@ -39,6 +39,10 @@ class AdapterChannel(ABC):
     @abstractmethod
     def _free(self) -> None: ...
 
+    async def _between_batches(self) -> None:
+        """Let other tasks run, so that a flood starves no one."""
+        await trio.lowlevel.checkpoint()
+
     def _check_open(self) -> None:
         """A task that was already awake may get here after `close`, and must not touch what is being freed."""
         if self._why_closed:
@@ -54,7 +58,7 @@ class AdapterChannel(ABC):
                 self._note_readable()
                 self._collect()
             else:
-                await trio.lowlevel.checkpoint()  # once a batch, so that a flood starves no one
+                await self._between_batches()
                 self._check_open()
         return self._arrived.popleft()
 

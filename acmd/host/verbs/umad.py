@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import errno
 import math
+import mmap
 import os
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from acmd.host.interfaces import DeviceError, Packet, PortInfo, Remote
@@ -62,6 +63,7 @@ class UmadChannel(AdapterChannel):
         self._library = _library()
         self._pkey_index = pkey_index
         self._buffer = ctypes.create_string_buffer(UMAD_HEADER.size + MAD_SIZE)
+        self._table_size = 0  # of the next MAD, if that is too large for the buffer
         fd = self._library.umad_open_port(port.device.encode(), port.number)
         if fd < 0:
             raise DeviceError(f"cannot open its umad device: {os.strerror(-fd)}; is ib_umad loaded?")
@@ -92,33 +94,43 @@ class UmadChannel(AdapterChannel):
         if self._library.umad_send(self._fd, self._agent, self._buffer, len(data), math.ceil(reply_within_s * 1000), 0):
             raise DeviceError(f"umad_send: {os.strerror(ctypes.get_errno())}")
 
-    def _read(self) -> tuple[bytes, bytes] | None:
-        """A header and its MAD, which is copied only once, since it may be a table of megabytes."""
-        size = ctypes.c_int(MAD_SIZE)
-        buffer = self._buffer
-        # A table stays queued, and `size` is then what it needs.
-        while (result := self._library.umad_recv(self._fd, buffer, ctypes.byref(size), 0)) == -errno.ENOSPC:
-            buffer = ctypes.create_string_buffer(UMAD_HEADER.size + size.value)
-        if result == -errno.EAGAIN:
+    def _read(self, buffer: ctypes.Array[ctypes.c_char]) -> memoryview | None:
+        """The next header and its MAD. None means that there is none, or that `_table_size` says what it needs."""
+        size = ctypes.c_int(len(buffer) - UMAD_HEADER.size)
+        result = self._library.umad_recv(self._fd, buffer, ctypes.byref(size), 0)
+        self._table_size = size.value if result == -errno.ENOSPC else 0
+        if result in (-errno.EAGAIN, -errno.ENOSPC):
             return None
         if result < 0:
             raise DeviceError(f"umad_recv: {os.strerror(-result)}")
-        with memoryview(buffer) as message:
-            return bytes(message[: UMAD_HEADER.size]), bytes(message[UMAD_HEADER.size :][: size.value])
+        return memoryview(buffer).cast("B")[: UMAD_HEADER.size + size.value]
+
+    def _take(self, message: bytes | memoryview) -> None:
+        header = bytes(message[: UMAD_HEADER.size])
+        if any(header[_STATUS]):  # It is our own request, handed back unanswered.
+            return
+        lid = int.from_bytes(header[_LID], "big")
+        qpn = int.from_bytes(header[_QPN], "big")
+        gid = header[_GID] if header[_HAS_GRH_AT] else NO_GID
+        self._arrived.append(Packet(message[UMAD_HEADER.size :], Remote(lid, qpn, header[_SL_AT], gid)))
 
     def _collect(self) -> bool:
         for _ in range(_READ_BATCH):
-            message = self._read()
+            message = self._read(self._buffer)
             if message is None:
-                return True
-            header, mad = message
-            if any(header[_STATUS]):  # our own request, handed back unanswered
-                continue
-            lid = int.from_bytes(header[_LID], "big")
-            qpn = int.from_bytes(header[_QPN], "big")
-            gid = header[_GID] if header[_HAS_GRH_AT] else NO_GID
-            self._arrived.append(Packet(mad, Remote(lid, qpn, header[_SL_AT], gid)))
+                return not self._table_size
+            self._take(bytes(message))
         return False
+
+    async def _between_batches(self) -> None:
+        """A table is read in the adapter's thread, since the kernel takes milliseconds to fill so much new memory."""
+        if not self._table_size:
+            await super()._between_batches()
+            return
+        size = UMAD_HEADER.size + self._table_size
+        buffer = (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        if message := await self._worker.run(partial(self._read, buffer)):
+            self._take(message)
 
     def _note_readable(self) -> None:
         """The device is readable for as long as it holds anything."""
