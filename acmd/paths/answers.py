@@ -34,7 +34,7 @@ _NO_SUCH_PATH = (NO_RECORDS, INVALID_GID, INVALID_REQUEST)
 # One query is repeated so often to see whether the SA draws SLs at random. With only two SLs, that fails once in 500.
 _DRAWS = 10
 _MOST_CHANGES_LISTED = 16  # for each table
-_COMPARED_AT_A_TIME = 128  # Clients are served after each batch.
+_COMPARED_AT_A_TIME = 32  # Clients are served after each batch.
 
 _Replaced: TypeAlias = tuple[PathKey, CachedPath, bytes | None]  # A question, its old path, and its new one if any.
 

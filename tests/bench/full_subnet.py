@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.bench.full_subnet_daemon import LIDS, OWN_NODES, PKEYS
 from tests.bench.load import ON_DAEMON_CPU, all_right, run_load
@@ -22,6 +23,8 @@ from tests.lab.waiting import timed
 
 RANKS = 16
 PEERS = range(16, LIDS)
+PAUSE_S = 0.001
+LOADING_S = 0.5  # This covers a table's loading and what follows from it, such as comparing it with the cache.
 
 
 def launch_on_every_port(door: Path) -> None:
@@ -30,18 +33,24 @@ def launch_on_every_port(door: Path) -> None:
         all_right(run_load(door, RANKS, share, source=node_ip(node), first=PEERS[0], dests=len(PEERS), stride=share))
 
 
-def bystander_waits_s(door: Path, finished: Callable[[], bool]) -> list[float]:
-    """How long each reply took for a client that asks for its own address every millisecond."""
+class Probe(NamedTuple):
+    at: float
+    wait_s: float  # for the reply
+    overslept_s: float  # in the pause after it, which shows what the machine itself adds
+
+
+def bystander(door: Path, finished: Callable[[], bool]) -> list[Probe]:
+    """A client asks for its own address again and again."""
     request = resolve(src(node_ip(1)), dst(node_ip(1)))
-    waits = []
+    probes = []
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(str(door))
         while not finished():
-            reply, seconds = timed(lambda: client.send(request) and client.recv(592))
+            at = time.monotonic()
+            reply, wait_s = timed(lambda: client.send(request) and client.recv(592))
             assert Reply(reply).path
-            waits.append(seconds)
-            time.sleep(0.001)
-    return sorted(waits)
+            probes.append(Probe(at, wait_s, timed(lambda: time.sleep(PAUSE_S))[1] - PAUSE_S))
+    return probes
 
 
 @contextmanager
@@ -86,17 +95,21 @@ def full() -> Table:
     with simulated_daemon("full", files) as (daemon, run_dir, simulator_mib):
         with ThreadPoolExecutor(1) as thread:
             launch = thread.submit(timed, lambda: launch_on_every_port(run_dir / ACME_SOCKET))
-            waits = bystander_waits_s(run_dir / ACME_SOCKET, launch.done)
+            probes = bystander(run_dir / ACME_SOCKET, launch.done)
         peak_mib = memory_mib(daemon.pid, "VmHWM")
         daemon.kill()
-        tables = daemon.stdout.read().count("table")
+        tables_at = [float(line) for line in daemon.stdout]
+    waits = sorted(probe.wait_s for probe in probes)
+    while_loading = [probe.wait_s for probe in probes if any(0 <= probe.at - at < LOADING_S for at in tables_at)]
     rows = [
         ("Paths resolved", len(PEERS) * len(OWN_NODES)),
         ("Time for all of them (s)", launch.result()[1]),
-        ("Tables loaded", tables),
+        ("Tables loaded", len(tables_at)),
         ("Peak memory, less the simulator's (MiB)", peak_mib - simulator_mib),
         ("The simulator's memory (MiB)", simulator_mib),
         ("Another client's wait, 99th percentile (ms)", waits[len(waits) * 99 // 100] * 1000),
-        ("Another client's longest wait (ms)", waits[-1] * 1000),
+        ("Its longest wait while a table loads (ms)", max(while_loading) * 1000),
+        ("Its longest wait at any time (ms)", waits[-1] * 1000),
+        ("The longest that it overslept between requests (ms)", max(probe.overslept_s for probe in probes) * 1000),
     ]
     return Table(("Measure", "acmd"), rows)

@@ -1,10 +1,11 @@
 """acmd with eight ports on a simulated subnet. Usage: python -m tests.bench.full_subnet_daemon RUN_DIR full|partitions
 
-Once it serves, it prints the MiB that the simulator takes; then a line for each table of the full subnet.
+Once it serves, it prints the MiB that the simulator takes; then the time of each table of the full subnet.
 """
 
 import os
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class PreparedSa(SimSa):
         if request.method != Method.GET_TABLE:
             super()._answer(port, request, send, latency_s)
             return
-        print("table", flush=True)
+        print(time.monotonic(), flush=True)
         send(lambda: PreparedReply(request, self._prepared[port.number]), latency_s)
 
 
