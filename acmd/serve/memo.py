@@ -40,6 +40,8 @@ class Memo:
         self._replies: defaultdict[Hashable, Replies] = defaultdict(dict)
         # For each time, these are the requests whose replies leave then, by audience.
         self._leaving: defaultdict[float, defaultdict[Hashable, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+        # To free thousands of replies at once would hold clients up. So each new one frees one of these instead.
+        self._discarded: list[bytes] = []
         self.expires_at = math.inf
         self.served: list[bytes] = []  # the replies that `settle` has yet to count
 
@@ -56,6 +58,7 @@ class Memo:
             del replies[request]
         if answer.repeat_until < now + _STEP_S or len(replies) >= MAX_REPLIES:
             return
+        del self._discarded[-1:]
         kept = replies[request] = _Reply(reply)
         kept.tally = answer.tally
         kept.dlid = answer.dlid
@@ -83,4 +86,5 @@ class Memo:
         self._leaving.clear()
         self.expires_at = math.inf
         for replies in self._replies.values():
+            self._discarded += replies.values()
             replies.clear()
