@@ -166,18 +166,20 @@ class Transactions:
 
     async def receive(self, channel: Channel) -> None:
         while True:
-            data, sender = await channel.receive()
-            try:
-                mad = SaMad.decode(data)
-            except Malformed:
-                continue
-            sent = self._sent.get(mad.tid % (1 << _TID_BITS))
-            if mad.method == Method.REPORT and sender.lid == self._sm_lid:
-                with suppress(DeviceError):  # The SM sends a report again if the response is lost.
-                    channel.send(mad._replace(method=Method.REPORT.response).encode(), sender)
-                self._on_report(mad)
-            elif sent and sender.lid == sent.lid and _answers(mad, sent.transaction.request):
-                sent.transaction.settle(Reply(mad, channel, trio.current_time() - sent.at))
+            self._take(channel, *await channel.receive())
+
+    def _take(self, channel: Channel, data: bytes | memoryview, sender: Remote) -> None:
+        try:
+            mad = SaMad.decode(data)
+        except Malformed:
+            return
+        sent = self._sent.get(mad.tid % (1 << _TID_BITS))
+        if mad.method == Method.REPORT and sender.lid == self._sm_lid:
+            with suppress(DeviceError):  # The SM sends a report again if the response is lost.
+                channel.send(mad._replace(method=Method.REPORT.response).encode(), sender)
+            self._on_report(mad)
+        elif sent and sender.lid == sent.lid and _answers(mad, sent.transaction.request):
+            sent.transaction.settle(Reply(mad, channel, trio.current_time() - sent.at))
 
 
 def _answers(reply: SaMad, request: SaMad) -> bool:

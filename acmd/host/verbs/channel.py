@@ -39,9 +39,9 @@ class AdapterChannel(ABC):
     @abstractmethod
     def _free(self) -> None: ...
 
-    async def _between_batches(self) -> None:
-        """Let other tasks run, so that a flood starves no one."""
-        await trio.lowlevel.checkpoint()
+    async def _collect_large(self) -> None:
+        """Add the next packet to `_arrived`, if it is one that `_collect` left because of its size."""
+        return
 
     def _check_open(self) -> None:
         """A task that was already awake may get here after `close`, and must not touch what is being freed."""
@@ -58,8 +58,11 @@ class AdapterChannel(ABC):
                 self._note_readable()
                 self._collect()
             else:
-                await self._between_batches()
+                await trio.lowlevel.checkpoint()  # Other tasks run between batches, so that a flood starves no one.
                 self._check_open()
+                if not self._arrived:
+                    await self._collect_large()
+                    self._check_open()
         return self._arrived.popleft()
 
     def close(self, reason: str = "the channel is closed") -> None:

@@ -1,4 +1,8 @@
-"""QP 1 through libibumad, as a trio channel. The kernel reassembles tables for it."""
+"""QP 1 through libibumad, as a trio channel. The kernel reassembles tables for it.
+
+The serving thread reads ordinary MADs. A table can have megabytes, and the kernel takes milliseconds to copy it into
+new memory, so another thread reads that. It is not the adapter's thread, where a firmware command may be ahead of it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ import errno
 import math
 import mmap
 import os
-from functools import cache, lru_cache, partial
+import threading
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from acmd.host.interfaces import DeviceError, Packet, PortInfo, Remote
@@ -20,6 +25,7 @@ from acmd.wire.sa import MAD_SIZE, SA_CLASS, SA_VERSION, Method
 from acmd.wire.umad import UMAD_HEADER
 
 _READ_BATCH = 32
+_TABLE_PATIENCE_S = 10  # Reading a table takes this long only if no thread can be started.
 _MOST_HEADERS = 64  # that differ in more than LID and GID
 # Echoes go to thousands of ports, too quickly to build and parse whole headers.
 _STATUS = UMAD_HEADER.span("status")
@@ -64,6 +70,8 @@ class UmadChannel(AdapterChannel):
         self._pkey_index = pkey_index
         self._buffer = ctypes.create_string_buffer(UMAD_HEADER.size + MAD_SIZE)
         self._table_size = 0  # of the next MAD, if that is too large for the buffer
+        self._table_reader = Worker(f"{port.device} tables", _TABLE_PATIENCE_S)
+        self._reading_table = threading.Lock()  # It keeps the adapter's thread from closing the fd meanwhile.
         fd = self._library.umad_open_port(port.device.encode(), port.number)
         if fd < 0:
             raise DeviceError(f"cannot open its umad device: {os.strerror(-fd)}; is ib_umad loaded?")
@@ -95,7 +103,7 @@ class UmadChannel(AdapterChannel):
             raise DeviceError(f"umad_send: {os.strerror(ctypes.get_errno())}")
 
     def _read(self, buffer: ctypes.Array[ctypes.c_char]) -> memoryview | None:
-        """The next header and its MAD. None means that there is none, or that `_table_size` says what it needs."""
+        """The next header and its MAD, or None if nothing waits or the MAD does not fit. `_table_size` tells which."""
         size = ctypes.c_int(len(buffer) - UMAD_HEADER.size)
         result = self._library.umad_recv(self._fd, buffer, ctypes.byref(size), 0)
         self._table_size = size.value if result == -errno.ENOSPC else 0
@@ -122,18 +130,21 @@ class UmadChannel(AdapterChannel):
             self._take(bytes(message))
         return False
 
-    async def _between_batches(self) -> None:
-        """A table is read in the adapter's thread, since the kernel takes milliseconds to fill so much new memory."""
-        if not self._table_size:
-            await super()._between_batches()
-            return
-        size = UMAD_HEADER.size + self._table_size
-        buffer = (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
-        if message := await self._worker.run(partial(self._read, buffer)):
+    async def _collect_large(self) -> None:
+        if self._table_size and (message := await self._table_reader.run(self._read_table)):
             self._take(message)
+
+    def _read_table(self) -> memoryview | None:
+        size = UMAD_HEADER.size + self._table_size
+        # Python would zero a buffer of its own while it holds the interpreter's lock. A mapping needs no such step.
+        buffer = (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        with self._reading_table:
+            self._check_open()
+            return self._read(buffer)
 
     def _note_readable(self) -> None:
         """The device is readable for as long as it holds anything."""
 
     def _free(self) -> None:
-        self._library.umad_close_port(self._fd)
+        with self._reading_table:
+            self._library.umad_close_port(self._fd)

@@ -11,6 +11,10 @@ from pathlib import Path
 
 import trio
 
+from acmd.host.interfaces import Remote
+from acmd.wire.ib import GSI_QPN
+from acmd.wire.path import PathRecord
+from acmd.wire.sa import MAD_SIZE, Method, path_query
 from tests.lab.inside.contract import main, refused, settle
 
 CHECKS = {}
@@ -62,6 +66,16 @@ async def each_command_can_be_abandoned_while_the_other_adapter_serves(machine, 
             await abandon(command, 0.05)
             await assert_serves(other)
         await assert_serves(one)
+
+
+@check
+async def a_table_arrives_while_a_command_hangs(machine, one, other):
+    umad = await one.device.open_umad(one.port)
+    request = path_query(PathRecord(sgid=one.gid, pkey=0xFFFF), method=Method.GET_TABLE)
+    async with hung(machine, one):
+        await abandon(one.device.ports, 0.05)
+        umad.send(request.encode(), Remote(one.port.sm_lid, GSI_QPN), 5)
+        assert len((await umad.receive()).data) > MAD_SIZE
 
 
 @check
