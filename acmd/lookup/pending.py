@@ -103,6 +103,7 @@ class PendingLookups(Generic[K, R]):
             cause = "too many lookups are under way"
             raise ResolveError(Status.ENODATA, self._step, cause, "see who asks with acmctl top")
         lookup = self.running[key] = PendingLookup()
+        # The kernel's lookups have a limit of their own, so they do not use up that of the program's user.
         uid = KERNEL.uid if terms.is_kernel else terms.asker.uid
         self._by_user[uid] += 1
         self._counters.pending += 1

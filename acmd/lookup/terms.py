@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from acmd.host.os.askers import DAEMON, Process
 
-# The promise is 10 s. The rest covers the way of the SA's reply, which is taken to be as young as its arrival.
+# The promise is 10 s. The rest is a margin for the time that our reply takes to reach the client.
 CONFIRMED_FOR_S = 9.9
 # route_timeout and addr_timeout may be 0, and an entry must outlive the lookup that it ends.
 SHORTEST_LIFE_S = 5.0

@@ -32,8 +32,9 @@ PATHS_AT_A_TIME = 512  # A pass over a table lets clients be served after each b
 _PIECES = Struct(f">{DGID.start + GUID.start}sQ{DLID.start - DGID.stop}sH{RECORD.size - DLID.stop}s")
 _Class: TypeAlias = tuple[bytes, bytes, bytes]
 Entry: TypeAlias = tuple[int, int, int]  # A peer's GUID, its LID, and the number of its class.
-# A dictionary grows by moving all its entries in one step, which for a whole subnet's would hold clients up.
-_PEERS_IN_A_PART = 16384
+# A dictionary grows by moving all its entries in one step, which for a whole subnet's would hold clients up. So a
+# table keeps its peers in several dictionaries, called shards.
+_PEERS_IN_A_SHARD = 16384
 _LID_BITS = 16
 _LID_MASK = (1 << _LID_BITS) - 1
 _SEVERAL_GUIDS = (1 << 64) - 1  # No port has this GUID.
@@ -70,7 +71,8 @@ class Table:
         self._classes: list[_Class] = []
         self._class_numbers: dict[_Class, int] = {}
         self._templates: list[_Class | None] = []
-        self._parts: list[dict[int, int]] = [{}]  # Each GUID is in one, with its class's number above its LID.
+        # Each peer is in one shard. Its GUID is the key, and the value has its class's number above its LID.
+        self._shards: list[dict[int, int]] = [{}]
         self._guid_at = array("Q")  # by LID
 
     # ---- Filling ----
@@ -93,12 +95,12 @@ class Table:
 
     def add_entries(self, entries: Iterable[Entry]) -> None:
         """Of several entries for one GUID, the first counts. One with an impossible LID is left out."""
-        if len(self._parts[-1]) >= _PEERS_IN_A_PART:
-            self._parts.append({})
-        peers = self._parts[-1]
+        if len(self._shards[-1]) >= _PEERS_IN_A_SHARD:
+            self._shards.append({})
+        peers = self._shards[-1]
         guid_at = self._guid_at
         for guid, lid, number in entries:
-            if lid in UNICAST_LIDS and not self._place_of(guid):
+            if lid in UNICAST_LIDS and not self._class_and_lid(guid):
                 peers[guid] = number << _LID_BITS | lid
                 if lid >= len(guid_at):
                     guid_at.frombytes(bytes(guid_at.itemsize * (lid + PATHS_AT_A_TIME - len(guid_at))))
@@ -107,13 +109,13 @@ class Table:
     # ---- Reading ----
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(map(len, self._shards))
 
-    def _place_of(self, guid: int) -> int:
+    def _class_and_lid(self, guid: int) -> int:
         """The number of the peer's class above its LID, or 0 if the table does not list it."""
-        for part in self._parts:
-            if guid in part:
-                return part[guid]
+        for shard in self._shards:
+            if guid in shard:
+                return shard[guid]
         return 0
 
     def __iter__(self) -> Iterator[bytes]:
@@ -123,10 +125,10 @@ class Table:
                 yield _path_in(template, guid, lid)
 
     def entries(self) -> Iterator[Entry]:
-        for part in self._parts:
-            for guid in list(part):
-                if place := part.get(guid):
-                    yield guid, place & _LID_MASK, place >> _LID_BITS
+        for shard in self._shards:
+            for guid in list(shard):
+                if packed := shard.get(guid):
+                    yield guid, packed & _LID_MASK, packed >> _LID_BITS
 
     @property
     def class_count(self) -> int:
@@ -138,7 +140,7 @@ class Table:
         return [_path_in(path_class) for path_class in self._classes]
 
     def lists(self, gid: Gid) -> bool:
-        return bool(self._place_of(guid_of(gid)))
+        return bool(self._class_and_lid(guid_of(gid)))
 
     def _guid_with(self, lid: int) -> int:
         return self._guid_at[lid] if lid < len(self._guid_at) else 0
@@ -149,10 +151,10 @@ class Table:
         Nor does it answer for a LID that alias GUIDs share, since only the SA knows which is the port's own.
         """
         guid = guid_of(key.dgid) if key.dgid != NO_GID else self._guid_with(key.dlid)
-        place = self._place_of(guid)
-        if not place or (template := self._templates[place >> _LID_BITS]) is None:
+        packed = self._class_and_lid(guid)
+        if not packed or (template := self._templates[packed >> _LID_BITS]) is None:
             return None
-        path = _path_in(template, guid, place & _LID_MASK)
+        path = _path_in(template, guid, packed & _LID_MASK)
         if not key.is_answered_by(path):
             return None
         if key.qos.service_id:
@@ -163,10 +165,10 @@ class Table:
 
     def compare(self, answer: bytes) -> Comparison:
         """Compare the SA's answer with the class of its peer, and make it that class's template if it has none."""
-        place = self._place_of(guid_of(answer[DGID]))
-        if not self.is_inferred or not place or place & _LID_MASK != dlid_of(answer):
+        packed = self._class_and_lid(guid_of(answer[DGID]))
+        if not self.is_inferred or not packed or packed & _LID_MASK != dlid_of(answer):
             return Comparison.NOTHING_NEW
-        number = place >> _LID_BITS
+        number = packed >> _LID_BITS
         listed = _path_in(self._classes[number])
         if answer[MTU : LIFETIME + 1] != listed[MTU : LIFETIME + 1] or answer[HOP_LIMIT] != listed[HOP_LIMIT]:
             return Comparison.CONTRADICTION
@@ -179,13 +181,13 @@ class Table:
         return Comparison.NEW_TEMPLATE
 
     def clear(self) -> None:
-        for part in self._parts:
-            part.clear()
+        for shard in self._shards:
+            shard.clear()
 
     def forget(self, gids: Collection[Gid], lids: Collection[int]) -> None:
         guids = [guid_of(gid) for gid in gids] + [self._guid_with(lid) for lid in lids]
         if _SEVERAL_GUIDS in guids:
-            guids += [guid for part in self._parts for guid, place in part.items() if place & _LID_MASK in lids]
-        for part in self._parts:
+            guids += [guid for shard in self._shards for guid, packed in shard.items() if packed & _LID_MASK in lids]
+        for shard in self._shards:
             for guid in guids:
-                part.pop(guid, None)
+                shard.pop(guid, None)

@@ -18,6 +18,7 @@ from acmd.lookup.context import Tally
 from acmd.node.inquiry import Answer
 
 MAX_REPLIES = 16384  # for each audience
+_FREED_AT_A_TIME = 16
 _STEP_S = 0.25  # replies leave in groups, at most this much too early
 
 Replies: TypeAlias = dict[bytes, bytes]  # by request
@@ -40,7 +41,7 @@ class Memo:
         self._replies: defaultdict[Hashable, Replies] = defaultdict(dict)
         # For each time, these are the requests whose replies leave then, by audience.
         self._leaving: defaultdict[float, defaultdict[Hashable, list[bytes]]] = defaultdict(lambda: defaultdict(list))
-        # To free thousands of replies at once would hold clients up. So each new one frees one of these instead.
+        # These replies have left the memo. To free thousands at once would hold clients up, so `remember` frees a few.
         self._discarded: list[bytes] = []
         self.expires_at = math.inf
         self.served: list[bytes] = []  # the replies that `settle` has yet to count
@@ -58,7 +59,7 @@ class Memo:
             del replies[request]
         if answer.repeat_until < now + _STEP_S or len(replies) >= MAX_REPLIES:
             return
-        del self._discarded[-1:]
+        del self._discarded[-_FREED_AT_A_TIME:]
         kept = replies[request] = _Reply(reply)
         kept.tally = answer.tally
         kept.dlid = answer.dlid
@@ -70,8 +71,7 @@ class Memo:
         while self.expires_at <= now:
             for audience, requests in self._leaving.pop(self.expires_at).items():
                 replies = self._replies[audience]
-                for request in requests:
-                    replies.pop(request, None)
+                self._discarded += [replies.pop(request) for request in requests if request in replies]
             self.expires_at = min(self._leaving, default=math.inf)
 
     def settle(self) -> None:
