@@ -14,7 +14,6 @@ import socket
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 import trio
@@ -52,7 +51,6 @@ def user_budget() -> Budget:
     return _budget_under(_descriptor_limit())
 
 
-@lru_cache(maxsize=1)
 def _budget_under(descriptor_limit: int) -> Budget:
     """Under a low descriptor limit the budget shrinks in proportion, so that one user holds at most half."""
     held = min(MAX_CONNECTIONS, descriptor_limit // 2)

@@ -28,10 +28,9 @@ class Audience(IntEnum):
 
 
 def audience_of(connected: socket.socket) -> Audience:
-    address = connected.getsockname()
-    if isinstance(address, tuple):  # It is a host and a port, where a unix socket has a path.
+    if connected.family != socket.AF_UNIX:
         return Audience.TCP
-    if str(address).endswith(IB_ACME_SOCKET):
+    if str(connected.getsockname()).endswith(IB_ACME_SOCKET):
         return Audience.IB_ACME
     return Audience.LIBRDMACM if shares_our_network(connected) else Audience.CONTAINED
 
