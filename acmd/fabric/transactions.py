@@ -169,6 +169,7 @@ class Transactions:
             self._take(channel, *await channel.receive())
 
     def _take(self, channel: Channel, data: bytes | memoryview, sender: Remote) -> None:
+        """This stands apart from the loop, whose variables would keep a table's megabytes until the next packet."""
         try:
             mad = SaMad.decode(data)
         except Malformed:

@@ -18,7 +18,7 @@ from acmd.lookup.context import Tally
 from acmd.node.inquiry import Answer
 
 MAX_REPLIES = 16384  # for each audience
-_FREED_AT_A_TIME = 16
+_FREED_AT_A_TIME = 16  # Each new reply frees this many old ones, so even a small job clears what a large one left.
 _STEP_S = 0.25  # replies leave in groups, at most this much too early
 
 Replies: TypeAlias = dict[bytes, bytes]  # by request

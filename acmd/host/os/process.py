@@ -88,7 +88,7 @@ async def collect_garbage_when_quiet() -> None:
     try:
         while True:
             await trio.sleep(_COLLECTION_GAP_S)
-            if gc.get_count()[2] > old:  # This is Python's own test of whether a full collection is due.
+            if gc.get_count()[2] > old:  # Python too makes no full collection until this count passes its threshold.
                 with trio.move_on_after(_COLLECTION_GAP_S):
                     await _quiet()
                 gc.collect()

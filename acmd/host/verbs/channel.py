@@ -40,7 +40,7 @@ class AdapterChannel(ABC):
     def _free(self) -> None: ...
 
     async def _collect_large(self) -> None:
-        """Add the next packet to `_arrived`, if it is one that `_collect` left because of its size."""
+        """Add to `_arrived` a packet that `_collect` left as too large. Only a umad channel gets such packets."""
         return
 
     def _check_open(self) -> None:
